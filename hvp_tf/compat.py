@@ -1,0 +1,178 @@
+"""Every difference between TensorFlow versions, and every private TensorFlow name."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Callable, Sequence, TypeVar
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python.framework import function_def_to_graph, ops
+from tensorflow.python.ops import cond_v2, custom_gradient, list_ops, variables, while_v2
+
+try:
+    from tensorflow.python.ops.handle_data_util import copy_handle_data
+except ImportError:  # 1.15
+    copy_handle_data = custom_gradient.copy_handle_data
+
+__all__ = ["list_ops", "tf"]
+
+_Class = TypeVar("_Class", bound=type)
+
+_GRADIENT_OVERRIDE = "_gradient_op_type"
+# These speak of the original's neighbours, shapes and gradient, not of what it computes.
+_NOT_COPIED = ("_class", "_output_shapes", _GRADIENT_OVERRIDE)
+
+# On TensorFlow 2, `tf.compat.v1.Variable` is a subclass that most variables do not belong to.
+Variable = variables.Variable
+
+functional_cond = cond_v2.cond_v2
+functional_case = cond_v2.indexed_case
+functional_while = while_v2.while_loop
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether `value` is a tensor or a variable, as against an array or a number."""
+    return isinstance(value, (tf.Tensor, Variable, tf.IndexedSlices))
+
+
+def is_eager(tensor: tf.Tensor) -> bool:
+    return isinstance(tensor, ops.EagerTensor)
+
+
+def variable_parts(variable: Any) -> list[Any]:
+    """The plain variables behind a partitioned or Keras 3 variable; anything else as it is."""
+    if isinstance(variable, variables.PartitionedVariable):
+        return list(variable)
+    backing = getattr(variable, "value", None)
+    return [backing if isinstance(backing, Variable) else variable]
+
+
+def variable_source(variable: tf.Variable) -> tf.Tensor:
+    """The tensor through which ops reach a variable: its handle, or its reference."""
+    return variable.handle if hasattr(variable, "handle") else variable.op.outputs[0]
+
+
+def is_ref(tensor: tf.Tensor) -> bool:
+    return bool(tensor.dtype._is_ref_dtype)
+
+
+def is_stateful(op: tf.Operation) -> bool:
+    return bool(op.op_def.is_stateful)
+
+
+def enclosing_graphs(graph: tf.Graph) -> list[tf.Graph]:
+    """`graph`, then each graph in which it is being traced as a function."""
+    graphs = [graph]
+    while graphs[-1].building_function and hasattr(graphs[-1], "outer_graph"):
+        graphs.append(graphs[-1].outer_graph)
+    return graphs
+
+
+def in_control_flow() -> bool:
+    """Whether new ops go into a loop, a branch or a function."""
+    graph = tf.get_default_graph()
+    return graph.building_function or graph._get_control_flow_context() is not None
+
+
+def loop_passes_gradients(merge: tf.Operation) -> bool:
+    """False for a v1 loop that was made with `back_prop=False`."""
+    return bool(getattr(merge._get_control_flow_context(), "back_prop", True))
+
+
+def creation_stack(op: tf.Operation) -> list[tuple[str, int]]:
+    """The file and line of each call that led to `op`, outermost first."""
+    return [(frame[0], frame[1]) for frame in op.traceback or ()]
+
+
+def create_like(
+    op: tf.Operation, inputs: Sequence[tf.Tensor], *, name: str, keep_gradient: bool
+) -> tf.Operation:
+    """An op of the same type, attributes and device in the default graph."""
+    graph = tf.get_default_graph()
+    attrs = {key: value for key, value in op.node_def.attr.items() if key not in _NOT_COPIED}
+    if keep_gradient and gradient_override(op):
+        attrs[_GRADIENT_OVERRIDE] = op.node_def.attr[_GRADIENT_OVERRIDE]
+    dtypes = [output.dtype for output in op.outputs]
+    copy = graph.create_op(op.type, list(inputs), dtypes, name=name, attrs=attrs, op_def=op.op_def)
+    if op.device:
+        copy._set_device(op.device)
+    for original, output in zip(op.outputs, copy.outputs):
+        if output.dtype == tf.variant and function_names(op):
+            copy_handle_data(original, output)
+    return copy
+
+
+def gradient_function(op: tf.Operation) -> Callable[..., Any] | None:
+    """None where the op is declared not differentiable; LookupError where nothing is declared."""
+    return ops.get_gradient_function(op)
+
+
+def gradient_override(op: tf.Operation) -> str | None:
+    """The name under which `custom_gradient` or an override map replaced the op's gradient."""
+    try:
+        return op.get_attr(_GRADIENT_OVERRIDE).decode()
+    except ValueError:
+        return None
+
+
+def is_tensorflows_own_gradient(op: tf.Operation) -> bool:
+    """Whether an override is one of TensorFlow's rewordings of a true gradient (tanh, swish)."""
+    try:
+        function = gradient_function(op)
+    except LookupError:
+        # An imported graph has lost the function. Only float64 tanh is unmistakable without it.
+        result = op.inputs[0]
+        return len(op.inputs) == 2 and result.op.type == "Tanh" and result.dtype == tf.float64
+    for name in ("tape_grad_fn", "grad_fn"):
+        cells = getattr(function, "__closure__", None) or ()
+        cell = dict(zip(function.__code__.co_freevars, cells)).get(name) if function else None
+        if cell is None:
+            return False
+        function = cell.cell_contents
+    return getattr(function, "__module__", None) in (
+        "tensorflow.python.ops.math_ops",
+        "tensorflow.python.ops.nn_impl",
+    )
+
+
+def function_names(op: tf.Operation) -> list[str]:
+    """The functions that a call, `If`, `Case` or `While` runs; empty for any other op."""
+    kind = op.type.replace("Stateless", "").replace("Stateful", "")
+    if kind == "Case":
+        return [branch.name for branch in op.get_attr("branches")]
+    attrs = {
+        "While": ("cond", "body"),
+        "If": ("then_branch", "else_branch"),
+        "PartitionedCall": ("f",),
+    }.get(kind)
+    if attrs:
+        return [op.get_attr(attr).name for attr in attrs]
+    return [op.type] if op.graph._is_function(op.type) else []
+
+
+def _function(graph: tf.Graph, name: str) -> Any:
+    return next(filter(None, (outer._get_function(name) for outer in enclosing_graphs(graph))))
+
+
+def has_own_gradient(call: tf.Operation) -> bool:
+    """Whether a `Defun` was given a gradient function."""
+    if not call.graph._is_function(call.type):
+        return False
+    function = _function(call.graph, call.type)
+    return any(getattr(function, name, None) for name in ("grad_func_name", "python_grad_func"))
+
+
+def function_graph(op: tf.Operation, name: str, arguments: Sequence[tf.Tensor]) -> tf.Graph:
+    """A scratch graph that holds the body of one of `op`'s functions."""
+    function = _function(op.graph, name)
+    definition = getattr(function, "cached_definition", None) or function.definition
+    with op.graph.as_default():
+        return function_def_to_graph.function_def_to_graph(
+            definition, input_shapes=[argument.shape for argument in arguments]
+        )
+
+
+def fetchable(cls: _Class) -> _Class:
+    """Lets `Session.run` and `nest` take a dataclass apart, as they do an `attrs` class."""
+    cls.__attrs_attrs__ = dataclasses.fields(cls)  # type: ignore[attr-defined, arg-type]
+    return cls

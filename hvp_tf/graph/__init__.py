@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: flat layouts, replay, op repairs and derivatives."""

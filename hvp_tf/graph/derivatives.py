@@ -1,0 +1,71 @@
+"""Gradients, exact products and differences, as flat vectors."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, Sequence
+
+import numpy as np
+
+from hvp_tf.compat import tf
+from hvp_tf.graph.layout import Layout, as_tensor, check_scalar
+from hvp_tf.graph.backprop import hessian_product, join
+from hvp_tf.graph.point import Point
+from hvp_tf.graph.scopes import building
+
+
+def flat_gradient(loss: tf.Tensor, params: Iterable[Any]) -> tf.Tensor:
+    """The gradient of `loss` as one dense vector, with zeros for variables that it does not use."""
+    layout = Layout(params)
+    with building(layout.graph, "flat_gradient"):
+        check_scalar(loss, "The loss", layout.graph)
+        loss = tf.convert_to_tensor(loss)
+        return Point(layout, once=[loss]).gradient(loss, layout)
+
+
+def hvp(loss: tf.Tensor, params: Iterable[Any], v: Any) -> tf.Tensor:
+    """The exact product of the Hessian of `loss` with the flat vector `v`."""
+    layout = Layout(params)
+    with building(layout.graph, "hvp"):
+        check_scalar(loss, "The loss", layout.graph)
+        loss = tf.convert_to_tensor(loss)
+        v = as_tensor(v, "v", (layout.size,), layout.dtype)
+        return pearlmutter(Point(layout, twice=[loss]), loss, layout, v)
+
+
+def pearlmutter(
+    point: Point, loss: tf.Tensor, layout: Layout, v: tf.Tensor, seed: tf.Tensor | None = None
+) -> tf.Tensor:
+    """H·v, as the gradient of ∇loss·v. `seed`, a 1, is where the first backward pass starts."""
+    leaves, direction = point.leaves_of(layout), layout.unflatten(v)
+    return join(layout, hessian_product(point.scalar(loss), leaves, direction, seed))
+
+
+def central_difference(
+    point: Point,
+    copies: Sequence[tf.Tensor],
+    layout: Layout,
+    v: tf.Tensor,
+    *,
+    step: Any = None,
+    stretch: Any = 1.0,
+) -> list[tf.Tensor]:
+    """The rate at which `copies` change along `v`, from a move of length `step` either way.
+
+    The default step is ∛ε·(1 + |θ|·|v|/‖v‖), which balances rounding against truncation. Relus and
+    other branches stay as they are at the point: crossing one would add a jump over the step.
+    """
+    theta = layout.flatten(point.leaves_of(layout))
+    largest = tf.reduce_max(tf.abs(v))
+    unit = tf.div_no_nan(v, largest)  # Squaring v itself could overflow or vanish.
+    length = tf.sqrt(tf.reduce_sum(tf.square(unit)))
+    unit = tf.div_no_nan(unit, length)
+    if step is None:
+        root_epsilon = float(np.cbrt(np.finfo(layout.dtype.as_numpy_dtype).eps))
+        step = root_epsilon * (1 + tf.reduce_sum(tf.abs(theta * unit)))
+    step = step * stretch
+    ahead, behind = (
+        point.moved(layout, theta + sign * step * unit, copies, hold_branches=True)
+        for sign in (1, -1)
+    )
+    scale = largest * length / (2 * step)
+    return [(a - b) * tf.cast(scale, a.dtype) for a, b in zip(ahead, behind)]

@@ -1,0 +1,181 @@
+"""How a list of variables maps to one vector."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, Iterator
+
+import numpy as np
+
+from hvp_tf import compat
+from hvp_tf.compat import tf
+from hvp_tf.errors import InputError, InputTypeError
+from hvp_tf.graph.scopes import building
+
+
+def plain_variables(variables: Iterable[Any]) -> list[tf.Variable]:
+    """The graph variables in `variables`, with partitioned and Keras ones unwrapped."""
+    if compat.is_tensor(compat.variable_parts(variables)[0]) and hasattr(variables, "assign"):
+        variables = [variables]
+    if isinstance(variables, (str, tf.Tensor)) or not hasattr(variables, "__iter__"):
+        raise InputTypeError(f"Expected a list of variables, got {variables!r}.")
+    plain = [part for variable in variables for part in compat.variable_parts(variable)]
+    for variable in plain:
+        if not isinstance(variable, compat.Variable):
+            raise InputTypeError(
+                f"Expected a variable, got {variable!r}. Pass the variables themselves, such as "
+                "tf.trainable_variables(), not their names or tensors computed from them."
+            )
+        if compat.is_eager(compat.variable_source(variable)):
+            raise InputError(
+                f"Variable {variable.name!r} was created in eager mode. Build the model inside "
+                "`with tf.Graph().as_default():`, or call tf.compat.v1.disable_eager_execution()."
+            )
+    return plain
+
+
+def _check_members(variables: list[tf.Variable]) -> None:
+    if not variables:
+        raise InputError("The list of variables is empty. Check the scope that selected them.")
+    first, seen = variables[0], set()
+    for variable in variables:
+        name, dtype = variable.name, variable.dtype.base_dtype
+        if id(compat.variable_source(variable)) in seen:
+            raise InputError(f"Variable {name!r} is listed twice. List each variable once.")
+        seen.add(id(compat.variable_source(variable)))
+        if variable.graph is not first.graph:
+            raise InputError(f"Variables {first.name!r} and {name!r} are in different graphs.")
+        if dtype not in (tf.float32, tf.float64):
+            raise InputError(
+                f"Variable {name!r} is {dtype.name}, not float32 or float64. Leave it out."
+            )
+        if dtype != first.dtype.base_dtype:
+            raise InputError(
+                f"Variable {first.name!r} is {first.dtype.base_dtype.name} but {name!r} is "
+                f"{dtype.name}. One vector has one dtype: make a separate list for each."
+            )
+        if not variable.shape.is_fully_defined():
+            raise InputError(f"Variable {name!r} has shape {variable.shape}. Give it a full one.")
+
+
+def dense(tensor: Any) -> tf.Tensor:
+    if isinstance(tensor, tf.IndexedSlices):
+        return tf.unsorted_segment_sum(tensor.values, tensor.indices, tensor.dense_shape[0])
+    return tensor
+
+
+class Layout:
+    """Variables seen as one vector: in list order, each row-major."""
+
+    def __init__(self, variables: Iterable[Any]) -> None:
+        self._variables = plain_variables(variables)
+        _check_members(self._variables)
+        self._shapes = [tuple(variable.shape.as_list()) for variable in self._variables]
+        self._sizes = [int(np.prod(shape)) for shape in self._shapes]
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        """The variables; a partitioned one stands here as its parts."""
+        return list(self._variables)
+
+    @property
+    def size(self) -> int:
+        return sum(self._sizes)
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self._variables[0].dtype.base_dtype
+
+    @property
+    def graph(self) -> tf.Graph:
+        return self._variables[0].graph
+
+    def __iter__(self) -> Iterator[tf.Variable]:
+        return iter(self._variables)
+
+    def __repr__(self) -> str:
+        count = len(self._variables)
+        return f"<{type(self).__name__}: {count} variables, {self.size} {self.dtype.name} values>"
+
+    def flatten(self, parts: Iterable[Any]) -> Any:
+        """Joins one part a variable into a vector. Tensors give a tensor, arrays an array."""
+        parts = [compat.variable_parts(part)[0] if _is_keras(part) else part for part in parts]
+        if len(parts) != len(self._variables):
+            raise InputError(
+                f"Expected {len(self._variables)} parts, one for each variable, got {len(parts)}."
+            )
+        names = [f"The part for {variable.name!r}" for variable in self._variables]
+        if not any(map(compat.is_tensor, parts)):
+            arrays = [as_array(*each, self.dtype) for each in zip(parts, names, self._shapes)]
+            return np.concatenate([array.ravel() for array in arrays])
+        with building(self.graph, "flatten"):
+            tensors = [as_tensor(*each, self.dtype) for each in zip(parts, names, self._shapes)]
+            return tf.concat([tf.reshape(t, [n]) for t, n in zip(tensors, self._sizes)], axis=0)
+
+    def unflatten(self, flat: Any) -> list[Any]:
+        """Splits a vector into one part a variable. A tensor gives tensors, an array arrays."""
+        name, shape = "The flat vector", (self.size,)
+        if not compat.is_tensor(flat):
+            pieces = np.split(as_array(flat, name, shape, self.dtype), np.cumsum(self._sizes[:-1]))
+            return [piece.reshape(shape) for piece, shape in zip(pieces, self._shapes)]
+        with building(self.graph, "unflatten"):
+            pieces = tf.split(as_tensor(flat, name, shape, self.dtype), self._sizes)
+            return [tf.reshape(piece, shape) for piece, shape in zip(pieces, self._shapes)]
+
+
+def _is_keras(part: Any) -> bool:
+    return isinstance(getattr(part, "value", None), compat.Variable)
+
+
+def _check_shape(name: str, found: Any, expected: tuple[int | None, ...]) -> None:
+    found = tf.TensorShape(found)
+    if not found.is_compatible_with(expected):
+        raise InputError(f"{name} must have shape {expected}, but has {tuple(found.as_list())}.")
+
+
+def as_array(value: Any, name: str, shape: tuple[int | None, ...], dtype: tf.DType) -> np.ndarray:
+    """A copy of `value` as an array of this shape and dtype."""
+    if value is None:
+        raise InputError(f"{name} is None. For a gradient with zeros filled in, use flat_gradient.")
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise InputTypeError(f"{name} must hold real numbers, but holds {array.dtype}.")
+    _check_shape(name, array.shape, shape)
+    return array.astype(dtype.as_numpy_dtype)
+
+
+def as_tensor(value: Any, name: str, shape: tuple[int | None, ...], dtype: tf.DType) -> tf.Tensor:
+    """`value` as a tensor of this shape and dtype. Unknown sizes are checked at run time."""
+    if not compat.is_tensor(value) or compat.is_eager(value):
+        return tf.constant(as_array(value, name, shape, dtype))
+    check_graph(value, name, tf.get_default_graph())
+    tensor = tf.convert_to_tensor(dense(value))
+    if tensor.dtype.base_dtype != dtype:
+        raise InputTypeError(
+            f"{name} must be {dtype.name}, like the variables, but is "
+            f"{tensor.dtype.base_dtype.name}. Convert it with tf.cast."
+        )
+    _check_shape(name, tensor.shape, shape)
+    return tensor if tensor.shape.is_fully_defined() else tf.ensure_shape(tensor, shape)
+
+
+def check_graph(tensor: Any, name: str, graph: tf.Graph) -> None:
+    """Raises unless `tensor` is a graph tensor that ops of `graph` can use."""
+    if not compat.is_tensor(tensor) or compat.is_eager(tensor):
+        raise InputTypeError(f"{name} must be a graph tensor, but is {tensor!r}.")
+    if tensor.graph not in compat.enclosing_graphs(graph):
+        raise InputError(
+            f"{name} ({tensor.name!r}) is not in the variables' graph. Build both in one graph, "
+            "and pass what a loop or function returns, not a tensor from inside it."
+        )
+
+
+def check_scalar(tensor: Any, name: str, graph: tf.Graph) -> None:
+    """Raises unless `tensor` is one floating-point number in `graph`."""
+    check_graph(tensor, name, graph)
+    if not tensor.dtype.is_floating:
+        raise InputTypeError(f"{name} must be floating-point, but is {tensor.dtype.name}.")
+    if tensor.shape.rank and any(size not in (1, None) for size in tensor.shape.as_list()):
+        raise InputError(
+            f"{name} ({tensor.name!r}) must be one number, but has shape {tensor.shape}. "
+            "Reduce it with tf.reduce_mean or tf.reduce_sum."
+        )

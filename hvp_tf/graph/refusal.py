@@ -1,0 +1,64 @@
+"""Errors that name an op, where the user made it, and the way out."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import os
+import re
+from typing import Iterator
+
+from hvp_tf import compat
+from hvp_tf.compat import tf
+from hvp_tf.errors import UnsupportedOpError
+
+_MARK = "hvp_tf: "
+_LIBRARIES = frozenset(
+    {"hvp_tf", "keras", "tensorflow", "tensorflow_core", "tf_keras", "tf_slim"}
+)
+
+
+def _is_library(path: str) -> bool:
+    folders = os.path.dirname(path).split(os.sep)
+    return any(
+        folder in _LIBRARIES
+        and os.path.exists(os.sep.join([*folders[: depth + 1], "__init__.py"]))
+        for depth, folder in enumerate(folders)
+    )
+
+
+def describe(op: tf.Operation, site: tf.Operation | None = None) -> str:
+    """Names `op`. `site` is the loop, branch or call of the user's graph that holds it."""
+    text = f"{op.type} op {op.name!r}"
+    if site is not None and op.graph is not site.graph:
+        text, op = f"{text} inside {site.name!r}", site  # Function bodies keep no tracebacks.
+    places = [place for place in compat.creation_stack(op) if not _is_library(place[0])]
+    return "{} (created at {}:{})".format(text, *places[-1]) if places else text
+
+
+def refuse(op: tf.Operation, site: tf.Operation | None, reason: str) -> UnsupportedOpError:
+    return UnsupportedOpError(f"Cannot replay {describe(op, site)}: {reason}")
+
+
+def block_gradient(tensor: tf.Tensor, message: str) -> tf.Tensor:
+    """`tensor`, but raising `message` if a gradient is ever taken through it."""
+    if not (tensor.dtype.is_floating or tensor.dtype.is_complex):
+        return tensor
+    return tf.raw_ops.PreventGradient(input=tensor, message=_MARK + message)
+
+
+@contextlib.contextmanager
+def explaining_refusals() -> Iterator[None]:
+    """Turns TensorFlow's complaints about a missing gradient into ours."""
+    try:
+        yield
+    except LookupError as error:
+        quoted = re.search(f"b(['\"]){_MARK}.*\\1", str(error))
+        if quoted:
+            raise UnsupportedOpError(ast.literal_eval(quoted[0]).decode()[len(_MARK) :]) from None
+        if type(error) is not LookupError:
+            raise
+        raise UnsupportedOpError(
+            f"TensorFlow lacks a derivative that this needs: {error} "
+            "hvp_tf.FiniteDifference needs only first derivatives."
+        ) from error

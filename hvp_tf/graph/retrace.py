@@ -1,0 +1,94 @@
+"""Traces a construct anew: calls inline, loops and branches as v2 ops, which differentiate twice."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any, Sequence
+
+from hvp_tf import compat
+from hvp_tf.compat import tf
+from hvp_tf.graph import effects
+from hvp_tf.graph.constructs import Body, Branch, Construct, Loop
+from hvp_tf.graph.stand_ins import detached
+from hvp_tf.graph.walk import can_vary, key
+
+if TYPE_CHECKING:
+    from hvp_tf.graph.replay import Frame
+
+
+def retrace(construct: Construct, frame: Frame, live: Sequence[int]) -> list[Any]:
+    """The copy's results, one for each of the construct's outputs."""
+    tracer = _Tracer(construct, frame, live)
+    if isinstance(construct, Loop):
+        return tracer.loop(construct)
+    if isinstance(construct, Branch):
+        return tracer.branch(construct)
+    return tracer.results(construct.bodies[0], tracer.sides, frame.seed)[-1]
+
+
+class _Tracer:
+    """Where something inside is held at its original value, the original runs alongside."""
+
+    def __init__(self, construct: Construct, frame: Frame, live: Sequence[int]) -> None:
+        self._frame = frame
+        self._live = set(live)
+        contents = frame.contents(construct)
+        self._is_random = any(op.type in effects.SAMPLERS for op in contents)
+        holds = any(frame.replay.rules.held_inputs(op) for op in contents)
+        # The inputs of the original, if it is needed, and then those of the copy.
+        self.sides = [
+            [detached(lookup(t)) if key(t) in frame.plan.used else None for t in construct.inputs]
+            for lookup in ([frame.held, frame.value] if holds else [frame.value])
+        ]
+
+    def results(self, body: Body, sides: list[list[Any]], seed: Any) -> list[list[Any]]:
+        held, results = None, []
+        for inputs in sides:
+            held = self._frame.enter(body, inputs, self._live, seed, held).value
+            results.append([held(tensor) for tensor in body.results])
+        return results
+
+    def branch(self, branch: Branch) -> list[Any]:
+        seed = self._frame.new_seed() if self._is_random else None
+
+        def run(body: Body) -> list[Any]:
+            return self.results(body, self.sides, seed)[-1]
+
+        bodies = [functools.partial(run, body) for body in branch.bodies]
+        selector = self.sides[-1][0]
+        if branch.op.type.endswith("Case"):
+            return tf.nest.flatten(compat.functional_case(selector, bodies))
+        return tf.nest.flatten(compat.functional_cond(tf.cast(selector, tf.bool), *bodies))
+
+    def loop(self, loop: Loop) -> list[Any]:
+        if self._live:  # The state may pick up a dependence in any iteration.
+            self._live.update(i for i in loop.carried if can_vary(loop.inputs[i]))
+        start = [side[i] for side in self.sides for i in loop.carried]
+        shapes = list(loop.shapes) * len(self.sides)
+        if self._is_random:
+            start.append(self._frame.new_seed())
+            shapes.append(start[-1].shape)
+
+        def sides_at(state: Sequence[Any]) -> list[list[Any]]:
+            values = iter(state)
+            sides = [list(side) for side in self.sides]
+            for side in sides:
+                for index in loop.carried:
+                    side[index] = next(values)
+            return sides
+
+        def results_at(body: Body, state: Sequence[Any]) -> list[list[Any]]:
+            return self.results(body, sides_at(state), state[-1] if self._is_random else None)
+
+        def proceed(*state: Any) -> tf.Tensor:
+            return results_at(loop.bodies[0], state)[-1][0]
+
+        def advance(*state: Any) -> list[Any]:
+            following = tf.nest.flatten(results_at(loop.bodies[1], state))
+            return [*following, effects.new_seed(state[-1])] if self._is_random else following
+
+        final = sides_at(compat.functional_while(proceed, advance, start, shapes))[-1]
+        if loop.passes_gradients:
+            return final
+        stop = self._frame.replay.rules.stop
+        return [stop(value) if i in loop.carried else value for i, value in enumerate(final)]

@@ -1,0 +1,37 @@
+"""A function of one vector, traced once, so that its uses share all that ignores the vector."""
+
+from __future__ import annotations
+
+import copy
+from typing import Callable
+
+from hvp_tf.compat import tf
+from hvp_tf.graph.replay import Replay, Rules
+from hvp_tf.graph.walk import frontier
+
+VectorFunction = Callable[[tf.Tensor], tf.Tensor]
+
+
+class _Unshared(Rules):
+    def shares(self, op: tf.Operation) -> bool:
+        return False  # Whatever waits for the probe could never run.
+
+
+class Template:
+    """Each call copies only the ops that depend on the argument, and takes no gradients."""
+
+    def __init__(self, function: VectorFunction, dtype: tf.DType, shape: tf.TensorShape) -> None:
+        draft, self._probe = (tf.placeholder(dtype, shape, name="never_fed") for _ in range(2))
+        # Gradient functions make ops wait for a vector that they do not read. A copy does not.
+        self._result = Replay([function(draft)], [(draft, self._probe)], _Unshared()).results[0]
+        self._fixed = [(tensor, tensor) for tensor in frontier([self._result], self._probe)]
+
+    def __call__(self, vector: tf.Tensor) -> tf.Tensor:
+        return Replay([self._result], [(self._probe, vector), *self._fixed], _Unshared()).results[0]
+
+    def localised(self, seed: tf.Tensor) -> Template:
+        """A template whose shared ops, from `seed` on, run only in the branch being built."""
+        shared = [tensor for tensor, _ in self._fixed]
+        local = copy.copy(self)
+        local._fixed = list(zip(shared, Replay(shared, [(seed, tf.identity(seed))]).results))
+        return local

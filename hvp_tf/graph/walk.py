@@ -1,0 +1,113 @@
+"""Walks over a graph's edges. None recurses, since unrolled networks are thousands of ops deep."""
+
+from __future__ import annotations
+
+import collections
+from typing import Callable, Container, Hashable, Iterable, NamedTuple, Sequence, Tuple, TypeVar
+
+from hvp_tf.compat import tf
+
+_Node = TypeVar("_Node", bound=Hashable)
+
+# Tensors inside functions are not hashable.
+Key = Tuple[tf.Operation, int]
+
+# Ops whose results, where they have a derivative at all, have a zero one.
+PIECEWISE_CONSTANT = frozenset(
+    {"Ceil", "Floor", "FloorDiv", "OnesLike", "Rint", "Round", "Sign", "TruncateDiv", "ZerosLike"}
+)
+
+
+def key(tensor: tf.Tensor) -> Key:
+    return tensor.op, tensor.value_index
+
+
+def post_order(roots: Iterable[_Node], parents: Callable[[_Node], Iterable[_Node]]) -> list[_Node]:
+    """Everything reachable from `roots`, each after its parents (cycles apart)."""
+    order: list[_Node] = []
+    seen: set[_Node] = set()
+    path: list[_Node] = []
+    pending = [iter(roots)]
+    while pending:
+        for node in pending[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                pending.append(iter(parents(node)))
+                break
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
+    return order
+
+
+def producers(tensors: Iterable[tf.Tensor], given: Container[Key] = ()) -> list[tf.Operation]:
+    return [tensor.op for tensor in tensors if key(tensor) not in given]
+
+
+def ancestors(
+    tensors: Iterable[tf.Tensor],
+    given: Container[Key] = (),
+    controls: Callable[[tf.Operation], Iterable[tf.Operation]] = lambda op: op.control_inputs,
+) -> list[tf.Operation]:
+    """The ops that must run to get `tensors` when the `given` ones are known, in order."""
+    return post_order(
+        producers(tensors, given), lambda op: [*producers(op.inputs, given), *controls(op)]
+    )
+
+
+def descendants(roots: Iterable[tf.Operation], among: Iterable[tf.Operation]) -> set[tf.Operation]:
+    """`roots`, and the ops `among` those given that wait for one."""
+    children = collections.defaultdict(list)
+    for op in among:
+        for parent in (*producers(op.inputs), *op.control_inputs):
+            children[parent].append(op)
+    return set(post_order(roots, children.__getitem__))
+
+
+def frontier(tensors: Sequence[tf.Tensor], source: tf.Tensor) -> list[tf.Tensor]:
+    """What `tensors` are computed from, besides `source`: the last results that ignore it."""
+    ops = ancestors(tensors)
+    moving = descendants([source.op], ops)
+    inputs = [tensor for op in ops if op in moving for tensor in op.inputs]
+    return list({key(t): t for t in (*inputs, *tensors) if t.op not in moving}.values())
+
+
+def can_vary(tensor: tf.Tensor) -> bool:
+    """Whether a derivative can flow through a tensor of this type."""
+    dtype = tensor.dtype.base_dtype
+    return dtype.is_floating or dtype.is_complex or dtype in (tf.variant, tf.resource)
+
+
+def passes_derivatives(op: tf.Operation) -> bool:
+    return op.type != "StopGradient" and op.type not in PIECEWISE_CONSTANT
+
+
+class Link(NamedTuple):
+    """An op on a differentiable path, and which of its inputs and outputs lie on that path."""
+
+    op: tf.Operation
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+def differentiable_path(sources: Sequence[tf.Tensor], results: Sequence[tf.Tensor]) -> list[Link]:
+    """The ops through which `results` change smoothly with `sources`, in order."""
+    starts = {key(source) for source in sources}
+
+    def varying(tensors: Iterable[tf.Tensor]) -> list[tf.Operation]:
+        return [op for op in producers(filter(can_vary, tensors), starts) if passes_derivatives(op)]
+
+    ops = post_order(varying(results), lambda op: varying(op.inputs))
+    on_path = descendants([op for op in ops if any(key(t) in starts for t in op.inputs)], ops)
+    used = {key(t) for t in results} | {key(t) for op in on_path for t in op.inputs}
+    live = set(starts)
+    path = []
+    for op in filter(on_path.__contains__, ops):
+        inputs = tuple(i for i, tensor in enumerate(op.inputs) if key(tensor) in live)
+        if inputs:
+            outputs = [t for t in op.outputs if can_vary(t) and key(t) in used]
+            live.update(map(key, outputs))
+            path.append(Link(op, inputs, tuple(t.value_index for t in outputs)))
+    return path

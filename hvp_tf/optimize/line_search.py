@@ -1,0 +1,51 @@
+"""Backtracking under a constraint."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Callable, Sequence
+
+import numpy as np
+
+from hvp_tf.optimize.report import Reason
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    parameters: np.ndarray
+    fraction: float
+    loss: float
+    constraint: float
+    reason: Reason
+    rejections: int
+
+
+def backtrack(
+    evaluate: Callable[[np.ndarray], Sequence[float]],
+    start: np.ndarray,
+    step: np.ndarray,
+    *,
+    loss_before: float,
+    bound: float,
+    ratio: float,
+    tries: int,
+) -> Candidate | None:
+    """The first acceptable one of start − ratioᵏ·step, or else the last; None if none is tried.
+
+    `evaluate` gives the loss and the constraint at a parameter vector.
+    """
+    candidate = None
+    for attempt in range(tries):
+        fraction = ratio**attempt
+        parameters = start - fraction * step
+        loss, constraint = map(float, evaluate(parameters))
+        if not (np.isfinite([loss, constraint]).all() and np.isfinite(parameters).all()):
+            reason = Reason.NOT_FINITE
+        elif constraint > bound:
+            reason = Reason.CONSTRAINT_VIOLATED
+        elif loss >= loss_before:
+            reason = Reason.NO_IMPROVEMENT
+        else:
+            return Candidate(parameters, fraction, loss, constraint, Reason.ACCEPTED, attempt)
+        candidate = Candidate(parameters, fraction, loss, constraint, reason, attempt + 1)
+    return candidate

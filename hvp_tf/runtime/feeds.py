@@ -1,0 +1,124 @@
+"""Feeds: checking them, and weighting several batches."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, Dict, Iterable, Iterator, Mapping, Sequence, Union
+
+import numpy as np
+
+from hvp_tf.compat import tf
+from hvp_tf.errors import InputError, InputTypeError
+
+Feed = Dict[Any, Any]
+
+
+class Batches:
+    """Several feeds whose losses combine into one.
+
+    `feeds` is anything that gives the same feed dicts each time that it is iterated, so it may load
+    them one by one. With `reduction="mean"` the loss is Σ wᵢ·lossᵢ / Σ wᵢ, and the `weights` default
+    to the feeds' leading sizes. With "sum" it is Σ wᵢ·lossᵢ, and they default to 1.
+    """
+
+    def __init__(
+        self,
+        feeds: Iterable[Mapping[Any, Any]],
+        *,
+        weights: Iterable[float] | None = None,
+        reduction: str = "mean",
+    ) -> None:
+        if reduction not in ("mean", "sum"):
+            raise InputError(f'reduction must be "mean" or "sum", got {reduction!r}.')
+        if isinstance(feeds, (Mapping, Iterator)) or not isinstance(feeds, Iterable):
+            raise InputTypeError(
+                f"Batches must be a list of feed dicts, or another object that can be iterated "
+                f"many times; got a {type(feeds).__name__}."
+            )
+        self.feeds = feeds
+        self.reduction = reduction
+        self.weights = None if weights is None else tuple(map(float, weights))
+        if self.weights is not None and not all(0 <= w < np.inf for w in self.weights):
+            raise InputError(f"weights must be finite and not negative, got {self.weights}.")
+
+
+Feeds = Union[None, Mapping[Any, Any], Sequence[Mapping[Any, Any]], Batches]
+
+
+def as_batches(feeds: Feeds, graph: tf.Graph) -> Batches:
+    if isinstance(feeds, Batches):
+        return feeds
+    if feeds is None or isinstance(feeds, Mapping):
+        feeds = [prepare(feeds or {}, graph)]  # Converted once, not in every run.
+    return Batches(feeds, weights=[1] if isinstance(feeds, list) and len(feeds) == 1 else None)
+
+
+def is_single(batches: Batches) -> bool:
+    """Whether the combined loss is simply that of one feed."""
+    unscaled = batches.reduction == "mean" or batches.weights in (None, (1,))
+    return isinstance(batches.feeds, Sequence) and len(batches.feeds) == 1 and unscaled
+
+
+def weighted(batches: Batches, graph: tf.Graph) -> Iterator[tuple[Feed, float]]:
+    """Each feed that counts, with its weight."""
+    weights, total = batches.weights, 0.0
+    for feed, weight in itertools.zip_longest(batches.feeds, weights or ()):
+        if weights is not None and (feed is None or weight is None):
+            raise InputError(f"There are {len(weights)} weights, but not as many feeds.")
+        feed = prepare(feed, graph)
+        if weight is None:
+            weight = _leading_size(feed) if batches.reduction == "mean" else 1.0
+        if weight:  # The mean of an empty batch is NaN.
+            total += weight
+            yield feed, weight
+    if not total:
+        raise InputError("The batches are empty: there is no feed with a positive weight.")
+
+
+def prepare(feed: Mapping[Any, Any], graph: tf.Graph) -> Feed:
+    """`feed` with tensors for keys, and arrays of their shapes and dtypes for values."""
+    if not isinstance(feed, Mapping):
+        raise InputTypeError(f"A feed must be a dict from tensors to values, got {feed!r}.")
+    prepared = {}
+    for name, value in feed.items():
+        try:
+            tensor = graph.as_graph_element(name) if isinstance(name, (str, tf.Tensor)) else name
+        except (KeyError, ValueError) as error:
+            raise InputError(f"Cannot feed {name!r}: {error}") from None
+        prepared[tensor] = _checked(tensor, value) if isinstance(tensor, tf.Tensor) else value
+    return prepared
+
+
+def _checked(tensor: tf.Tensor, value: Any) -> Any:
+    dtype = tensor.dtype.base_dtype
+    if not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
+        return value
+    try:
+        if value is None:
+            raise TypeError("it is None")
+        array = np.asarray(value, dtype.as_numpy_dtype)
+    except (TypeError, ValueError, OverflowError, NotImplementedError) as error:
+        raise InputTypeError(
+            f"The value for input {tensor.name!r} is not an array of {dtype.name}: {error}"
+        ) from None
+    if not tensor.shape.is_compatible_with(array.shape):
+        raise InputError(
+            f"Input {tensor.name!r} has shape {tuple(tensor.shape.as_list())}, "
+            f"but its value has shape {array.shape}."
+        )
+    if dtype.is_integer and not np.array_equal(array, value):
+        raise InputError(f"Input {tensor.name!r} is {dtype.name}, which cannot hold its value.")
+    return array
+
+
+def _leading_size(feed: Feed) -> float:
+    arrays = {t: value for t, value in feed.items() if isinstance(t, tf.Tensor) and np.ndim(value)}
+    # An input of fixed size, beside ones of free size, is a setting and not the batch.
+    free = {t: v for t, v in arrays.items() if not t.shape[:1].is_fully_defined()}
+    sizes = {tensor.name: len(value) for tensor, value in (free or arrays).items()}
+    if len(set(sizes.values())) != 1:
+        raise InputError(
+            f"Cannot tell how many rows a feed has: its leading sizes are {sizes}. "
+            "Give each feed's weight with hvp_tf.Batches(feeds, weights=...)."
+        )
+    return float(next(iter(sizes.values())))

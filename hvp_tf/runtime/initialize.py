@@ -1,0 +1,126 @@
+"""Initialises what a session has not initialised, and nothing else."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Iterable
+
+from hvp_tf import compat
+from hvp_tf.compat import tf
+from hvp_tf.errors import InputError
+from hvp_tf.graph.layout import plain_variables
+from hvp_tf.graph.scopes import hoisted
+from hvp_tf.graph.walk import post_order, producers
+from hvp_tf.runtime import sessions
+
+_SCOPE = "Initializer"
+_PROBE = "hvp_is_set"
+_VARIABLE_OPS = ("VarHandleOp", "Variable", "VariableV2")
+
+
+@dataclasses.dataclass(eq=False)
+class _State:
+    """A variable or a lookup table."""
+
+    source: tf.Tensor
+    # None for one that the caller did not choose.
+    initializer: tf.Operation | None = None
+    variable: tf.Variable | None = None
+    needs: list[_State] = dataclasses.field(default_factory=list)
+
+
+def initialize_uninitialized(
+    session: Any = None, variables: Iterable[Any] | None = None
+) -> list[tf.Variable]:
+    """Initialises the `variables` that have no value yet, and returns them.
+
+    By default: the global and local variables, and the lookup tables.
+    """
+    return Initializer(variables).run(session)
+
+
+class Initializer:
+    """`initialize_uninitialized` in two steps, for a graph that will be finalised."""
+
+    def __init__(self, variables: Iterable[Any] | None = None) -> None:
+        self._variables = None if variables is None else plain_variables(variables)
+
+    def build(self) -> Initializer:
+        """Adds the ops that ask the session, to the variables' graph or else the default one."""
+        graph = self._variables[0].graph if self._variables else tf.get_default_graph()
+        for state in self._states(graph):
+            _probe(state.source)
+        return self
+
+    def run(self, session: Any = None) -> list[tf.Variable]:
+        """Takes one run to ask, and one for each level of initialisers that read variables."""
+        session = sessions.resolve(session, self._variables[0].graph if self._variables else None)
+        states = self._states(session.graph)
+        answers = sessions.run(session, [_probe(state.source) for state in states])
+        unset = [state for state, is_set in zip(states, answers) if not is_set]
+        for level in _levels(unset):
+            sessions.run(session, [state.initializer for state in level])
+        return [state.variable for state in unset if state.variable is not None]
+
+    def _states(self, graph: tf.Graph) -> list[_State]:
+        """What was chosen, and then all else that its initialisers read."""
+        variables, states = self._variables, {}
+        if variables is None:
+            keys = (tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.LOCAL_VARIABLES)
+            variables = plain_variables(v for name in keys for v in graph.get_collection(name))
+            for op in _table_initializers(graph):
+                states[op.inputs[0].op] = _State(op.inputs[0], op)
+        for variable in variables:
+            source = compat.variable_source(variable)
+            states[source.op] = _State(source, variable.initializer, variable)
+
+        def parents(op: tf.Operation) -> list[tf.Operation]:
+            return [] if op in states else [*producers(op.inputs), *op.control_inputs]
+
+        for state in list(states.values()):
+            for op in post_order([state.initializer], parents):
+                if op is not state.source.op and (op in states or op.type in _VARIABLE_OPS):
+                    state.needs.append(states.setdefault(op, _State(op.outputs[0])))
+        return list(states.values())
+
+
+def _table_initializers(graph: tf.Graph) -> list[tf.Operation]:
+    listed = map(graph.as_graph_element, graph.get_collection(tf.GraphKeys.TABLE_INITIALIZERS))
+    members = post_order(
+        (getattr(each, "op", each) for each in listed),
+        lambda op: op.control_inputs if op.type == "NoOp" else (),
+    )
+    return [op for op in members if op.type.startswith(("InitializeTable", "LookupTableImport"))]
+
+
+def _probe(source: tf.Tensor) -> tf.Tensor:
+    """A tensor that is nonzero once `source` is initialised. The graph itself remembers it."""
+    for op in source.consumers():
+        if op.name.rpartition("/")[2].startswith(_PROBE):
+            return op.outputs[0]
+    with hoisted(source.graph, _SCOPE), tf.colocate_with(source.op):
+        if source.op.type == "VarHandleOp":
+            return tf.raw_ops.VarIsInitializedOp(resource=source, name=_PROBE)
+        if source.op.type in _VARIABLE_OPS:
+            return tf.raw_ops.IsVariableInitialized(ref=source, name=_PROBE)
+        size = tf.raw_ops.LookupTableSize if compat.is_ref(source) else tf.raw_ops.LookupTableSizeV2
+        return size(table_handle=source, name=_PROBE)
+
+
+def _levels(unset: list[_State]) -> list[list[_State]]:
+    """The chosen states in groups, each reading only what earlier groups have set."""
+    pending = set(unset)
+    depths: dict[_State, int] = {}
+    chosen = [state for state in unset if state.initializer is not None]
+    for state in post_order(chosen, lambda each: pending.intersection(each.needs)):
+        for need in pending.intersection(state.needs):
+            if need.initializer is None:
+                raise InputError(
+                    f"The initializer of {state.source.name!r} reads {need.source.name!r}, which "
+                    "has no value and is not among the variables. List it too, or set it first."
+                )
+        depths[state] = 1 + max((depths.get(need, -1) for need in state.needs), default=-1)
+    levels: list[list[_State]] = [[] for _ in range(max(depths.values(), default=-1) + 1)]
+    for state in chosen:
+        levels[depths[state]].append(state)
+    return levels

@@ -1,0 +1,34 @@
+"""One way to run ops, for plain and monitored sessions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hvp_tf.compat import tf
+from hvp_tf.errors import InputError, InputTypeError
+
+
+def resolve(session: Any, graph: tf.Graph | None = None) -> Any:
+    """`session`, or the default one, once it is known to run `graph`."""
+    if session is None:
+        session = tf.get_default_session()
+    if session is None:
+        raise InputError(
+            "There is no default session. Pass session=..., or call this inside "
+            "`with session.as_default():`. A MonitoredSession is never the default."
+        )
+    if not hasattr(session, "run"):
+        raise InputTypeError(f"Expected a session, got {type(session).__name__}.")
+    if graph is not None and getattr(session, "graph", graph) is not graph:
+        raise InputError(
+            "The session runs another graph than the one that holds these tensors. "
+            "Open it with tf.Session(graph=tensor.graph)."
+        )
+    return session
+
+
+def run(session: Any, fetches: Any, feed: dict[Any, Any] | None = None) -> Any:
+    """Runs `fetches` past a monitored session's hooks, which would count it as a training step."""
+    if hasattr(session, "run_step_fn"):
+        return session.run_step_fn(lambda step_context: step_context.session.run(fetches, feed))
+    return session.run(fetches, feed)

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import hvp_tf
+from hvp_tf import Route
+from tests import truth
+from tests.policies import divergence, trpo_problem
+from tests.truth import assert_close, initialize, normal, variable
+
+
+def route(kl, variables, feed, **options):
+    """Which route the products take, from a step that tries no candidate."""
+    curvature = hvp_tf.Fisher(kl, variables, **options)
+    region = hvp_tf.TrustRegion(kl, kl, variables, curvature=curvature, max_backtracks=0)
+    return region.step(feed).route
+
+
+@pytest.mark.parametrize("gaussian", [True, False])
+@pytest.mark.parametrize("name_outputs", [True, False])
+def test_is_the_hessian_on_both_routes(gaussian, name_outputs, control_flow, session):
+    problem = trpo_problem(gaussian=gaussian)
+    # Naming only the mean leaves the log standard deviation for the operator to account for.
+    options = {"outputs": problem.outputs[0]} if name_outputs else {}
+    fisher = hvp_tf.Fisher(problem.kl, problem.variables, **options)
+    for expected in (Route.GAUSS_NEWTON, Route.HESSIAN):
+        assert route(problem.kl, problem.variables, problem.feed, **options) is expected
+        truth.assert_is_hessian_product(fisher.matvec, problem.kl, problem.variables, problem.feed)
+        fisher.params.set(fisher.params.get() + 1e-3 * normal(fisher.shape[0]))
+
+
+@pytest.mark.parametrize("gaussian", [True, False])
+@pytest.mark.parametrize("scale", [1e-4, 1.0, 60.0])
+def test_float32_rounding_passes_and_a_small_move_does_not(gaussian, scale, session):
+    problem = trpo_problem(dtype=np.float32, gaussian=gaussian)
+    kl, feed = scale * problem.kl, problem.feed
+    old = list(feed)[3]
+    present = feed[old]
+    for error, expected in [(2e-6, Route.GAUSS_NEWTON), (3e-4, Route.HESSIAN)]:
+        feed[old] = present + error * np.sign(normal(*present.shape))
+        assert route(kl, problem.variables, feed) is expected
+
+
+@pytest.mark.parametrize("old", ["copy", "stopped"])
+@pytest.mark.parametrize("options", [{}, {"layer_norm": True}, {"recurrent": True}])
+def test_every_way_of_writing_the_old_policy(old, options, session):
+    reference, problem = trpo_problem("fed", **options), trpo_problem(old, **options)
+    fisher = hvp_tf.Fisher(problem.kl, problem.variables)
+    feed = {**reference.feed, **problem.feed}
+    truth.assert_is_hessian_product(fisher.matvec, reference.kl, reference.variables, feed)
+    assert route(problem.kl, problem.variables, feed) is Route.GAUSS_NEWTON
+
+
+def test_narrow_gaussian_a_tenth_of_a_deviation_away(session):
+    w = variable([0.5], np.float32)
+    mean = 1e-4 * tf.tanh(w)[None]
+    log_std = tf.log(tf.constant([[1e-4]]))
+    kl = divergence([tf.stop_gradient(mean) + 1e-5, log_std], [mean, log_std])
+    initialize()
+    t = np.tanh(0.5)
+    expected = (1 - t**2) ** 2 + 0.1 * 2 * t * (1 - t**2)
+    assert_close(hvp_tf.Fisher(kl, [w], outputs=mean).bind() @ [1.0], [expected], 1e-4)
+
+
+def test_zero_logits_and_a_softmax_head(session):
+    x, w = tf.placeholder(tf.float32, [None, 1]), variable(np.zeros((1, 3)), np.float32)
+    p = tf.nn.softmax(tf.matmul(x, w))
+    old = tf.stop_gradient(p)
+    kl = tf.reduce_sum(old * (tf.log(old + 1e-8) - tf.log(p + 1e-8)))
+    initialize()
+    assert route(kl, [w], {x: [[1.0]]}) is Route.GAUSS_NEWTON
+    dense = hvp_tf.Fisher(kl, [w]).bind({x: [[1.0]]}) @ np.eye(3)
+    assert_close(dense, np.eye(3) / 3 - 1 / 9, 1e-5)

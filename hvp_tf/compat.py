@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from typing import Any, Callable, Sequence, TypeVar
+from typing import Any, Callable, Iterator, Sequence, TypeVar
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.framework import function_def_to_graph, ops
-from tensorflow.python.ops import cond_v2, custom_gradient, list_ops, variables, while_v2
+from tensorflow.python.ops import cond_v2, control_flow_util, custom_gradient, list_ops, variables, while_v2
 
 try:
     from tensorflow.python.ops.handle_data_util import copy_handle_data
@@ -72,6 +73,19 @@ def in_control_flow() -> bool:
     """Whether new ops go into a loop, a branch or a function."""
     graph = tf.get_default_graph()
     return graph.building_function or graph._get_control_flow_context() is not None
+
+
+@contextlib.contextmanager
+def light_control_flow() -> Iterator[None]:
+    """Makes `tf.cond` and `tf.while_loop` build v1 ops, except in a function, which cannot hold them.
+
+    A v2 loop passes every tensor that it reads through three ops in each iteration.
+    """
+    before, control_flow_util.ENABLE_CONTROL_FLOW_V2 = control_flow_util.ENABLE_CONTROL_FLOW_V2, False
+    try:
+        yield
+    finally:
+        control_flow_util.ENABLE_CONTROL_FLOW_V2 = before
 
 
 def loop_passes_gradients(merge: tf.Operation) -> bool:

@@ -20,8 +20,9 @@ def session():
 
 @pytest.fixture(params=["ref", "resource"])
 def variable_kind(request, session):
-    """Makes `tf.get_variable` give each kind of variable in turn."""
-    with tf.variable_scope(tf.get_variable_scope(), use_resource=request.param == "resource"):
+    """Makes `tf.get_variable` give each kind of variable in turn; None is TensorFlow's default."""
+    use_resource = request.param and request.param == "resource"
+    with tf.variable_scope(tf.get_variable_scope(), use_resource=use_resource):
         yield request.param
 
 

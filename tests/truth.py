@@ -4,6 +4,8 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 IS_TF1 = tf.__version__.startswith("1.")
+# Control flow and kind of variable, as each TensorFlow has them by default.
+USUAL_PAIRS = [("v1", "ref"), ("v2", "resource")]
 
 
 def variable(value, dtype=np.float64, name="w", **options):
@@ -31,16 +33,16 @@ def values_of(variables):
 
 def as_function(tensor, variables, feed=None):
     """`tensor` as a function of the flat variables, which it writes and then puts back."""
-    session = tf.get_default_session()
+    session, start = tf.get_default_session(), values_of(variables)
+    writes = [v.initializer for v in variables]
+    shapes = [v.shape.as_list() for v in variables]
+    ends = np.cumsum([v.shape.num_elements() for v in variables])
 
     def write(flat):
-        sizes = np.cumsum([v.shape.num_elements() for v in variables])
-        parts = [p.reshape(v.shape.as_list()) for v, p in zip(variables, np.split(flat, sizes))]
-        initial = {v.initializer.inputs[1]: part for v, part in zip(variables, parts)}
-        session.run([v.initializer for v in variables], initial)
+        parts = [np.array(part.reshape(shape)) for part, shape in zip(np.split(flat, ends), shapes)]
+        session.run(writes, {op.inputs[1]: part for op, part in zip(writes, parts)})
 
     def function(flat):
-        start = values_of(variables)
         write(flat)
         value = session.run(tensor, feed)
         write(start)
@@ -91,10 +93,13 @@ def assert_close(found, expected, tolerance=1e-6):
 
 
 def assert_is_hessian_product(multiply, loss, variables, feed=None, tolerance=1e-6, step=1e-3):
-    """Compares `multiply(v)`, a tensor, with second differences along random directions."""
+    """Compares `multiply(v)`, a tensor or an array, with second differences along random directions."""
     point = values_of(variables).astype(np.float64)
     v, *probes = normal(4, len(point), seed=7) / np.sqrt(len(point))
     function = as_function(loss, variables, feed)
     expected = [bend(function, point, u, v, step) for u in probes]
     assert np.abs(expected).max() > 1e-6
-    assert_close(np.array(probes) @ tf.get_default_session().run(multiply(v), feed), expected, tolerance)
+    product = multiply(v)
+    if isinstance(product, tf.Tensor):
+        product = tf.get_default_session().run(product, feed)
+    assert_close(np.array(probes) @ product, expected, tolerance)

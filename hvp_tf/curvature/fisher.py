@@ -6,6 +6,7 @@ from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
+from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.curvature.gauss_newton import Split, checked_outputs, output_copies
 from hvp_tf.curvature.operator import Operator
@@ -62,12 +63,13 @@ class _EitherRoute(Product):
         self.route = tf.where_v2(self._stationary, self.route, exact.route)
 
     def use(self, consumer: Callable[[VectorFunction], Result], damping: tf.Tensor | None) -> Result:
-        return tf.cond(
-            self._stationary,
-            lambda: consumer(damped(self.template, damping)),
-            lambda: consumer(damped(self._exact.localised(self._seed), damping)),
-            strict=True,
-        )
+        with compat.light_control_flow():
+            return tf.cond(
+                self._stationary,
+                lambda: consumer(damped(self.template, damping)),
+                lambda: consumer(damped(self._exact.localised(self._seed), damping)),
+                strict=True,
+            )
 
 
 def _is_stationary(split: Split) -> tf.Tensor:

@@ -13,6 +13,7 @@ from hvp_tf.graph.layout import Layout, check_graph
 from hvp_tf.graph.backprop import Parts, gradients, hessian_product, join
 from hvp_tf.graph.point import Point
 from hvp_tf.graph.tangents import push_forward
+from hvp_tf.graph.tiles import Tiling
 from hvp_tf.graph.walk import differentiable_path, key
 from hvp_tf.runtime.params import as_params
 
@@ -37,7 +38,8 @@ class GaussNewton(Operator):
         split = self._split(point)
         parts = zip(split.cut, split.head_gradient())
         slopes = [tf.zeros_like(z) if slope is None else slope for z, slope in parts]
-        return split.pull_back(central_difference(point, slopes, self._params, v, stretch=stretch))
+        changes = central_difference(point, slopes, self._params, v, stretch=stretch)
+        return split.pull_back(changes, split.outputs)
 
     def _split(self, point: Point) -> Split:
         loss = point.scalar(self._loss)
@@ -59,8 +61,9 @@ class Split:
 
     def multiply(self, v: tf.Tensor) -> tf.Tensor:
         direction = self._layout.unflatten(v)
-        moves = push_forward(self.outputs, self._leaves, direction)
-        return self.pull_back(self.head_product([*moves, *direction]))
+        tiling = Tiling(self.outputs, self._leaves)
+        seeds = self.head_product([*push_forward(tiling.results, self._leaves, direction), *direction])
+        return tiling.sharing_forward_pass(self.pull_back(seeds, tiling.results))
 
     def head_gradient(self) -> Parts:
         """One part for each tensor of the cut."""
@@ -70,9 +73,9 @@ class Split:
         """H·moves, with one part for each tensor of the cut."""
         return hessian_product(self._loss, self.cut, moves)
 
-    def pull_back(self, seeds: Parts) -> tf.Tensor:
-        """Jᵀ·seeds."""
-        return join(self._layout, gradients(self.cut, self._leaves, seeds))
+    def pull_back(self, seeds: Parts, outputs: Sequence[tf.Tensor]) -> tf.Tensor:
+        """Jᵀ·seeds, through these tensors equal to the outputs."""
+        return join(self._layout, gradients([*outputs, *self._leaves], self._leaves, seeds))
 
 
 def checked_outputs(outputs: Any, layout: Layout) -> list[tf.Tensor]:

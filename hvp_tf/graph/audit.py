@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import Hashable
 
+import numpy as np
+
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph import constructs
@@ -17,6 +19,21 @@ from hvp_tf.graph.walk import Link, ancestors, differentiable_path, passes_deriv
 
 # Containers and control flow cannot be differentiated alone. Their derivatives are tested instead.
 _TRUSTED = ("TensorList", "EmptyTensorList", "Optional", *constructs.SWITCH, *constructs.MERGE)
+
+# Gradients that exist but are not the derivatives of the values, and the order from which that is so.
+_UNTRUE = {
+    "BlockLSTMV2": (1, "its gradient is wrong"),
+    "CumulativeLogsumexp": (2, "its gradient's own derivative is wrong at zero"),
+    "EagerPyFunc": (1, "its gradient rests on a tape that copies cannot share"),
+    "FakeQuant": (1, "its gradient is a straight-through estimate"),
+    "ImageProjectiveTransform": (1, "its gradient is an approximation"),
+    "QuantizeAndDequantize": (1, "its gradient is a straight-through estimate"),
+    "RandomGamma": (1, "its gradient is true only on average"),
+    "StatelessParameterizedTruncatedNormal": (1, "its gradient is true only on average"),
+    "StatelessRandomGamma": (1, "its gradient is true only on average"),
+}
+# The gradients of these are right for the main diagonal only. The number is the input that picks it.
+_DIAGONALS = {"MatrixDiagPartV2": 1, "MatrixDiagV2": 1, "MatrixSetDiagV2": 2}
 
 # Facts about TensorFlow's gradient functions, the same for every graph.
 _complete: set[Hashable] = set()
@@ -29,6 +46,11 @@ def missing_derivative(link: Link, order: int) -> str | None:
     trusted = op.type.startswith(_TRUSTED) or compat.function_names(op)
     if trusted or not (inputs and link.outputs and passes_derivatives(op)):
         return None
+    for prefix, (lowest, reason) in _UNTRUE.items():
+        if op.type.startswith(prefix) and order >= lowest:
+            return reason
+    if op.type in _DIAGONALS and np.any(tf.get_static_value(op.inputs[_DIAGONALS[op.type]]) != 0):
+        return "its gradient is wrong off the main diagonal"
     attrs = sorted((k, v.SerializeToString()) for k, v in op.node_def.attr.items() if k[0] != "_")
     fact = (op.type, tuple(attrs), inputs, link.outputs, order)
     if fact in _complete:
@@ -56,7 +78,7 @@ def _find_gap(link: Link, order: int) -> str | None:
     except Exception as error:  # Gradient functions raise whatever they like.
         return f"TensorFlow has no gradient for it ({str(error).splitlines()[0]})"
 
-    found = found if isinstance(found, (list, tuple)) else [found]
+    found = [dense(each) for each in (found if isinstance(found, (list, tuple)) else [found])]
     for index in link.inputs:
         if found[index] is None:
             return f"TensorFlow has no gradient for its input {index}"
@@ -66,7 +88,7 @@ def _find_gap(link: Link, order: int) -> str | None:
     if order == 1:
         return None
 
-    gradients = [dense(found[index]) for index in link.inputs]
+    gradients = [found[index] for index in link.inputs]
     sources = [*(inputs[i] for i in link.inputs), *(seeds[i] for i in link.outputs)]
     for backward in ancestors(gradients):
         if backward.type == "StopGradient" and differentiable_path(sources, backward.inputs):

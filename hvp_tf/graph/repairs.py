@@ -11,8 +11,9 @@ from typing import Any, Callable, Optional, Sequence
 import numpy as np
 
 from hvp_tf.compat import tf
-from hvp_tf.graph.kinks import one_sided_abs
+from hvp_tf.graph.kinks import side_at_zero
 from hvp_tf.graph.replay import clone
+from hvp_tf.graph.stand_ins import gather_items
 
 Repair = Callable[..., Optional[Sequence[tf.Tensor]]]
 
@@ -39,9 +40,19 @@ def _softsign(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor]:
     return [x / (1 + tf.abs(x))]
 
 
-def _abs(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor] | None:
-    result = one_sided_abs(op, x)
-    return None if result is None else [result]
+def _one_sided_abs(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor] | None:
+    """TensorFlow's slope of 0 at 0 breaks smooth functions made of |x|, such as Huber's loss.
+
+    They come out right if every kink at 0 takes the same side.
+    """
+    if not x.dtype.is_floating:
+        return None
+    return [tf.where_v2(x >= 0 if side_at_zero(op.inputs[0]) > 0 else x > 0, x, -x)]
+
+
+def _paired_abs(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor] | None:
+    """For a gradient, only beside another kink, as in relu(x) + log1p(exp(-|x|)). L1 keeps its 0."""
+    return _one_sided_abs(op, x) if side_at_zero(op.inputs[0]) else None
 
 
 def _product(op: tf.Operation, x: tf.Tensor, axis: tf.Tensor) -> list[tf.Tensor]:
@@ -149,18 +160,56 @@ def _batch_norm(op: tf.Operation, images: tf.Tensor, *vectors: tf.Tensor) -> lis
     return [tf.cast(y, images.dtype), *moments, mean, variance, tf.zeros([], scale.dtype)]
 
 
+def _list_gather(op: tf.Operation, items: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
+    return [gather_items(items, rest[0], op.outputs[0].dtype, rest[1])]
+
+
+def _stitch(op: tf.Operation, *inputs: tf.Tensor) -> list[tf.Tensor]:
+    """On 1.15 a row that is overwritten still gets a gradient."""
+    count = len(inputs) // 2
+    indices = tf.concat([tf.reshape(each, [-1]) for each in inputs[:count]], axis=0)
+    row_shape = tf.shape(inputs[count])[tf.rank(inputs[0]) :]
+    rows = [
+        tf.reshape(data, tf.concat([[tf.size(each)], row_shape], axis=0))
+        for each, data in zip(inputs, inputs[count:])
+    ]
+    last = tf.unsorted_segment_max(tf.range(tf.size(indices)), indices, tf.reduce_max(indices) + 1)
+    return [tf.gather(tf.concat(rows, axis=0), tf.maximum(last, 0))]
+
+
+def _sparse_segments(op: tf.Operation, data: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
+    """The reductions behind `embedding_lookup_sparse`."""
+    indices, segments, *given_count = rest
+    count = given_count[0] if given_count else tf.reduce_max(tf.concat([segments, [-1]], 0)) + 1
+    reduce = {
+        "Sum": tf.unsorted_segment_sum,
+        "Mean": tf.unsorted_segment_mean,
+        "SqrtN": tf.unsorted_segment_sqrt_n,
+    }[op.type.replace("SparseSegment", "").replace("WithNumSegments", "")]
+    return [reduce(tf.gather(data, indices), segments, count)]
+
+
+def _atan2(op: tf.Operation, y: tf.Tensor, x: tf.Tensor) -> list[tf.Tensor]:
+    """On 1.15 its gradient does not undo broadcasting."""
+    return clone(op, [y * tf.ones_like(x), x * tf.ones_like(y)])
+
+
 # Without these even the gradient can be wrong.
 FIRST_ORDER: dict[str, Repair] = {
-    "Abs": _abs,
+    "Abs": _paired_abs,
+    "Atan2": _atan2,
     "Cumprod": _product,
+    "DynamicStitch": _stitch,
     "Mul": _multiply,
     "Pow": _power,
     "SoftmaxCrossEntropyWithLogits": _cross_entropy,
     "Square": _square,
+    "TensorListGather": _list_gather,
 }
 
 # These serve for second derivatives, and for a gradient that TensorFlow lacks.
 SECOND_ORDER: dict[str, Repair] = {
+    "Abs": _one_sided_abs,
     "FusedBatchNorm": _batch_norm,
     "FusedBatchNormV2": _batch_norm,
     "FusedBatchNormV3": _batch_norm,
@@ -172,4 +221,9 @@ SECOND_ORDER: dict[str, Repair] = {
     "ResizeNearestNeighbor": _resize,
     "Softsign": _softsign,
     "SparseSoftmaxCrossEntropyWithLogits": _sparse_cross_entropy,
+    **{
+        f"SparseSegment{reduction}{variant}": _sparse_segments
+        for reduction in ("Sum", "Mean", "SqrtN")
+        for variant in ("", "WithNumSegments")
+    },
 }

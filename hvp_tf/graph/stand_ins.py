@@ -56,6 +56,14 @@ def read_variable(op: tf.Operation, inputs: Sequence[Any]) -> list[Any] | None:
     return None
 
 
+def gather_items(items: tf.Tensor, indices: tf.Tensor, dtype: tf.DType, shape: Any) -> tf.Tensor:
+    """Gathers from a list, whose own gradient would count a repeated index only once."""
+    if indices.op.type == "Range":
+        return list_ops.tensor_list_gather(items, indices, dtype, shape)
+    distinct, places = tf.unique(indices)
+    return tf.gather(list_ops.tensor_list_gather(items, distinct, dtype, shape), places)
+
+
 def use_array(op: tf.Operation, inputs: Sequence[Any]) -> list[Any] | None:
     """The results of a v1 TensorArray op, computed on a list; None if there is no such form."""
     kind = op.type[len("TensorArray") : -len("V3")]
@@ -72,7 +80,7 @@ def use_array(op: tf.Operation, inputs: Sequence[Any]) -> list[Any] | None:
     if kind == "Read":
         return [list_ops.tensor_list_get_item(items, inputs[1], array.dtype, shape)]
     if kind == "Gather":
-        return [list_ops.tensor_list_gather(items, inputs[1], array.dtype, shape[1:])]
+        return [gather_items(items, inputs[1], array.dtype, shape[1:])]
     if kind == "Concat":
         return [list_ops.tensor_list_concat(items, array.dtype), None]
     if kind == "Write":

@@ -20,11 +20,10 @@ def is_shortcut(stop: tf.Operation) -> bool:
 
 def _is_in_moments(stop: tf.Operation) -> bool:
     """`nn.moments` stops the mean inside the variance, which is right to first order only."""
-    mean = stop.inputs[0].op
-    return mean.type == "Mean" and any(
+    return stop.inputs[0].op.type == "Mean" and any(
         user.type == "Mean" and user.name.rpartition("/")[2].startswith("variance")
         for difference in stop.outputs[0].consumers()
-        if difference.type == "SquaredDifference" and difference.inputs[0] is mean.inputs[0]
+        if difference.type == "SquaredDifference"
         for user in difference.outputs[0].consumers()
     )
 

@@ -14,7 +14,7 @@ Key = Tuple[tf.Operation, int]
 
 # Ops whose results, where they have a derivative at all, have a zero one.
 PIECEWISE_CONSTANT = frozenset(
-    {"Ceil", "Floor", "FloorDiv", "OnesLike", "Rint", "Round", "Sign", "TruncateDiv", "ZerosLike"}
+    {"Ceil", "Floor", "FloorDiv", "OnesLike", "Rint", "Round", "Sign", "ZerosLike"}
 )
 
 

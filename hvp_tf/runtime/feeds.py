@@ -32,7 +32,7 @@ class Batches:
             raise InputError(f'reduction must be "mean" or "sum", got {reduction!r}.')
         if isinstance(feeds, (Mapping, Iterator)) or not isinstance(feeds, Iterable):
             raise InputTypeError(
-                f"Batches must be a list of feed dicts, or another object that can be iterated "
+                "Batches must be a list of feed dicts, or another object that can be iterated "
                 f"many times; got a {type(feeds).__name__}."
             )
         self.feeds = feeds

@@ -18,6 +18,12 @@ from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feed, Feeds, as_batches, is_single, weighted
 
 
+_CHANGED = (
+    "The batches changed between two passes. They must give the same feeds, in the same order, "
+    "each time that they are iterated."
+)
+
+
 def can_pin(tensor: tf.Tensor) -> bool:
     """Whether a tensor's value can be fetched in one run and fed in the next."""
     graph = tensor.graph
@@ -69,8 +75,9 @@ class Passes:
         self._batches = as_batches(feeds, self._graph)
         self._session = sessions.resolve(session, self._graph)
         self._pinned = list(pinned)
-        self._pins: list[Feed] = []
-        self._weights: list[float] | None = None
+        # The weight and the pinned values of each batch.
+        self._seen: list[tuple[float, Feed]] = []
+        self._count: int | None = None
         self.is_single = is_single(self._batches)
 
     def pin(self, tensors: Sequence[tf.Tensor]) -> None:
@@ -90,12 +97,9 @@ class Passes:
         for values, weight in self._runs(list(tensors), extra):
             totals = [t + weight * np.asarray(v, np.float64) for t, v in zip(totals, values)]
             weights.append(weight)
-        if self._weights not in (None, weights):
-            raise InputError(
-                "The batches changed between two passes. They must give the same feeds, in the "
-                "same order, each time that they are iterated."
-            )
-        self._weights = weights
+        if self._count not in (None, len(weights)):
+            raise InputError(_CHANGED)
+        self._count = len(weights)
         divisor = sum(weights) if self._batches.reduction == "mean" else 1.0
         return [
             np.asarray(total / divisor, tensor.dtype.as_numpy_dtype)
@@ -105,14 +109,16 @@ class Passes:
     def _runs(self, fetches: Any, extra: Feed | None) -> Iterator[tuple[Any, float]]:
         for index, (feed, weight) in enumerate(weighted(self._batches, self._graph)):
             self._check_reachable(feed)
-            if index == len(self._pins):
+            if index == len(self._seen):
                 values, pins = sessions.run(
                     self._session, (fetches, self._pinned), {**feed, **(extra or {})}
                 )
-                self._pins.append(dict(zip(self._pinned, pins)))
-            else:
-                feed = {**feed, **self._pins[index], **(extra or {})}
+                self._seen.append((weight, dict(zip(self._pinned, pins))))
+            elif weight == self._seen[index][0]:
+                feed = {**feed, **self._seen[index][1], **(extra or {})}
                 values = sessions.run(self._session, fetches, feed)
+            else:
+                raise InputError(_CHANGED)
             yield values, weight
 
     def _check_reachable(self, feed: Feed) -> None:

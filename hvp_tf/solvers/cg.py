@@ -152,9 +152,10 @@ def solve(
     # Only b = 0 is solved before the first product: an absolute tolerance must not skip a small b.
     status = status_of(is_finite, True, tf.where_v2(largest > 0, tf.constant(np.inf, dtype), largest))
     start = _State(tf.constant(0), status, zero, unit_b, zero, tf.ones([], dtype))
-    (end,) = tf.while_loop(
-        proceed, iterate, [start], parallel_iterations=1, return_same_structure=True
-    )
+    with compat.light_control_flow():
+        (end,) = tf.while_loop(
+            proceed, iterate, [start], parallel_iterations=1, return_same_structure=True
+        )
     norm = scale * tf.sqrt(dot(end.residual, end.residual))
     return Solution(scale * end.x, end.status, end.iterations, norm), scale * end.residual
 

@@ -26,7 +26,7 @@ def solve_on_host(
     status = Status.MAX_ITERATIONS if b.any() else Status.CONVERGED
     if not np.isfinite(b).all():
         status = Status.NOT_FINITE
-    iterations, previous_fit = 0, 1.0
+    iterations, previous_fit = 0, np.inf
     while status is Status.MAX_ITERATIONS and iterations < stopping.max_iterations:
         if observe:
             observe(x, residual)

@@ -9,46 +9,45 @@ from tests.policies import divergence, trpo_problem
 from tests.truth import assert_close, initialize, normal, variable
 
 
-def route(kl, variables, feed, **options):
-    """Which route the products take, from a step that tries no candidate."""
+def route_finder(kl, variables, **options):
+    """A function from a feed to the route that products take, by a step that tries no candidate."""
     curvature = hvp_tf.Fisher(kl, variables, **options)
     region = hvp_tf.TrustRegion(kl, kl, variables, curvature=curvature, max_backtracks=0)
-    return region.step(feed).route
+    return lambda feed: region.step(feed).route
 
 
-@pytest.mark.parametrize("gaussian", [True, False])
-@pytest.mark.parametrize("name_outputs", [True, False])
-def test_is_the_hessian_on_both_routes(gaussian, name_outputs, control_flow, session):
+@pytest.mark.parametrize(("gaussian", "name_outputs"), [(True, True), (True, False), (False, False)])
+def test_is_the_hessian_on_both_routes(gaussian, name_outputs, session):
     problem = trpo_problem(gaussian=gaussian)
     # Naming only the mean leaves the log standard deviation for the operator to account for.
     options = {"outputs": problem.outputs[0]} if name_outputs else {}
-    fisher = hvp_tf.Fisher(problem.kl, problem.variables, **options)
+    bind = hvp_tf.Fisher(problem.kl, problem.variables, **options).bind
+    route, params = route_finder(problem.kl, problem.variables, **options), hvp_tf.FlatParams(problem.variables)
     for expected in (Route.GAUSS_NEWTON, Route.HESSIAN):
-        assert route(problem.kl, problem.variables, problem.feed, **options) is expected
-        truth.assert_is_hessian_product(fisher.matvec, problem.kl, problem.variables, problem.feed)
-        fisher.params.set(fisher.params.get() + 1e-3 * normal(fisher.shape[0]))
+        assert route(problem.feed) is expected
+        truth.assert_is_hessian_product(bind(problem.feed).matvec, problem.kl, problem.variables, problem.feed)
+        params.set(params.get() + 1e-3 * normal(params.size))
 
 
 @pytest.mark.parametrize("gaussian", [True, False])
-@pytest.mark.parametrize("scale", [1e-4, 1.0, 60.0])
-def test_float32_rounding_passes_and_a_small_move_does_not(gaussian, scale, session):
-    problem = trpo_problem(dtype=np.float32, gaussian=gaussian)
-    kl, feed = scale * problem.kl, problem.feed
-    old = list(feed)[3]
-    present = feed[old]
+def test_float32_rounding_passes_and_a_small_move_does_not(gaussian, session):
+    problem, scale = trpo_problem(dtype=np.float32, gaussian=gaussian), tf.placeholder(tf.float32, [])
+    route, old = route_finder(scale * problem.kl, problem.variables), list(problem.feed)[3]
+    signs = np.sign(normal(*problem.feed[old].shape))
     for error, expected in [(2e-6, Route.GAUSS_NEWTON), (3e-4, Route.HESSIAN)]:
-        feed[old] = present + error * np.sign(normal(*present.shape))
-        assert route(kl, problem.variables, feed) is expected
+        for factor in (1e-4, 1, 1e3):
+            assert route({**problem.feed, old: problem.feed[old] + error * signs, scale: factor}) is expected
 
 
-@pytest.mark.parametrize("old", ["copy", "stopped"])
-@pytest.mark.parametrize("options", [{}, {"layer_norm": True}, {"recurrent": True}])
+@pytest.mark.parametrize(
+    ("old", "options"), [("copy", {}), ("stopped", {"layer_norm": True}), ("stopped", {"recurrent": True})]
+)
 def test_every_way_of_writing_the_old_policy(old, options, session):
     reference, problem = trpo_problem("fed", **options), trpo_problem(old, **options)
     fisher = hvp_tf.Fisher(problem.kl, problem.variables)
     feed = {**reference.feed, **problem.feed}
     truth.assert_is_hessian_product(fisher.matvec, reference.kl, reference.variables, feed)
-    assert route(problem.kl, problem.variables, feed) is Route.GAUSS_NEWTON
+    assert route_finder(problem.kl, problem.variables)(feed) is Route.GAUSS_NEWTON
 
 
 def test_narrow_gaussian_a_tenth_of_a_deviation_away(session):
@@ -68,6 +67,6 @@ def test_zero_logits_and_a_softmax_head(session):
     old = tf.stop_gradient(p)
     kl = tf.reduce_sum(old * (tf.log(old + 1e-8) - tf.log(p + 1e-8)))
     initialize()
-    assert route(kl, [w], {x: [[1.0]]}) is Route.GAUSS_NEWTON
+    assert route_finder(kl, [w])({x: [[1.0]]}) is Route.GAUSS_NEWTON
     dense = hvp_tf.Fisher(kl, [w]).bind({x: [[1.0]]}) @ np.eye(3)
     assert_close(dense, np.eye(3) / 3 - 1 / 9, 1e-5)

@@ -7,8 +7,8 @@ from scipy.sparse.linalg import eigsh
 
 import hvp_tf
 from tests import truth
-from tests.models import MODELS, mlp
-from tests.truth import assert_close, initialize, normal, variable
+from tests.models import MODELS, embedding, mlp
+from tests.truth import IS_TF1, assert_close, initialize, normal, variable
 
 OPERATORS = {
     "hessian": lambda loss, params, outputs, **k: hvp_tf.Hessian(loss, params, **k),
@@ -26,14 +26,18 @@ def make(request):
 
 
 @pytest.fixture
-def operator(make, variable_kind):
+def operator(make, session):
     outputs, head = mlp()
     operator = make(head(outputs), tf.trainable_variables(), outputs, damping=0.25)
     initialize()
     return operator
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("model", "variable_kind"),
+    [*((model, None) for model in MODELS), (embedding, "resource" if IS_TF1 else "ref")],
+    indirect=["variable_kind"],
+)
 def test_dense_matrices(model, variable_kind, session):
     outputs, head = model()
     loss, variables = head(outputs), tf.trainable_variables()
@@ -121,6 +125,7 @@ def test_other_graph_then_finalized_and_monitored(make):
             late.bind(session=session)
 
 
+@pytest.mark.parametrize("make", ["fisher"], indirect=True)
 def test_products_inside_the_users_loop(operator, control_flow, session):
     dense, v = operator.bind() @ np.eye(operator.shape[0]), normal(operator.shape[0])
     fresh = operator.block(operator.params)

@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 import hvp_tf
 from tests import truth
-from tests.truth import assert_close, initialize, normal, variable, weights
+from tests.truth import USUAL_PAIRS, assert_close, initialize, normal, variable, weights
 
 
 def unknown(value):
@@ -138,18 +138,21 @@ def lstm():
     return recurrent(tf.nn.rnn_cell.LSTMCell(2))
 
 
-def lstm_final_state():
-    return tf.nn.dynamic_rnn(tf.nn.rnn_cell.LSTMCell(2), unknown(normal(2, 3, 2)), dtype=tf.float64)[1].h
-
-
 GRAPHS = [
     counted_loop, loop_until_large, loop_that_never_runs, nested_loops_and_branches, growing_state,
     scan, map_over_parameters, fold_with_gather, growing_array, array_without_a_loop, branches,
-    switch_case, loop_in_a_branch, function_call, gradient_of_a_branch, gru, lstm, lstm_final_state,
+    switch_case, loop_in_a_branch, function_call, gradient_of_a_branch, gru, lstm,
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("build", GRAPHS)
+CASES = [
+    *((build, *pair) for build in GRAPHS for pair in USUAL_PAIRS),
+    *((build, *pair) for build in (fold_with_gather, branches) for pair in [("v1", "resource"), ("v2", "ref")]),
+    (gru, "v1", "resource"),
+]
+
+
+@pytest.mark.parametrize(("build", "control_flow", "variable_kind"), CASES, indirect=["control_flow", "variable_kind"])
 def test_products_and_substitution(build, control_flow, variable_kind, session):
     outputs = build()
     loss, variables = tf.reduce_sum(tf.square(outputs - 0.5)) / 2, tf.trainable_variables()

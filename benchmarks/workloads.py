@@ -1,0 +1,128 @@
+"""TRPO problems to time: float32 policies, with the old policy's outputs fed."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any, Callable, Sequence
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+from scipy.signal import lfilter
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    loss: tf.Tensor
+    kl: tf.Tensor
+    variables: list[tf.Variable]
+    feed: dict[tf.Tensor, np.ndarray]
+
+
+def correlated(rows: int, width: int, random: np.random.RandomState) -> np.ndarray:
+    """Like a rollout, smooth in time and with a few strong directions: white noise is too easy."""
+    mixing = random.randn(width, width) / np.arange(1, width + 1)[:, None]
+    mixing /= np.linalg.norm(mixing, axis=0)
+    pieces = [  # Piece by piece, so that making the data is not the peak of memory.
+        (lfilter([0.44], [1, -0.9], random.randn(200, width), axis=0) @ mixing).astype(np.float32)
+        for _ in range(rows // 200)
+    ]
+    return np.concatenate(pieces)
+
+
+def _weights(*shape: int) -> tf.Variable:
+    random = np.random.RandomState(len(tf.trainable_variables()))
+    value = random.randn(*shape) / np.sqrt(np.prod(shape[:-1])) if shape[1:] else np.zeros(shape)
+    return tf.Variable(value.astype(np.float32))
+
+
+def _dense(x: tf.Tensor, width: int) -> tf.Tensor:
+    return tf.nn.bias_add(tf.matmul(x, _weights(x.shape.as_list()[-1], width)), _weights(width))
+
+
+def _mlp(widths: Sequence[int], x: tf.Tensor, unroll: bool) -> tf.Tensor:
+    for width in widths:
+        x = tf.tanh(_dense(x, width))
+    return x
+
+
+def _convolutions(x: tf.Tensor, unroll: bool) -> tf.Tensor:
+    x = tf.reshape(x, [-1, 16, 16, 2])
+    for shape in ((4, 4, 2, 16), (3, 3, 16, 32)):
+        x = tf.nn.conv2d(x, _weights(*shape), [1, 2, 2, 1], "SAME")
+        x = tf.tanh(tf.nn.bias_add(x, _weights(shape[-1])))
+    return tf.tanh(_dense(tf.reshape(x, [-1, 4 * 4 * 32]), 64))
+
+
+def _recurrence(x: tf.Tensor, unroll: bool, steps: int = 25, width: int = 64) -> tf.Tensor:
+    matrix = _weights(width, 2 * width)
+    inputs = tf.reshape(_dense(x, 2 * width), [steps, -1, 2 * width])
+
+    def step(state: tf.Tensor, driven: tf.Tensor) -> tf.Tensor:
+        gate, proposal = tf.split(driven + tf.matmul(state, matrix), 2, axis=1)
+        return state + tf.sigmoid(gate) * (tf.tanh(proposal) - state)
+
+    states = [tf.zeros_like(inputs[0, :, :width])]
+    if not unroll:
+        return tf.reshape(tf.scan(step, inputs, states[0]), [-1, width])
+    for driven in tf.unstack(inputs):
+        states.append(step(states[-1], driven))
+    return tf.concat(states[1:], axis=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    rows: int
+    inputs: int
+    body: Callable[[tf.Tensor, bool], tf.Tensor]
+    actions: int
+    gaussian: bool = True
+
+    def build(self, session: tf.Session, *, unroll: bool = False) -> Problem:
+        """`unroll` is for a peer that cannot differentiate a loop twice."""
+        random = np.random.RandomState(0)
+        observations = tf.placeholder(tf.float32, [None, self.inputs])
+        actions = tf.placeholder(tf.float32, [None, self.actions])
+        advantages = tf.placeholder(tf.float32, [None])
+        new = [_dense(self.body(observations, unroll), self.actions)]
+        if self.gaussian:
+            new.append(tf.tile(_weights(self.actions)[None], [tf.shape(observations)[0], 1]))
+        old = [tf.placeholder(tf.float32, [None, self.actions]) for _ in new]
+        log_ratio, kl = (_gaussian if self.gaussian else _categorical)(actions, *old, *new)
+        loss, kl = -tf.reduce_mean(tf.exp(log_ratio) * advantages), tf.reduce_mean(kl)
+
+        session.run(tf.global_variables_initializer())
+        feed: dict[Any, Any] = {observations: correlated(self.rows, self.inputs, random)}
+        feed.update(zip(old, session.run(new, feed)))
+        noise = (random.normal if self.gaussian else random.gumbel)(size=feed[old[0]].shape)
+        drawn = feed[old[0]] + noise
+        feed[actions] = drawn if self.gaussian else np.eye(self.actions)[drawn.argmax(axis=1)]
+        signal = feed[observations][:, 0] * noise[:, 0] + random.randn(self.rows)
+        feed[advantages] = (signal - signal.mean()) / signal.std()
+        feed = {tensor: np.asarray(value, np.float32) for tensor, value in feed.items()}
+        return Problem(loss, kl, tf.trainable_variables(), feed)
+
+
+def _gaussian(actions: tf.Tensor, *parameters: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    old_mean, old_log_std, mean, log_std = parameters
+    old_std, std = tf.exp(old_log_std), tf.exp(log_std)
+    old_score, score = (actions - old_mean) / old_std, (actions - mean) / std
+    log_ratio = (tf.square(old_score) - tf.square(score)) / 2 + old_log_std - log_std
+    spread = tf.square(old_mean - mean) + tf.square(old_std)
+    kl = spread / (2 * tf.square(std)) - 0.5 + log_std - old_log_std
+    return tf.reduce_sum(log_ratio, axis=1), tf.reduce_sum(kl, axis=1)
+
+
+def _categorical(actions: tf.Tensor, *logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    old, new = map(tf.nn.log_softmax, logits)
+    return tf.reduce_sum(actions * (new - old), 1), tf.reduce_sum(tf.exp(old) * (old - new), 1)
+
+
+WORKLOADS = {
+    "small": Workload(4_000, 17, functools.partial(_mlp, (32, 32)), 6),
+    "medium": Workload(25_000, 17, functools.partial(_mlp, (64, 64)), 6),
+    "large": Workload(20_000, 376, functools.partial(_mlp, (256, 256)), 17),
+    "categorical": Workload(25_000, 17, functools.partial(_mlp, (64, 64)), 6, gaussian=False),
+    "convolutional": Workload(2_000, 512, _convolutions, 6, gaussian=False),
+    "recurrent": Workload(5_000, 17, _recurrence, 6),
+}

@@ -8,7 +8,14 @@ from typing import Any, Callable, Iterator, Sequence, TypeVar
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.framework import function_def_to_graph, ops
-from tensorflow.python.ops import cond_v2, control_flow_util, custom_gradient, list_ops, variables, while_v2
+from tensorflow.python.ops import (
+    cond_v2,
+    control_flow_util,
+    custom_gradient,
+    list_ops,
+    variables,
+    while_v2,
+)
 
 try:
     from tensorflow.python.ops.handle_data_util import copy_handle_data
@@ -77,11 +84,14 @@ def in_control_flow() -> bool:
 
 @contextlib.contextmanager
 def light_control_flow() -> Iterator[None]:
-    """Makes `tf.cond` and `tf.while_loop` build v1 ops, except in a function, which cannot hold them.
+    """Makes `tf.cond` and `tf.while_loop` build v1 ops, except inside a function.
 
     A v2 loop passes every tensor that it reads through three ops in each iteration.
     """
-    before, control_flow_util.ENABLE_CONTROL_FLOW_V2 = control_flow_util.ENABLE_CONTROL_FLOW_V2, False
+    before, control_flow_util.ENABLE_CONTROL_FLOW_V2 = (
+        control_flow_util.ENABLE_CONTROL_FLOW_V2,
+        False,
+    )
     try:
         yield
     finally:
@@ -188,5 +198,5 @@ def function_graph(op: tf.Operation, name: str, arguments: Sequence[tf.Tensor]) 
 
 def fetchable(cls: _Class) -> _Class:
     """Lets `Session.run` and `nest` take a dataclass apart, as they do an `attrs` class."""
-    cls.__attrs_attrs__ = dataclasses.fields(cls)  # type: ignore[attr-defined, arg-type]
+    cls.__attrs_attrs__ = dataclasses.fields(cls)  # type: ignore[attr-defined]
     return cls

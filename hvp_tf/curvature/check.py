@@ -47,7 +47,8 @@ class CheckReport:
             )
         verdict = (
             f"The operator passed: products are finite, repeatable, symmetric (to "
-            f"{self.symmetry_error:.0e}) and agree with differences (to {self.difference_error:.0e})."
+            f"{self.symmetry_error:.0e}) and agree with differences "
+            f"(to {self.difference_error:.0e})."
         )
         return "\n".join([verdict if self.ok else "The operator failed its check.", *lines])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Iterable
 
 from hvp_tf.compat import tf
@@ -38,6 +39,10 @@ class FiniteDifference(Operator):
         gradient = point.gradient(self._loss, self._params)
 
         def multiply(v: tf.Tensor) -> tf.Tensor:
-            return central_difference(point, [gradient], self._params, v, step=self._step)[0]
+            choose = functools.partial(self._choose_step, point, v)
+            return central_difference(point, [gradient], self._params, v, choose)[0]
 
         return Product(multiply, self._params, Route.FINITE_DIFFERENCE)
+
+    def _choose_step(self, point: Point, v: tf.Tensor, default: tf.Tensor) -> Any:
+        return default if self._step is None else self._step

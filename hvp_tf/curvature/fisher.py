@@ -51,7 +51,11 @@ class Fisher(Operator):
             return pearlmutter(point, self._loss, params, v, seed)
 
         exact = Product(multiply, params, Route.HESSIAN)
-        return _EitherRoute(Split(point, kl, params, outputs), params, exact, seed) if outputs else exact
+        return (
+            _EitherRoute(Split(point, kl, params, outputs), params, exact, seed)
+            if outputs
+            else exact
+        )
 
 
 class _EitherRoute(Product):
@@ -62,7 +66,9 @@ class _EitherRoute(Product):
         self._stationary = _is_stationary(split)
         self.route = tf.where_v2(self._stationary, self.route, exact.route)
 
-    def use(self, consumer: Callable[[VectorFunction], Result], damping: tf.Tensor | None) -> Result:
+    def use(
+        self, consumer: Callable[[VectorFunction], Result], damping: tf.Tensor | None
+    ) -> Result:
         with compat.light_control_flow():
             return tf.cond(
                 self._stationary,
@@ -80,7 +86,9 @@ def _is_stationary(split: Split) -> tf.Tensor:
     count = len(split.outputs)
     slopes = split.head_gradient()[:count]
     steepest = _largest(slopes)
-    direction = [None if g is None else tf.div_no_nan(g, tf.cast(steepest, g.dtype)) for g in slopes]
+    direction = [
+        None if g is None else tf.div_no_nan(g, tf.cast(steepest, g.dtype)) for g in slopes
+    ]
     distance = steepest / _largest(split.head_product(direction)[:count])
     tolerance = _ROUNDINGS * max(float(np.finfo(z.dtype.as_numpy_dtype).eps) for z in split.outputs)
     is_near = distance <= tolerance * (1 + _largest(split.outputs))

@@ -8,9 +8,9 @@ from hvp_tf.compat import tf
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.curvature.product import Product, Route
 from hvp_tf.errors import InputError
+from hvp_tf.graph.backprop import Parts, gradients, hessian_product, join
 from hvp_tf.graph.derivatives import central_difference
 from hvp_tf.graph.layout import Layout, check_graph
-from hvp_tf.graph.backprop import Parts, gradients, hessian_product, join
 from hvp_tf.graph.point import Point
 from hvp_tf.graph.tangents import push_forward
 from hvp_tf.graph.tiles import Tiling
@@ -38,7 +38,7 @@ class GaussNewton(Operator):
         split = self._split(point)
         parts = zip(split.cut, split.head_gradient())
         slopes = [tf.zeros_like(z) if slope is None else slope for z, slope in parts]
-        changes = central_difference(point, slopes, self._params, v, stretch=stretch)
+        changes = central_difference(point, slopes, self._params, v, lambda step: stretch * step)
         return split.pull_back(changes, split.outputs)
 
     def _split(self, point: Point) -> Split:
@@ -62,7 +62,9 @@ class Split:
     def multiply(self, v: tf.Tensor) -> tf.Tensor:
         direction = self._layout.unflatten(v)
         tiling = Tiling(self.outputs, self._leaves)
-        seeds = self.head_product([*push_forward(tiling.results, self._leaves, direction), *direction])
+        seeds = self.head_product(
+            [*push_forward(tiling.results, self._leaves, direction), *direction]
+        )
         return tiling.sharing_forward_pass(self.pull_back(seeds, tiling.results))
 
     def head_gradient(self) -> Parts:

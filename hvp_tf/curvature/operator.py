@@ -62,7 +62,9 @@ class Operator(abc.ABC):
     def _differenced(self, point: Point, v: tf.Tensor, stretch: tf.Tensor) -> tf.Tensor:
         """What the undamped product should be, by central differences, for `check`."""
         gradient = point.gradient(self._loss, self._params)
-        return central_difference(point, [gradient], self._params, v, stretch=stretch)[0]
+        return central_difference(point, [gradient], self._params, v, lambda step: stretch * step)[
+            0
+        ]
 
     @property
     def params(self) -> FlatParams:
@@ -109,7 +111,7 @@ class Operator(abc.ABC):
         return block
 
     def bind(self, feeds: Feeds = None, session: Any = None) -> LinearOperator:
-        """One fixed matrix, as a SciPy operator: on this data, for the variables as they are now."""
+        """One fixed matrix, as a SciPy operator: on this data, with the variables as they are."""
         return BoundOperator(self._fed(), feeds, session)
 
     def _point(self, once: Sequence[tf.Tensor] = ()) -> Point:

@@ -18,6 +18,8 @@ class Route(enum.IntEnum):
     GAUSS_NEWTON = 0
     HESSIAN = 1
     FINITE_DIFFERENCE = 2
+    # By an `hvp_approach` object of a drop-in optimizer.
+    CALLBACK = 3
 
 
 class Product:
@@ -27,7 +29,9 @@ class Product:
         self.template = Template(multiply, layout.dtype, tf.TensorShape([layout.size]))
         self.route = tf.constant(int(route))
 
-    def use(self, consumer: Callable[[VectorFunction], Result], damping: tf.Tensor | None) -> Result:
+    def use(
+        self, consumer: Callable[[VectorFunction], Result], damping: tf.Tensor | None
+    ) -> Result:
         """Builds `consumer`, such as a whole solve, on the function v ↦ A·v + damping·v."""
         return consumer(damped(self.template, damping))
 

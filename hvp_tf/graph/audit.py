@@ -20,7 +20,7 @@ from hvp_tf.graph.walk import Link, ancestors, differentiable_path, passes_deriv
 # Containers and control flow cannot be differentiated alone. Their derivatives are tested instead.
 _TRUSTED = ("TensorList", "EmptyTensorList", "Optional", *constructs.SWITCH, *constructs.MERGE)
 
-# Gradients that exist but are not the derivatives of the values, and the order from which that is so.
+# Gradients that exist but are not true derivatives, and the order from which that is so.
 _UNTRUE = {
     "BlockLSTMV2": (1, "its gradient is wrong"),
     "CumulativeLogsumexp": (2, "its gradient's own derivative is wrong at zero"),
@@ -32,7 +32,7 @@ _UNTRUE = {
     "StatelessParameterizedTruncatedNormal": (1, "its gradient is true only on average"),
     "StatelessRandomGamma": (1, "its gradient is true only on average"),
 }
-# The gradients of these are right for the main diagonal only. The number is the input that picks it.
+# The gradients of these are right for the main diagonal only, which this input picks.
 _DIAGONALS = {"MatrixDiagPartV2": 1, "MatrixDiagV2": 1, "MatrixSetDiagV2": 2}
 
 # Facts about TensorFlow's gradient functions, the same for every graph.

@@ -1,7 +1,7 @@
 """`tf.gradients`, once and twice. None stands for zero throughout.
 
-Differentiating a v2 loop or branch rewrites it. That fails once a session has run it, and makes each
-further derivative carry the earlier ones' intermediates. So only fresh copies are differentiated.
+Differentiating a v2 loop or branch rewrites it. That fails once a session has run it, and makes
+each further derivative carry the earlier ones' state. So only fresh copies are differentiated.
 """
 
 from __future__ import annotations

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Container, Dict, FrozenSet, Sequence, Tuple
+from typing import Container, FrozenSet, Sequence, Tuple
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
@@ -22,7 +22,7 @@ _Guards = FrozenSet[Tuple[Key, int]]
 class Body:
     """`results` as a function of `arguments`, each of which stands for a construct's input."""
 
-    arguments: Dict[Key, int]
+    arguments: dict[Key, int]
     results: Sequence[tf.Tensor]
     # In a v1 branch: the predicate whose Switches bring values in.
     predicate: tf.Tensor | None = None
@@ -154,9 +154,7 @@ def loop_condition(exit_op: tf.Operation) -> tf.Operation | None:
 
 def v1_loop(condition: tf.Operation, needed: Container[tf.Operation]) -> Loop:
     """A v1 loop, without the state that no `needed` op reads, such as its gradient's."""
-    switches = {
-        op.inputs[0].op: op for op in condition.outputs[0].consumers() if op.type in SWITCH
-    }
+    switches = {op.inputs[0].op: op for op in condition.outputs[0].consumers() if op.type in SWITCH}
     merges = sorted((op for op in switches if op in needed), key=lambda op: op.name)
     enters = [_forward_inputs(merge)[0].op for merge in merges]
     following = [t.op.inputs[0] for merge in merges for t in merge.inputs if _is_back_edge(t)]

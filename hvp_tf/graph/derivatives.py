@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
 from hvp_tf.compat import tf
-from hvp_tf.graph.layout import Layout, as_tensor, check_scalar
 from hvp_tf.graph.backprop import hessian_product, join
+from hvp_tf.graph.layout import Layout, as_tensor, check_scalar
 from hvp_tf.graph.point import Point
 from hvp_tf.graph.scopes import building
 
@@ -45,24 +45,21 @@ def central_difference(
     copies: Sequence[tf.Tensor],
     layout: Layout,
     v: tf.Tensor,
-    *,
-    step: Any = None,
-    stretch: Any = 1.0,
+    choose_step: Callable[[tf.Tensor], Any],
 ) -> list[tf.Tensor]:
-    """The rate at which `copies` change along `v`, from a move of length `step` either way.
+    """The rate at which `copies` change along `v`, from one move each way.
 
-    The default step is ∛ε·(1 + |θ|·|v|/‖v‖), which balances rounding against truncation. Relus and
-    other branches stay as they are at the point: crossing one would add a jump over the step.
+    `choose_step` gets a length for the move, ∛ε·(1 + |θ|·|v|/‖v‖), which balances rounding against
+    truncation, and returns the one to use. Relus and other branches stay as they are at the point:
+    crossing one would add a jump divided by the step.
     """
     theta = layout.flatten(point.leaves_of(layout))
     largest = tf.reduce_max(tf.abs(v))
     unit = tf.div_no_nan(v, largest)  # Squaring v itself could overflow or vanish.
     length = tf.sqrt(tf.reduce_sum(tf.square(unit)))
     unit = tf.div_no_nan(unit, length)
-    if step is None:
-        root_epsilon = float(np.cbrt(np.finfo(layout.dtype.as_numpy_dtype).eps))
-        step = root_epsilon * (1 + tf.reduce_sum(tf.abs(theta * unit)))
-    step = step * stretch
+    root_epsilon = float(np.cbrt(np.finfo(layout.dtype.as_numpy_dtype).eps))
+    step = choose_step(root_epsilon * (1 + tf.reduce_sum(tf.abs(theta * unit))))
     ahead, behind = (
         point.moved(layout, theta + sign * step * unit, copies, hold_branches=True)
         for sign in (1, -1)

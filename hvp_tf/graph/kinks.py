@@ -41,7 +41,7 @@ def branch_inputs(op: tf.Operation) -> Sequence[int]:
 
 
 def side_at_zero(tensor: tf.Tensor) -> int:
-    """Which side other ops take where `tensor` is 0: positive for the right, 0 if there are none."""
+    """Which side other ops take where `tensor` is 0: positive for the right, 0 if none does."""
     negations = [op.outputs[0] for op in tensor.consumers() if op.type == "Neg"]
     return sum(_sides_taken(tensor)) - sum(sum(_sides_taken(each)) for each in negations)
 

@@ -13,16 +13,13 @@ from hvp_tf.compat import tf
 from hvp_tf.errors import UnsupportedOpError
 
 _MARK = "hvp_tf: "
-_LIBRARIES = frozenset(
-    {"hvp_tf", "keras", "tensorflow", "tensorflow_core", "tf_keras", "tf_slim"}
-)
+_LIBRARIES = frozenset({"hvp_tf", "keras", "tensorflow", "tensorflow_core", "tf_keras", "tf_slim"})
 
 
 def _is_library(path: str) -> bool:
     folders = os.path.dirname(path).split(os.sep)
     return any(
-        folder in _LIBRARIES
-        and os.path.exists(os.sep.join([*folders[: depth + 1], "__init__.py"]))
+        folder in _LIBRARIES and os.path.exists(os.sep.join([*folders[: depth + 1], "__init__.py"]))
         for depth, folder in enumerate(folders)
     )
 

@@ -29,7 +29,9 @@ def _cross_entropy(op: tf.Operation, logits: tf.Tensor, labels: tf.Tensor) -> li
     return [loss, tf.exp(log_p) - labels]
 
 
-def _sparse_cross_entropy(op: tf.Operation, logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
+def _sparse_cross_entropy(
+    op: tf.Operation, logits: tf.Tensor, labels: tf.Tensor
+) -> list[tf.Tensor]:
     log_p = tf.nn.log_softmax(logits)
     rows = tf.range(tf.size(labels, out_type=labels.dtype))
     loss = -tf.gather_nd(log_p, tf.stack([rows, labels], axis=1))
@@ -51,7 +53,7 @@ def _one_sided_abs(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor] | None:
 
 
 def _paired_abs(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor] | None:
-    """For a gradient, only beside another kink, as in relu(x) + log1p(exp(-|x|)). L1 keeps its 0."""
+    """For a gradient: only beside another kink, as in relu(x) + log1p(exp(-|x|)), not in L1."""
     return _one_sided_abs(op, x) if side_at_zero(op.inputs[0]) else None
 
 

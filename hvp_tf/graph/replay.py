@@ -210,11 +210,12 @@ class Frame:
             is_array = op.type.startswith("TensorArray")
             results = (stand_ins.use_array if is_array else stand_ins.read_variable)(op, inputs)
             if results is None:
-                raise refuse(op, self.site, "it uses a variable or array in a way that has no copy.")
+                raise refuse(
+                    op, self.site, "it uses a variable or array in a way that has no copy."
+                )
             return results
-        if op.type.endswith("Identity"):  # Its type may change: a reference or a flow comes in.
-            if not compat.gradient_override(op):
-                return [tf.identity(inputs[0])]
+        if op.type in ("Identity", "RefIdentity") and not compat.gradient_override(op):
+            return [tf.identity(inputs[0])]  # Its type may change, from a reference or a flow.
         if not op.outputs:
             self._copies[op] = [compat.create_like(op, inputs, name=op.type, keep_gradient=False)]
             return []

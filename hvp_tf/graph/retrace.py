@@ -1,4 +1,4 @@
-"""Traces a construct anew: calls inline, loops and branches as v2 ops, which differentiate twice."""
+"""Traces calls anew inline, and loops and branches as v2 ops, which differentiate twice."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class _Tracer:
         shapes = list(loop.shapes) * len(self.sides)
         if self._is_random:
             start.append(self._frame.new_seed())
-            shapes.append(start[-1].shape)
+            shapes.append(tf.TensorShape([2]))
 
         def sides_at(state: Sequence[Any]) -> list[list[Any]]:
             values = iter(state)

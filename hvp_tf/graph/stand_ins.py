@@ -74,7 +74,7 @@ def use_array(op: tf.Operation, inputs: Sequence[Any]) -> list[Any] | None:
     array, items = inputs[0], inputs[-1]
     if not isinstance(array, Array):
         return None
-    shape = op.outputs[0].shape if op.outputs else None
+    shape = op.outputs[0].shape if op.outputs else tf.TensorShape(None)
     if kind == "Size":
         return [list_ops.tensor_list_length(items)]
     if kind == "Read":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Callable, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class Candidate:
 
 
 def backtrack(
-    evaluate: Callable[[np.ndarray], Sequence[float]],
+    evaluate: Callable[[np.ndarray], Sequence[Any]],
     start: np.ndarray,
     step: np.ndarray,
     *,

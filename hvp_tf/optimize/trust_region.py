@@ -15,27 +15,27 @@ from hvp_tf.errors import HvpError, InputError, InputTypeError
 from hvp_tf.graph.layout import check_scalar
 from hvp_tf.graph.scopes import Once, hoisted
 from hvp_tf.graph.settings import check_count, check_number, check_setting
-from hvp_tf.optimize.line_search import Candidate, backtrack
+from hvp_tf.optimize.direction import Direction
 from hvp_tf.optimize.report import Reason, StepReport
-from hvp_tf.optimize.update import Direction, Update, UpdateOps
+from hvp_tf.optimize.update import Update
+from hvp_tf.optimize.update_ops import SolveOps, UpdateOps
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params
 from hvp_tf.solvers.cg import check_function
-from hvp_tf.solvers.host_cg import dot
-from hvp_tf.solvers.solution import Status, Stopping
+from hvp_tf.solvers.solution import Stopping
 
 
 class TrustRegion:
     """Lowers `loss` while `constraint` stays at or below `max_constraint`.
 
     A step solves (A + damping·I)·x = g, scales x so that ½·xᵀ(A + damping·I)x = max_constraint,
-    and tries θ − backtrack_ratioᵏ·x for k below `max_backtracks`. Candidates are evaluated on a copy
-    of the graph, in which results of `stop_gradient` keep their values at θ. The variables are
+    and tries θ − backtrack_ratioᵏ·x for k below `max_backtracks`. Candidates are evaluated on a
+    copy of the graph, in which results of `stop_gradient` keep their values at θ. The variables are
     written once, if one is accepted.
 
-    `max_constraint` and `damping` may be tensors. `curvature` is A, an undamped operator, by default
-    `Fisher(constraint, params)`. `preconditioner` is as for `cg`. `all_reduce` averages an array
-    over processes that each hold a copy of the variables and their own rows.
+    `max_constraint` and `damping` may be tensors. `curvature` is A, an undamped operator, by
+    default `Fisher(constraint, params)`. `preconditioner` is as for `cg`. `all_reduce` averages an
+    array over processes that each hold a copy of the variables and their own rows.
     """
 
     def __init__(
@@ -58,11 +58,7 @@ class TrustRegion:
         check_scalar(constraint, "The constraint", params.graph)
         check_setting(max_constraint, "max_constraint", params.graph)
         check_setting(damping, "damping", params.graph)
-        check_count(cg_iterations, "cg_iterations", least=1)
-        check_count(max_backtracks, "max_backtracks")
-        check_number(backtrack_ratio, "backtrack_ratio", positive=True)
-        if backtrack_ratio >= 1:
-            raise InputError(f"backtrack_ratio must be below 1, got {backtrack_ratio}.")
+        check_search(cg_iterations, backtrack_ratio, max_backtracks)
         if preconditioner is not None:
             check_function(preconditioner, "preconditioner")
         if all_reduce is not None and not callable(all_reduce):
@@ -73,17 +69,16 @@ class TrustRegion:
         self._tries = max_backtracks
         self._all_reduce = all_reduce
 
-        def build() -> UpdateOps:
+        stopping = Stopping(cg_iterations, relative=_tolerance(params.dtype))
+
+        def build() -> tuple[UpdateOps, SolveOps]:
             with hoisted(params.graph, "TrustRegion"):
-                self._params.build()
-                return UpdateOps(
-                    loss,
-                    constraint,
-                    operator,
-                    bound=max_constraint,
-                    damping=damping,
-                    stopping=Stopping(cg_iterations, relative=_tolerance(params.dtype)),
-                    preconditioner=preconditioner,
+                params.build()
+                tensors = [tf.convert_to_tensor(each) for each in (loss, constraint)]
+                point = operator._point(once=tensors)
+                ops = UpdateOps(point, params, tensors[0], tensors[1], max_constraint)
+                return ops, SolveOps(
+                    point, ops.gradient, operator, damping, stopping, preconditioner
                 )
 
         self._ops = Once(build)
@@ -104,38 +99,44 @@ class TrustRegion:
 
         `curvature_feeds`, such as a subsample, take the place of `feeds` in the products.
         """
-        update = self._update(feeds, session, curvature_feeds)
-        direction = update.direction()
-        step, reason = _full_step(direction)
-        candidate = None
-        if reason is None:
-            candidate = backtrack(
-                update.values_at,
-                direction.parameters,
-                step,
-                loss_before=direction.loss,
-                bound=direction.bound,
-                ratio=self._ratio,
-                tries=self._tries,
-            )
-            reason = candidate.reason if candidate else Reason.NO_IMPROVEMENT
-        if candidate and reason is Reason.ACCEPTED:
-            self._params.set(candidate.parameters, session)
-        return report(direction, step, candidate, reason, reason is Reason.ACCEPTED)
+        update, direction = self._solve(feeds, session, curvature_feeds)
+        obstacle = _obstacle(direction)
+        if obstacle:
+            return direction.refusal(obstacle)
+        step = _to_the_edge(direction)
+        last = update.search(direction, step, self._ratio, self._tries)
+        if last is None:
+            return direction.refusal(Reason.NO_IMPROVEMENT)
+        if last.reason is Reason.ACCEPTED:
+            self._params.set(last.parameters, session)
+        return direction.report(step, last, taken=last.reason is Reason.ACCEPTED)
 
     def propose(
         self, feeds: Feeds = None, session: Any = None, *, curvature_feeds: Feeds = None
     ) -> np.ndarray:
         """The scaled natural gradient, which a full step subtracts from θ. Writes nothing."""
-        step, reason = _full_step(self._update(feeds, session, curvature_feeds).direction())
-        if reason not in (None, Reason.ZERO_GRADIENT):
-            raise HvpError(f"There is no step to propose: {reason.value}.")
-        return step
+        _, direction = self._solve(feeds, session, curvature_feeds)
+        obstacle = _obstacle(direction)
+        if obstacle is Reason.ZERO_GRADIENT:
+            return direction.scaled(0)
+        if obstacle:
+            raise HvpError(f"There is no step to propose: {obstacle.value}.")
+        return _to_the_edge(direction)
 
-    def _update(self, feeds: Feeds, session: Any, curvature_feeds: Feeds) -> Update:
-        return Update(
-            self._ops(), feeds, session, curvature_feeds=curvature_feeds, all_reduce=self._all_reduce
-        )
+    def _solve(
+        self, feeds: Feeds, session: Any, curvature_feeds: Feeds
+    ) -> tuple[Update, Direction]:
+        ops, solver = self._ops()
+        update = Update(ops, feeds, session, self._all_reduce)
+        return update, update.direction(solver, curvature_feeds)
+
+
+def check_search(cg_iterations: Any, backtrack_ratio: Any, max_backtracks: Any) -> None:
+    check_count(cg_iterations, "cg_iterations", least=1)
+    check_count(max_backtracks, "max_backtracks")
+    check_number(backtrack_ratio, "backtrack_ratio", positive=True)
+    if backtrack_ratio >= 1:
+        raise InputError(f"backtrack_ratio must be below 1, got {backtrack_ratio}.")
 
 
 def _tolerance(dtype: tf.DType) -> float:
@@ -153,33 +154,9 @@ def _check_curvature(curvature: Any, params: FlatParams) -> None:
         raise InputError("curvature must be undamped. Give the damping to TrustRegion instead.")
 
 
-def _full_step(direction: Direction) -> tuple[np.ndarray, Reason | None]:
-    """The step to the edge of the region; or zeros, and why there is none."""
-    x = direction.solution.x
-    if direction.solution.status is Status.NOT_FINITE or not math.isfinite(direction.loss):
-        return np.zeros_like(x), Reason.NOT_FINITE
-    if not direction.gradient.any():
-        return np.zeros_like(x), Reason.ZERO_GRADIENT
-    if not direction.curvature > 0:
-        return np.zeros_like(x), Reason.NEGATIVE_CURVATURE
-    scale = math.sqrt(2 * direction.bound / direction.curvature)
-    return (scale * x.astype(np.float64)).astype(x.dtype), None
+def _obstacle(direction: Direction) -> Reason | None:
+    return direction.obstacle or (None if direction.curvature > 0 else Reason.NEGATIVE_CURVATURE)
 
 
-def report(
-    direction: Direction, step: np.ndarray, last: Candidate | None, reason: Reason, accepted: bool
-) -> StepReport:
-    taken = last if accepted else None
-    expected = dot(direction.gradient, step) if step.any() else 0.0
-    return StepReport(
-        accepted=accepted,
-        reason=reason,
-        loss_before=direction.loss,
-        loss_after=taken.loss if taken else direction.loss,
-        expected_improvement=expected * (taken.fraction if taken else 1.0),
-        constraint=taken.constraint if taken else direction.constraint,
-        backtracks=last.rejections if last else 0,
-        status=direction.solution.status,
-        iterations=int(direction.solution.iterations),
-        route=direction.route,
-    )
+def _to_the_edge(direction: Direction) -> np.ndarray:
+    return direction.scaled(math.sqrt(2 * direction.bound / direction.curvature))

@@ -1,161 +1,112 @@
-"""The ops of a trust-region update, and their evaluation on one set of feeds."""
+"""Runs a trust-region update's ops on one set of feeds."""
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any, Callable, Sequence
 
 import numpy as np
 
 from hvp_tf.compat import tf
-from hvp_tf.curvature.bound import FedProduct
-from hvp_tf.curvature.operator import Operator
 from hvp_tf.curvature.product import Route
 from hvp_tf.errors import InputError
-from hvp_tf.graph.settings import check_number, setting_tensor
-from hvp_tf.graph.walk import ancestors, descendants, frontier
+from hvp_tf.graph.settings import check_number
+from hvp_tf.optimize.direction import Direction
+from hvp_tf.optimize.line_search import Candidate, backtrack
+from hvp_tf.optimize.update_ops import SolveOps, UpdateOps
 from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.passes import Passes, can_pin, draws, variable_reads
-from hvp_tf.solvers.cg import as_preconditioner, solve
-from hvp_tf.solvers.host_cg import ArrayFunction, dot, solve_on_host
-from hvp_tf.solvers.solution import Solution, Stopping
-
-
-class UpdateOps:
-    """Loss, gradient, solve and candidates, all on one copy of the model."""
-
-    def __init__(
-        self,
-        loss: tf.Tensor,
-        constraint: tf.Tensor,
-        curvature: Operator,
-        *,
-        bound: Any,
-        damping: Any,
-        stopping: Stopping,
-        preconditioner: Any = None,
-    ) -> None:
-        params = curvature.params
-        loss, constraint = tf.convert_to_tensor(loss), tf.convert_to_tensor(constraint)
-        self.stopping = stopping
-        self.point = point = curvature._point(once=[loss, constraint])
-        self.values = [point.scalar(loss), point.scalar(constraint)]
-        self.parameters = params.flatten(point.leaves_of(params))
-        self.candidate = tf.placeholder(params.dtype, [params.size], name="candidate")
-        self.candidate_values = point.moved(params, self.candidate, self.values)
-        self.gradient = tf.identity(point.gradient(loss, params))
-        self.bound = setting_tensor(bound, tf.float64)
-        if self.bound is None:
-            self.bound = tf.zeros([], tf.float64)
-
-        product, damping = curvature._product(point), setting_tensor(damping, params.dtype)
-        precondition = as_preconditioner(preconditioner, self.gradient)
-        self.route = product.route
-        self.solve = product.use(lambda A: solve(A, self.gradient, stopping, precondition), damping)
-        self.fed = FedProduct(point, product, params, damping)
-        self.preconditioned = precondition(self.fed.vector) if precondition else None
-
-        self.draws = draws(point, [*self.values, self.gradient])
-        self.old_side = self._old_side()
-
-    def _old_side(self) -> list[tf.Tensor]:
-        """Results of networks that stay as they are through the line search."""
-        fixed = [t for t in frontier(self.candidate_values, self.candidate) if can_pin(t)]
-        reads = [read.op for read in variable_reads(fixed)]
-        computed = descendants(reads, ancestors(fixed)).difference(reads)
-        return [tensor for tensor in fixed if tensor.op in computed]
-
-
-@dataclasses.dataclass(frozen=True)
-class Direction:
-    """The natural gradient `solution.x`, and what was measured on the way to it."""
-
-    parameters: np.ndarray
-    loss: float
-    constraint: float
-    bound: float
-    gradient: np.ndarray
-    solution: Solution
-    residual: np.ndarray
-    route: Route
-
-    @property
-    def curvature(self) -> float:
-        """xᵀ·A·x, which needs no further product: A·x = g − r."""
-        return dot(self.solution.x, self.gradient - self.residual)
+from hvp_tf.runtime.passes import Passes
+from hvp_tf.solvers.host_cg import ArrayFunction, solve_on_host
+from hvp_tf.solvers.solution import Stopping
 
 
 class Update:
     """One update's view of the data. Its runs share their dropout masks and input batches."""
 
     def __init__(
-        self,
-        ops: UpdateOps,
-        feeds: Feeds,
-        session: Any,
-        *,
-        curvature_feeds: Feeds = None,
-        all_reduce: ArrayFunction | None = None,
+        self, ops: UpdateOps, feeds: Feeds, session: Any, all_reduce: ArrayFunction | None = None
     ) -> None:
         self._ops = ops
+        self._session = session
         self._all_reduce = all_reduce
-        self._data = self._curvature_data = Passes(ops.point, feeds, session, ops.draws)
+        self._data = Passes(ops.point, feeds, session, ops.draws)
         if self._data.is_single:
             self._data.pin(ops.old_side)
+
+    def direction(self, solver: SolveOps, curvature_feeds: Feeds = None) -> Direction:
+        """Solves for the natural gradient, in as few runs as the data allow."""
+        ops, data = self._ops, self._data
         if curvature_feeds is not None:
-            self._curvature_data = Passes(ops.point, curvature_feeds, session, ops.fed.draws)
-
-    def direction(self, multiply: ArrayFunction | None = None) -> Direction:
-        """Solves for the natural gradient, with `multiply` as the damped matrix if it is given."""
-        ops, data, curvature_data = self._ops, self._data, self._curvature_data
-        in_graph = curvature_data.is_single and self._all_reduce is None and multiply is None
-        state, slope = [ops.parameters, ops.bound], [*ops.values, ops.gradient]
-        if in_graph and curvature_data is data:
-            (parameters, bound), (loss, constraint, gradient), (solved, route) = data.first(
-                (state, slope, (ops.solve, ops.route))
-            )
+            data = Passes(ops.point, curvature_feeds, self._session, solver.fed.draws)
+        elif data.is_single and self._all_reduce is None:
+            state, slope = [ops.parameters, ops.bound], [*ops.values, ops.gradient]
+            return _direction(*data.first((state, slope, solver.whole, solver.route)))
         else:
-            loss, constraint, gradient = self._combined(data, slope)
-            parameters, bound = data.first(state)
-            if in_graph:
-                solved, route = curvature_data.first((ops.solve, ops.route), {ops.gradient: gradient})
-            else:
-                solved, route = self._solve_on_host(gradient, multiply)
-        check_number(bound, "max_constraint")
-        values = float(loss), float(constraint), float(bound)
-        return Direction(parameters, *values, gradient, solved[0], solved[1], Route(route))
+            data.pin(solver.fed.draws)
 
-    def values_at(self, parameters: np.ndarray) -> Sequence[Any]:
-        """The loss and the constraint at other parameters."""
-        ops = self._ops
-        return self._combined(self._data, ops.candidate_values, {ops.candidate: parameters})
+        state, slope = self._measure()
+        if data.is_single and self._all_reduce is None:
+            solved = data.first((solver.whole, solver.route), {ops.gradient: slope[-1]})
+            return _direction(state, slope, *solved)
+        fed = solver.fed
+        damping, route = data.first((fed.damping, solver.route))
 
-    def _solve_on_host(
-        self, gradient: np.ndarray, multiply: ArrayFunction | None
-    ) -> tuple[tuple[Solution, np.ndarray], int]:
-        ops, data = self._ops, self._curvature_data
-        damping, route = data.first((ops.fed.damping, ops.route))
-
-        def own_product(v: np.ndarray) -> np.ndarray:
-            return self._combined(data, [ops.fed.result], {ops.fed.vector: v})[0] + damping * v
+        def multiply(v: np.ndarray) -> np.ndarray:
+            return self._combined(data, [fed.result], {fed.vector: v})[0] + damping * v
 
         def precondition(v: np.ndarray) -> np.ndarray:
-            return data.first(ops.preconditioned, {ops.fed.vector: v})
+            return (
+                v
+                if solver.preconditioned is None
+                else data.first(solver.preconditioned, {fed.vector: v})
+            )
 
-        has_preconditioner = ops.preconditioned is not None
-        solved = solve_on_host(
-            multiply or own_product,
-            gradient,
-            ops.stopping,
-            precondition if has_preconditioner else None,
+        return _direction(
+            state, slope, solve_on_host(multiply, slope[-1], solver.stopping, precondition), route
         )
-        return solved, route
+
+    def direction_by(self, multiply: ArrayFunction, stopping: Stopping) -> Direction:
+        """The same, for a damped matrix that only the host can apply."""
+        state, slope = self._measure()
+        return _direction(
+            state, slope, solve_on_host(multiply, slope[-1], stopping), Route.CALLBACK
+        )
+
+    def search(
+        self, direction: Direction, step: np.ndarray, ratio: float, tries: int
+    ) -> Candidate | None:
+        """Backtracks along −step, and writes nothing."""
+        ops = self._ops
+        return backtrack(
+            lambda theta: self._combined(self._data, ops.candidate_values, {ops.candidate: theta}),
+            direction.parameters,
+            step,
+            loss_before=direction.loss,
+            bound=direction.bound,
+            ratio=ratio,
+            tries=tries,
+        )
+
+    def _measure(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        ops = self._ops
+        slope = self._combined(self._data, [*ops.values, ops.gradient])
+        return self._data.first([ops.parameters, ops.bound]), slope
 
     def _combined(
         self, data: Passes, tensors: Sequence[tf.Tensor], extra: dict[Any, Any] | None = None
     ) -> list[np.ndarray]:
         values = data.combined(tensors, extra)
         return values if self._all_reduce is None else _reduce(self._all_reduce, values)
+
+
+def _direction(
+    state: Sequence[Any], slope: Sequence[Any], solved: Sequence[Any], route: int
+) -> Direction:
+    (parameters, bound), (loss, constraint, gradient), (solution, residual) = state, slope, solved
+    check_number(bound, "max_constraint")
+    loss, constraint, bound = float(loss), float(constraint), float(bound)
+    return Direction(
+        parameters, loss, constraint, bound, gradient, solution, residual, Route(route)
+    )
 
 
 def _reduce(all_reduce: Callable[[np.ndarray], Any], values: Sequence[Any]) -> list[np.ndarray]:

@@ -17,8 +17,8 @@ class Batches:
     """Several feeds whose losses combine into one.
 
     `feeds` is anything that gives the same feed dicts each time that it is iterated, so it may load
-    them one by one. With `reduction="mean"` the loss is Σ wᵢ·lossᵢ / Σ wᵢ, and the `weights` default
-    to the feeds' leading sizes. With "sum" it is Σ wᵢ·lossᵢ, and they default to 1.
+    them one by one. With `reduction="mean"` the loss is Σ wᵢ·lossᵢ / Σ wᵢ, and the `weights`
+    default to the feeds' leading sizes. With "sum" it is Σ wᵢ·lossᵢ, by default with wᵢ = 1.
     """
 
     def __init__(

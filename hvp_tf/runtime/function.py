@@ -26,7 +26,7 @@ class CompiledFunction:
 
     def __init__(self, inputs: Iterable[Any], outputs: Any) -> None:
         if compat.is_tensor(inputs):
-            raise InputTypeError(f"inputs must be a list of tensors: write [{inputs.name!r}].")
+            raise InputTypeError(f"inputs must be a list of tensors, got just {inputs!r}.")
         self._inputs = list(inputs)
         for position, tensor in enumerate(self._inputs):
             if not isinstance(tensor, (tf.Tensor, tf.SparseTensor)) or compat.is_eager(tensor):

@@ -78,7 +78,8 @@ class Initializer:
             return [] if op in states else [*producers(op.inputs), *op.control_inputs]
 
         for state in list(states.values()):
-            for op in post_order([state.initializer], parents):
+            reached: list[tf.Operation] = post_order([state.initializer], parents)
+            for op in reached:
                 if op is not state.source.op and (op in states or op.type in _VARIABLE_OPS):
                     state.needs.append(states.setdefault(op, _State(op.outputs[0])))
         return list(states.values())

@@ -69,9 +69,12 @@ class FlatParams(Layout):
     def _build_setter(self) -> tuple[tf.Tensor, tf.Operation]:
         with hoisted(self.graph, "FlatParams"):
             placeholder = tf.placeholder(self.dtype, [self.size], name="values")
-            parts = self.unflatten(placeholder)
-            writes = [v.assign(part, read_value=False) for v, part in zip(self, parts)]
-            return placeholder, tf.group(writes)
+            return placeholder, self._assign(placeholder)
+
+    def _assign(self, flat: Any) -> tf.Operation:
+        with building(self.graph, "assign"):
+            parts = self.unflatten(flat)
+            return tf.group([v.assign(part, read_value=False) for v, part in zip(self, parts)])
 
 
 def as_params(params: Iterable[Any]) -> FlatParams:

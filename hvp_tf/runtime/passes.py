@@ -17,7 +17,6 @@ from hvp_tf.graph.walk import ancestors, descendants, key
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feed, Feeds, as_batches, is_single, weighted
 
-
 _CHANGED = (
     "The batches changed between two passes. They must give the same feeds, in the same order, "
     "each time that they are iterated."
@@ -38,11 +37,14 @@ def draws(point: Point, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     moving = descendants([leaf.op for leaf in point.leaves], plan.ops)
 
     def changes(op: tf.Operation) -> bool:
-        if op.type in ("PyFunc", "EagerPyFunc"):  # It may load data, unless it is part of the model.
+        if op.type in (
+            "PyFunc",
+            "EagerPyFunc",
+        ):  # It may load data, unless it is part of the model.
             return op not in moving
         return effects.is_random(op) or effects.consumes_input(op)
 
-    found = []
+    found: list[tf.Tensor] = []
     for step in plan.steps:
         if isinstance(step, Construct):
             inside = [op for b in step.bodies for op in ancestors(b.results, b.arguments)]
@@ -58,7 +60,9 @@ def draws(point: Point, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 def variable_reads(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """The values of variables that `tensors` are computed from."""
     kinds = ("ReadVariableOp", "Variable", "VariableV2")
-    return [op.outputs[0] for op in ancestors(tensors) if op.type in kinds and can_pin(op.outputs[0])]
+    return [
+        op.outputs[0] for op in ancestors(tensors) if op.type in kinds and can_pin(op.outputs[0])
+    ]
 
 
 class Passes:

@@ -31,6 +31,7 @@ def cg(
     on the vector is computed once. `preconditioner`, of the same kind, applies an approximation of
     A⁻¹. The solve stops when ‖b − A·x‖ ≤ tolerance·‖b‖.
     """
+    shape: tuple[int | None, ...]
     if isinstance(operator, Operator):
         graph, dtype, shape = operator.params.graph, operator.dtype, operator.shape[:1]
     else:
@@ -150,7 +151,9 @@ def solve(
         return [following]
 
     # Only b = 0 is solved before the first product: an absolute tolerance must not skip a small b.
-    status = status_of(is_finite, True, tf.where_v2(largest > 0, tf.constant(np.inf, dtype), largest))
+    status = status_of(
+        is_finite, True, tf.where_v2(largest > 0, tf.constant(np.inf, dtype), largest)
+    )
     start = _State(tf.constant(0), status, zero, unit_b, zero, tf.ones([], dtype))
     with compat.light_control_flow():
         (end,) = tf.while_loop(

@@ -33,7 +33,7 @@ def solve_on_host(
         guess = precondition(residual) if precondition else residual
         fit = dot(residual, guess)
         direction = guess + fit / previous_fit * direction
-        product = multiply(direction)
+        product = np.asarray(multiply(direction), b.dtype)
         curvature = dot(direction, product)
         if curvature == 0 or (stopping.at_negative_curvature and min(curvature, fit) <= 0):
             status = Status.NEGATIVE_CURVATURE

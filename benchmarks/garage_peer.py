@@ -2,33 +2,46 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import pathlib
 import sys
 import types
-from typing import Any, Sequence
-from unittest import mock
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 SOURCE = pathlib.Path(__file__).resolve().parents[1] / ".downloads" / "garage-2021.3.0"
+OPTIMIZERS = "garage.tf.optimizers.conjugate_gradient_optimizer"
 MISSING = "garage's source release is not downloaded. Run `make peers`."
 
 
-def load_optimizers() -> Any:
-    """The module `garage.tf.optimizers.conjugate_gradient_optimizer`, unchanged."""
+@contextlib.contextmanager
+def importable() -> Iterator[dict[str, Any]]:
+    """Within this, garage's self-contained modules import. Gives its packages, by name."""
     if not SOURCE.exists():
         raise FileNotFoundError(MISSING)
     # The packages' own __init__ files import gym, ray and more. Empty ones lead to the same files.
     modules: dict[str, Any] = {"dowel": types.SimpleNamespace(logger=types.SimpleNamespace(log=id))}
-    for name in ("garage", "garage.tf", "garage.tf.optimizers"):
+    for name in ("garage", "garage.np", "garage.tf", "garage.tf.models", "garage.tf.optimizers"):
         modules[name] = types.ModuleType(name)
         modules[name].__path__ = [str(SOURCE.joinpath("src", *name.split(".")))]
-    with mock.patch.dict(sys.modules, modules):
-        functions = vars(importlib.import_module("garage.tf._functions"))
-        vars(modules["garage.tf"]).update({k: v for k, v in functions.items() if k[0] != "_"})
-        return importlib.import_module("garage.tf.optimizers.conjugate_gradient_optimizer")
+    sys.modules.update(modules)
+    try:
+        for name in ("garage.np", "garage.tf"):
+            functions = vars(importlib.import_module(f"{name}._functions"))
+            vars(modules[name]).update({k: v for k, v in functions.items() if k[0] != "_"})
+        yield modules
+    finally:
+        for name in [name for name in sys.modules if name.split(".")[0] in ("dowel", "garage")]:
+            del sys.modules[name]
+
+
+def load_optimizers() -> Any:
+    """garage's module of conjugate-gradient classes, unchanged."""
+    with importable():
+        return importlib.import_module(OPTIMIZERS)
 
 
 class Target:
@@ -52,4 +65,6 @@ class Target:
         tf.get_default_session().run(writes, feed)
 
     def flat_to_params(self, flat: np.ndarray) -> list[np.ndarray]:
-        return [part.reshape(shape) for part, shape in zip(np.split(flat, self._ends), self._shapes)]
+        return [
+            part.reshape(shape) for part, shape in zip(np.split(flat, self._ends), self._shapes)
+        ]

@@ -14,6 +14,7 @@ import tensorflow.compat.v1 as tf
 from absl import app, flags
 
 import hvp_tf
+import legacy_compat.garage
 from benchmarks import garage_peer
 from benchmarks.workloads import WORKLOADS, Problem
 
@@ -26,8 +27,8 @@ BOUND, DAMPING, ITERATIONS = 0.01, 0.01, 10
 STEP_TOLERANCE = 1e-2
 
 
-def _garage(problem: Problem) -> Callable[[], Any]:
-    optimizer = garage_peer.load_optimizers().ConjugateGradientOptimizer(ITERATIONS, DAMPING)
+def _old_style(module: Any, problem: Problem) -> Callable[[], Any]:
+    optimizer = module.ConjugateGradientOptimizer(ITERATIONS, DAMPING)
     target = garage_peer.Target(problem.variables)
     optimizer.update_opt(problem.loss, target, (problem.kl, BOUND), list(problem.feed))
     return lambda: optimizer.optimize(list(problem.feed.values()))
@@ -45,7 +46,11 @@ def _trust_region(problem: Problem) -> Callable[[], Any]:
     return lambda: region.step(problem.feed)
 
 
-SIDES = {"garage": _garage, "hvp_tf": _trust_region}
+SIDES: dict[str, Callable[[Problem], Callable[[], Any]]] = {
+    "garage": lambda problem: _old_style(garage_peer.load_optimizers(), problem),
+    "TrustRegion": _trust_region,
+    "drop-in": lambda problem: _old_style(legacy_compat.garage, problem),
+}
 
 
 class Side:

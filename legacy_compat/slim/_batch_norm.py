@@ -35,7 +35,9 @@ class _ThroughSlim:
 
     def apply(self, inputs: tf.Tensor, training: Any) -> tf.Tensor:
         options, scope = self._options, self._options["_scope"]
-        with tf.variable_scope(scope, custom_getter=self._variable, auxiliary_name_scope=False) as own:
+        with tf.variable_scope(
+            scope, custom_getter=self._variable, auxiliary_name_scope=False
+        ) as own:
             # Past arg_scope, whose activation and collections the caller is about to apply.
             return tf_slim.batch_norm.__wrapped__(
                 inputs,
@@ -45,7 +47,10 @@ class _ThroughSlim:
                 is_training=training,
                 data_format="NCHW" if options["axis"] == 1 else "NHWC",
                 scope=own,
-                **{name: options[name] for name in ("center", "scale", "epsilon", "trainable", "fused")},
+                **{
+                    name: options[name]
+                    for name in ("center", "scale", "epsilon", "trainable", "fused")
+                },
             )
 
     def _variable(self, getter: Any, name: str, **arguments: Any) -> tf.Variable:

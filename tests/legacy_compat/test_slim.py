@@ -19,7 +19,9 @@ def test_batch_norm(shape, session):
     with slim.arg_scope([slim.batch_norm], activation_fn=lambda y: 2 * y, decay=0.5, scale=True):
         y = slim.batch_norm(np.float32(data), is_training=training, param_regularizers=penalty)
         slim.batch_norm(np.float32(data), is_training=False, scope="BatchNorm", reuse=True)
-    variables = {each.op.name.replace("BatchNorm/", ""): each for each in slim.get_model_variables()}
+    variables = {
+        each.op.name.replace("BatchNorm/", ""): each for each in slim.get_model_variables()
+    }
     assert sorted(variables) == ["beta", "gamma", "moving_mean", "moving_variance"]
     assert (len(slim.get_model_variables()), len(tf.trainable_variables())) == (4, 2)
     initialize()
@@ -59,7 +61,9 @@ def test_products_through_batch_norm_leave_its_statistics(training, control_flow
 
 def test_other_moved_names(session):
     counter, w = slim.local_variable(3), variable(4.0, np.float32)
-    step = slim.learning.create_train_op(w**2, tf.train.GradientDescentOptimizer(1), clip_gradient_norm=1)
+    step = slim.learning.create_train_op(
+        w**2, tf.train.GradientDescentOptimizer(1), clip_gradient_norm=1
+    )
     hvp_tf.initialize_uninitialized()
     session.run(step)
     assert session.run([counter, w]) == [3, 3]

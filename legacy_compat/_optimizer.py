@@ -1,0 +1,230 @@
+"""garage's and rllab's constrained optimizer, on the parts of `hvp_tf.TrustRegion`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import re
+from typing import Any, Iterable, Sequence
+
+import numpy as np
+
+import hvp_tf
+from hvp_tf import Reason, StepReport
+from hvp_tf.compat import tf
+from hvp_tf.errors import InputError
+from hvp_tf.graph.layout import check_scalar
+from hvp_tf.graph.point import Point
+from hvp_tf.graph.scopes import Once, hoisted
+from hvp_tf.graph.settings import check_count, check_number, check_setting
+from hvp_tf.optimize.direction import Direction
+from hvp_tf.optimize.trust_region import check_search
+from hvp_tf.optimize.update import Update
+from hvp_tf.optimize.update_ops import SolveOps, UpdateOps
+from legacy_compat._cg import logger, old_stopping
+from legacy_compat._products import HessianVectorProduct, PearlmutterHVP
+from legacy_compat._shared import Reusable, alias, call_target
+from legacy_compat._tensors import LazyDict, as_tuple, row_count, sliced_fun, slices
+
+
+@dataclasses.dataclass(frozen=True)
+class _Problem:
+    inputs: tuple[tf.Tensor, ...]
+    extra_inputs: tuple[tf.Tensor, ...]
+    ops: Once[tuple[UpdateOps, SolveOps | None]]
+
+    def batches(self, values: Sequence[Any], extras: Sequence[Any], count: int) -> hvp_tf.Batches:
+        for kind, tensors, given in (
+            ("", self.inputs, values),
+            ("extra ", self.extra_inputs, extras),
+        ):
+            if len(tensors) != len(given):
+                names = [tensor.name for tensor in tensors]
+                raise InputError(
+                    f"Expected {len(names)} {kind}inputs, for {names}, got {len(given)}."
+                )
+        chunks, weights = zip(*slices(values, count))
+        tensors = (*self.inputs, *self.extra_inputs)
+        return hvp_tf.Batches(
+            [dict(zip(tensors, (*chunk, *extras))) for chunk in chunks], weights=weights
+        )
+
+
+class ConjugateGradientOptimizer(Reusable):
+    """Lowers a loss under one constraint, by a natural-gradient step and a line search.
+
+    `last_report` is the `hvp_tf.StepReport` of the latest `optimize`, or None.
+    """
+
+    _GRAPH_STATE = ("_problem", "_target", "_opt_fun", "_max_constraint_val", "last_report")
+
+    opt_fun = alias("_opt_fun")
+
+    def __init__(
+        self,
+        cg_iters: int = 10,
+        reg_coeff: float = 1e-5,
+        subsample_factor: float = 1.0,
+        backtrack_ratio: float = 0.8,
+        max_backtracks: int = 15,
+        accept_violation: bool = False,
+        hvp_approach: Any = None,
+        num_slices: int = 1,
+    ) -> None:
+        check_search(cg_iters, backtrack_ratio, max_backtracks)
+        check_number(reg_coeff, "reg_coeff")
+        check_number(subsample_factor, "subsample_factor", positive=True)
+        check_count(num_slices, "num_slices", least=1)
+        self._cg_iters = cg_iters
+        self._reg_coeff = reg_coeff
+        self._subsample_factor = subsample_factor
+        self._backtrack_ratio = backtrack_ratio
+        self._max_backtracks = max_backtracks
+        self._accept_violation = accept_violation
+        self._hvp_approach = PearlmutterHVP(num_slices) if hvp_approach is None else hvp_approach
+        self._num_slices = num_slices
+        self._constraint_name = "constraint"
+        self._problem: _Problem | None = None
+        self._target: Any = None
+        self._opt_fun: LazyDict | None = None
+        self._max_constraint_val: Any = None
+        self.last_report: StepReport | None = None
+
+    def update_opt(
+        self,
+        loss: tf.Tensor,
+        target: Any,
+        leq_constraint: tuple[tf.Tensor, Any],
+        inputs: Iterable[tf.Tensor],
+        extra_inputs: Iterable[tf.Tensor] | None = None,
+        name: str | None = "ConjugateGradientOptimizer",
+        constraint_name: str = "constraint",
+    ) -> None:
+        """Sets the problem. `leq_constraint` is (tensor, bound). Ops are added later."""
+        constraint, bound = leq_constraint
+        params = hvp_tf.FlatParams(call_target(target, "get_params"))
+        check_scalar(loss, "The loss", params.graph)
+        check_scalar(constraint, "The constraint", params.graph)
+        check_setting(bound, "The constraint's bound", params.graph)
+        inputs, extra_inputs = tuple(inputs), as_tuple(extra_inputs)
+        compiled = functools.partial(hvp_tf.compile_function, inputs + extra_inputs)
+        self._set_up_approach(constraint, target, inputs, extra_inputs, constraint_name)
+
+        def build() -> tuple[UpdateOps, SolveOps | None]:
+            with hoisted(params.graph, name or type(self).__name__):
+                # A subclass may compute something else, so only the class itself is bypassed.
+                if type(self._hvp_approach) is not PearlmutterHVP:
+                    point = Point(params, once=[loss], values=[constraint])
+                    return UpdateOps(point, params, loss, constraint, bound), None
+                fisher, stopping = hvp_tf.Fisher(constraint, params), old_stopping(self._cg_iters)
+                ops = UpdateOps(fisher._point(once=[loss]), params, loss, constraint, bound)
+                return ops, SolveOps(ops.point, ops.gradient, fisher, self._reg_coeff, stopping)
+
+        self._problem = _Problem(inputs, extra_inputs, Once(build))
+        self._target = target
+        self._max_constraint_val = bound
+        self._constraint_name = constraint_name
+        self._opt_fun = LazyDict(
+            f_loss=lambda: compiled(loss),
+            f_grad=lambda: compiled(lambda: hvp_tf.flat_gradient(loss, params)),
+            f_constraint=lambda: compiled(constraint),
+            f_loss_constraint=lambda: compiled([loss, constraint]),
+        )
+
+    def build(self) -> ConjugateGradientOptimizer:
+        """Adds the ops that `optimize` needs."""
+        _, solver = self._require(self._problem, "update_opt").ops()
+        if solver is None and isinstance(self._hvp_approach, HessianVectorProduct):
+            (self._hvp_approach.opt_fun or {}).get("f_hx_plain")
+        return self
+
+    def loss(self, inputs: Iterable[Any], extra_inputs: Iterable[Any] | None = None) -> Any:
+        return self._evaluate("f_loss", inputs, extra_inputs)
+
+    def constraint_val(
+        self, inputs: Iterable[Any], extra_inputs: Iterable[Any] | None = None
+    ) -> Any:
+        return self._evaluate("f_constraint", inputs, extra_inputs)
+
+    def optimize(
+        self,
+        inputs: Iterable[Any],
+        extra_inputs: Iterable[Any] | None = None,
+        subsample_grouped_inputs: Iterable[Sequence[Any]] | None = None,
+        name: str | None = "optimize",
+    ) -> None:
+        """Takes one step. A rejected one leaves the parameters alone, and logs its reason."""
+        problem = self._require(self._problem, "update_opt")
+        ops, solver = problem.ops()
+        inputs, extras = tuple(inputs), as_tuple(extra_inputs)
+        update = Update(ops, problem.batches(inputs, extras, self._num_slices), None)
+        sample = self._subsample(inputs, subsample_grouped_inputs)
+        if solver is None:
+            multiply = self._hvp_approach.build_eval(sample + extras)
+            direction = update.direction_by(multiply, old_stopping(self._cg_iters))
+        elif sample is inputs and self._hvp_approach._num_slices == self._num_slices:
+            direction = update.direction(solver)
+        else:
+            feeds = problem.batches(sample, extras, self._hvp_approach._num_slices)
+            direction = update.direction(solver, feeds)
+        report = self.last_report = self._step(update, direction)
+        log = logger.info if report.reason is Reason.ACCEPTED else logger.warning
+        log("%s (Constraint %r, bound %g.)", report, self._constraint_name, direction.bound)
+
+    def _step(self, update: Update, direction: Direction) -> StepReport:
+        if direction.obstacle:
+            return direction.refusal(direction.obstacle)
+        curvature = direction.curvature + 1e-8
+        step = direction.scaled(math.sqrt(2 * direction.bound / curvature) if curvature > 0 else 1)
+        last = update.search(direction, step, self._backtrack_ratio, self._max_backtracks)
+        if last is None:
+            return direction.refusal(Reason.NO_IMPROVEMENT)
+        tolerated = self._accept_violation and last.reason is not Reason.NOT_FINITE
+        taken = bool(last.reason is Reason.ACCEPTED or tolerated)
+        if taken:
+            call_target(self._target, "set_param_values", last.parameters)
+        return direction.report(step, last, taken=taken)
+
+    def _subsample(
+        self, inputs: tuple[Any, ...], groups: Iterable[Sequence[Any]] | None
+    ) -> tuple[Any, ...]:
+        if self._subsample_factor >= 1:
+            return inputs
+        sample: list[Any] = []
+        for group in [inputs] if groups is None else groups:
+            rows = row_count(group)
+            chosen = np.random.choice(
+                rows, max(1, int(rows * self._subsample_factor)), replace=False
+            )
+            sample.extend(np.asarray(value)[chosen] for value in group)
+        return tuple(sample)
+
+    def _set_up_approach(
+        self,
+        f: tf.Tensor,
+        target: Any,
+        inputs: tuple[Any, ...],
+        extras: tuple[Any, ...],
+        label: str,
+    ) -> None:
+        approach = self._hvp_approach
+        if isinstance(approach, HessianVectorProduct):
+            approach._extra_count = len(extras)
+            is_older = type(approach).update_opt is not HessianVectorProduct.update_opt
+        else:
+            is_older = not hasattr(approach, "update_hvp")
+        arguments = {
+            "f": f,
+            "target": target,
+            "inputs": inputs + extras,
+            "reg_coeff": self._reg_coeff,
+        }
+        if is_older:
+            approach.update_opt(**arguments)
+        else:
+            approach.update_hvp(**arguments, name="update_opt_" + re.sub(r"\W", "_", label))
+
+    def _evaluate(self, key: str, inputs: Iterable[Any], extra_inputs: Iterable[Any] | None) -> Any:
+        function = self._require(self._opt_fun, "update_opt")[key]
+        return sliced_fun(function, self._num_slices)(inputs, extra_inputs)

@@ -1,0 +1,126 @@
+"""garage's and rllab's `hvp_approach` objects."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable
+
+import numpy as np
+
+import hvp_tf
+from hvp_tf.compat import tf
+from hvp_tf.curvature.operator import Operator
+from hvp_tf.graph.point import Point
+from hvp_tf.graph.scopes import Once, hoisted
+from hvp_tf.graph.settings import check_count, check_number
+from legacy_compat._shared import Reusable, alias, call_target
+from legacy_compat._tensors import LazyDict, sliced_fun
+
+_DEFAULT_EPS = 1e-8
+
+
+class HessianVectorProduct(Reusable):
+    """A subclass's `update_hvp` sets `_target`, `_reg_coeff` and the lazy dict `_hvp_fun`.
+
+    That holds, as "f_hx_plain", a function of the inputs and then one array a parameter, which
+    returns the flat, undamped product.
+    """
+
+    _GRAPH_STATE = ("_target", "_hvp_fun")
+    # How many of the last inputs are an optimizer's extra inputs, which have no rows to slice.
+    _extra_count = 0
+
+    opt_fun = _opt_fun = alias("_hvp_fun")
+    target = alias("_target")
+    reg_coeff = alias("_reg_coeff")
+
+    def __init__(self, num_slices: int = 1) -> None:
+        check_count(num_slices, "num_slices", least=1)
+        self._num_slices = num_slices
+        self._target: Any = None
+        self._reg_coeff: Any = None
+        self._hvp_fun: LazyDict | None = None
+
+    def update_hvp(
+        self,
+        f: tf.Tensor,
+        target: Any,
+        inputs: Iterable[Any],
+        reg_coeff: float,
+        name: str | None = None,
+    ) -> None:
+        """Prepares products with the Hessian of `f`. Ops are added when the first is asked for."""
+        inputs, variables = tuple(inputs), list(call_target(target, "get_params"))
+        with hoisted(f.graph, name or type(self).__name__):
+            operator = self._operator(tf.reduce_sum(f), variables)
+
+        def compile_product() -> Any:
+            with hoisted(f.graph, name or type(self).__name__):
+                parts = [tf.placeholder(operator.dtype, v.shape) for v in operator.params]
+                product = operator.matvec(operator.params.flatten(parts))
+            return hvp_tf.compile_function([*inputs, *parts], product)
+
+        product = Once(compile_product)
+        self._target, self._reg_coeff = target, reg_coeff
+        self._hvp_fun = LazyDict(f_hx_plain=product, f_Hx_plain=product)
+
+    def update_opt(
+        self,
+        f: tf.Tensor,
+        target: Any,
+        inputs: Iterable[Any],
+        reg_coeff: float,
+        name: str | None = None,
+    ) -> None:
+        """The older name of `update_hvp`."""
+        self.update_hvp(f, target, inputs, reg_coeff, **({"name": name} if name else {}))
+
+    def build_eval(self, inputs: Iterable[Any]) -> Callable[[np.ndarray], np.ndarray]:
+        """The function v ↦ H·v + reg_coeff·v on these inputs."""
+        functions = self._require(self._hvp_fun, "update_hvp")
+        key = "f_hx_plain" if functions.get("f_hx_plain") else "f_Hx_plain"
+        product, inputs = sliced_fun(functions[key], self._num_slices), tuple(inputs)
+        target, damping, end = self._target, self._reg_coeff, len(inputs) - self._extra_count
+
+        def evaluate(v: np.ndarray) -> np.ndarray:
+            v = np.asarray(v)
+            parts = call_target(target, "flat_to_params", v)
+            return product(inputs[:end], [*inputs[end:], *parts]) + damping * v
+
+        return evaluate
+
+    def _operator(self, f: tf.Tensor, variables: list[tf.Variable]) -> Operator:
+        raise NotImplementedError(f"{type(self).__name__} must define update_hvp.")
+
+
+class PearlmutterHVP(HessianVectorProduct):
+    """The exact product, also through loops."""
+
+    def _operator(self, f: tf.Tensor, variables: list[tf.Variable]) -> Operator:
+        return hvp_tf.Fisher(f, variables)
+
+
+class FiniteDifferenceHVP(HessianVectorProduct):
+    """Central differences on a copy of the graph, whatever `symmetric` says.
+
+    A `base_eps` of the caller's moves the parameters by base_eps·v/‖θ‖, but never by less than the
+    step that `hvp_tf.FiniteDifference` chooses for their dtype.
+    """
+
+    def __init__(
+        self, base_eps: float = _DEFAULT_EPS, symmetric: bool = True, num_slices: int = 1
+    ) -> None:
+        super().__init__(num_slices)
+        check_number(base_eps, "base_eps", positive=True)
+        self.base_eps = base_eps
+        self.symmetric = symmetric
+
+    def _operator(self, f: tf.Tensor, variables: list[tf.Variable]) -> Operator:
+        if self.base_eps == _DEFAULT_EPS:
+            return hvp_tf.FiniteDifference(f, variables)
+        return _RelativeDifference(f, variables, step=self.base_eps)
+
+
+class _RelativeDifference(hvp_tf.FiniteDifference):
+    def _choose_step(self, point: Point, v: tf.Tensor, default: tf.Tensor) -> tf.Tensor:
+        size = tf.norm(self._params.flatten(point.leaves))
+        return tf.maximum(default, self._step * tf.div_no_nan(tf.norm(v), size))

@@ -56,7 +56,9 @@ def _gru(inputs: tf.Tensor, starts: tf.Tensor, memory: tf.Tensor) -> tf.Tensor:
 
 
 class Policy:
-    def __init__(self, observed: gymnasium.Space, acted: gymnasium.Space, *, recurrent: bool) -> None:
+    def __init__(
+        self, observed: gymnasium.Space, acted: gymnasium.Space, *, recurrent: bool
+    ) -> None:
         (size,) = observed.shape
         self.observations = tf.placeholder(tf.float32, [None, None, size], name="observations")
         self.starts = tf.placeholder(tf.float32, [None, None], name="starts")

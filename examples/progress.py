@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 
 class Progress:
-    """Create it once the model is built. It restores the checkpoint in `out_dir`, if there is one."""
+    """Create it once the model is built. It restores any checkpoint in `out_dir`."""
 
     def __init__(self, session: tf.Session, out_dir: str, metrics: str | None) -> None:
         self._session, self._folder = session, pathlib.Path(out_dir)
@@ -48,7 +48,9 @@ class Progress:
 
     def record(self, **values: Any) -> None:
         self._rows.append({"iteration": self.iteration + 1, **values})
-        self._session.run(self._history.initializer, {self._history.initial_value: json.dumps(self._rows)})
+        self._session.run(
+            self._history.initializer, {self._history.initial_value: json.dumps(self._rows)}
+        )
         prefix = str(self._folder / "model")
         self._saver.save(self._session, prefix, self.iteration, write_meta_graph=False)
         with self._metrics.open("a") as file:

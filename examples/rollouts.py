@@ -17,7 +17,9 @@ class _PositionsOnly(gymnasium.ObservationWrapper):
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
-        self.observation_space = Box(env.observation_space.low[::2], env.observation_space.high[::2])
+        self.observation_space = Box(
+            env.observation_space.low[::2], env.observation_space.high[::2]
+        )
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         return observation[::2]

@@ -57,7 +57,9 @@ def train(session: tf.Session) -> None:
 
         value.fit(batch.features[:-1], estimates + values[:-1], rollouts.random)
         policy.normalizer.update(batch.feed[policy.observations])
-        progress.record(mean_return=batch.mean_return, kl=report.constraint, step=report.reason.name)
+        progress.record(
+            mean_return=batch.mean_return, kl=report.constraint, step=report.reason.name
+        )
     envs.close()
 
 

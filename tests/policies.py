@@ -75,7 +75,9 @@ def trpo_problem(old="fed", dtype=np.float64, *, gaussian=True, **options):
     else:
         before = [tf.placeholder(dtype, [None, 2]) for _ in new]
     ratio = tf.exp(log_likelihood(new, actions) - log_likelihood(before, actions))
-    problem = Problem(-tf.reduce_mean(ratio * advantages), divergence(before, new), new, variables, feed)
+    problem = Problem(
+        -tf.reduce_mean(ratio * advantages), divergence(before, new), new, variables, feed
+    )
     initialize()
     if old == "fed":
         feed.update(zip(before, tf.get_default_session().run(new, feed)))

@@ -1,4 +1,4 @@
-"""Truth that owes nothing to hvp_tf or to tf.gradients: float64 differences of a tensor's values."""
+"""Truth that owes nothing to hvp_tf or to tf.gradients: float64 differences of values."""
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -93,7 +93,7 @@ def assert_close(found, expected, tolerance=1e-6):
 
 
 def assert_is_hessian_product(multiply, loss, variables, feed=None, tolerance=1e-6, step=1e-3):
-    """Compares `multiply(v)`, a tensor or an array, with second differences along random directions."""
+    """Compares `multiply(v)`, a tensor or an array, with random second differences."""
     point = values_of(variables).astype(np.float64)
     v, *probes = normal(4, len(point), seed=7) / np.sqrt(len(point))
     function = as_function(loss, variables, feed)

@@ -51,7 +51,9 @@ def test_real_networks_pass(network, session):
 
 
 def test_every_operator_passes_and_adds_ops_once(session):
-    logits = tf.matmul(tf.nn.relu(tf.matmul(normal(5, 2), variable(normal(2, 4)))), variable(normal(4, 3)))
+    logits = tf.matmul(
+        tf.nn.relu(tf.matmul(normal(5, 2), variable(normal(2, 4)))), variable(normal(4, 3))
+    )
     kl, params = divergence([tf.stop_gradient(logits)], [logits]), tf.trainable_variables()
     loss = tf.reduce_sum(tf.exp(logits))
     operators = [

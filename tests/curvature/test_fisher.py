@@ -16,31 +16,45 @@ def route_finder(kl, variables, **options):
     return lambda feed: region.step(feed).route
 
 
-@pytest.mark.parametrize(("gaussian", "name_outputs"), [(True, True), (True, False), (False, False)])
+@pytest.mark.parametrize(
+    ("gaussian", "name_outputs"), [(True, True), (True, False), (False, False)]
+)
 def test_is_the_hessian_on_both_routes(gaussian, name_outputs, session):
     problem = trpo_problem(gaussian=gaussian)
     # Naming only the mean leaves the log standard deviation for the operator to account for.
     options = {"outputs": problem.outputs[0]} if name_outputs else {}
     bind = hvp_tf.Fisher(problem.kl, problem.variables, **options).bind
-    route, params = route_finder(problem.kl, problem.variables, **options), hvp_tf.FlatParams(problem.variables)
+    route, params = (
+        route_finder(problem.kl, problem.variables, **options),
+        hvp_tf.FlatParams(problem.variables),
+    )
     for expected in (Route.GAUSS_NEWTON, Route.HESSIAN):
         assert route(problem.feed) is expected
-        truth.assert_is_hessian_product(bind(problem.feed).matvec, problem.kl, problem.variables, problem.feed)
+        truth.assert_is_hessian_product(
+            bind(problem.feed).matvec, problem.kl, problem.variables, problem.feed
+        )
         params.set(params.get() + 1e-3 * normal(params.size))
 
 
 @pytest.mark.parametrize("gaussian", [True, False])
 def test_float32_rounding_passes_and_a_small_move_does_not(gaussian, session):
-    problem, scale = trpo_problem(dtype=np.float32, gaussian=gaussian), tf.placeholder(tf.float32, [])
+    problem, scale = (
+        trpo_problem(dtype=np.float32, gaussian=gaussian),
+        tf.placeholder(tf.float32, []),
+    )
     route, old = route_finder(scale * problem.kl, problem.variables), list(problem.feed)[3]
     signs = np.sign(normal(*problem.feed[old].shape))
     for error, expected in [(2e-6, Route.GAUSS_NEWTON), (3e-4, Route.HESSIAN)]:
         for factor in (1e-4, 1, 1e3):
-            assert route({**problem.feed, old: problem.feed[old] + error * signs, scale: factor}) is expected
+            assert (
+                route({**problem.feed, old: problem.feed[old] + error * signs, scale: factor})
+                is expected
+            )
 
 
 @pytest.mark.parametrize(
-    ("old", "options"), [("copy", {}), ("stopped", {"layer_norm": True}), ("stopped", {"recurrent": True})]
+    ("old", "options"),
+    [("copy", {}), ("stopped", {"layer_norm": True}), ("stopped", {"recurrent": True})],
 )
 def test_every_way_of_writing_the_old_policy(old, options, session):
     reference, problem = trpo_problem("fed", **options), trpo_problem(old, **options)

@@ -102,7 +102,11 @@ def switch_case():
 
 def loop_in_a_branch():
     w = weights(2)
-    return tf.cond(unknown(True), lambda: tf.map_fn(lambda x: tf.sin(x * w), w), lambda: tf.eye(2, dtype=w.dtype.base_dtype))
+    return tf.cond(
+        unknown(True),
+        lambda: tf.map_fn(lambda x: tf.sin(x * w), w),
+        lambda: tf.eye(2, dtype=w.dtype.base_dtype),
+    )
 
 
 def function_call():
@@ -147,12 +151,18 @@ GRAPHS = [
 
 CASES = [
     *((build, *pair) for build in GRAPHS for pair in USUAL_PAIRS),
-    *((build, *pair) for build in (fold_with_gather, branches) for pair in [("v1", "resource"), ("v2", "ref")]),
+    *(
+        (build, *pair)
+        for build in (fold_with_gather, branches)
+        for pair in [("v1", "resource"), ("v2", "ref")]
+    ),
     (gru, "v1", "resource"),
 ]
 
 
-@pytest.mark.parametrize(("build", "control_flow", "variable_kind"), CASES, indirect=["control_flow", "variable_kind"])
+@pytest.mark.parametrize(
+    ("build", "control_flow", "variable_kind"), CASES, indirect=["control_flow", "variable_kind"]
+)
 def test_products_and_substitution(build, control_flow, variable_kind, session):
     outputs = build()
     loss, variables = tf.reduce_sum(tf.square(outputs - 0.5)) / 2, tf.trainable_variables()
@@ -164,7 +174,9 @@ def test_products_and_substitution(build, control_flow, variable_kind, session):
 
     truth.assert_is_hessian_product(hvp_tf.Hessian(loss, params).matvec, loss, variables)
     function = truth.as_function(outputs, variables)
-    assert_close(session.run(params.substitute(point + v / 9, outputs)), function(point + v / 9), 1e-12)
+    assert_close(
+        session.run(params.substitute(point + v / 9, outputs)), function(point + v / 9), 1e-12
+    )
     gauss_newton = hvp_tf.GaussNewton(loss, params, outputs=outputs)
     ju, jv = (truth.slope(function, point, direction) for direction in (u, v))
     assert u @ session.run(gauss_newton.matvec(v)) == pytest.approx(np.sum(ju * jv), rel=1e-6)
@@ -194,7 +206,9 @@ def test_imported_loop_without_its_context(control_flow, session):
     with tf.Graph().as_default() as source:
         x = tf.placeholder(tf.float64, [2], name="x")
         halve = lambda a: tf.cond(a[0] > 0, lambda: a / 2, lambda: a * 1)  # noqa: E731
-        tf.reduce_sum(tf.scan(lambda a, b: halve(tf.sin(a * x) + b), tf.constant(normal(4, 2))), name="y")
+        tf.reduce_sum(
+            tf.scan(lambda a, b: halve(tf.sin(a * x) + b), tf.constant(normal(4, 2))), name="y"
+        )
     w = weights(2)
     (loss,) = tf.import_graph_def(source.as_graph_def(), {"x:0": 1.0 * w}, ["y:0"])
     initialize()

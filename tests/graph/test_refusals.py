@@ -73,7 +73,7 @@ def test_py_func_is_never_taken_for_zero(in_loop, control_flow, session):
 
 def test_gradient_missing_for_one_input(session):
     w, fixed = variable([0.5]), tf.constant([0.3], tf.float64)
-    with pytest.raises(hvp_tf.UnsupportedOpError, match="Betainc op .* for its input 0"):
+    with pytest.raises(hvp_tf.UnsupportedOpError, match=r"Betainc op .* for its input 0"):
         hvp_tf.flat_gradient(tf.betainc(w, fixed, fixed), [w])
     loss = tf.betainc(fixed, fixed, w)[0] ** 2
     initialize()
@@ -83,7 +83,9 @@ def test_gradient_missing_for_one_input(session):
 def test_ctc_needs_finite_differences(session):
     logits = variable(normal(1, 1, 3), np.float32)
     loss = tf.nn.ctc_loss(tf.SparseTensor([[0, 0]], [1], [1, 1]), 1 * logits, [1])
-    with pytest.raises(hvp_tf.UnsupportedOpError, match="twice through CTCLoss op .*FiniteDifference"):
+    with pytest.raises(
+        hvp_tf.UnsupportedOpError, match=r"twice through CTCLoss op .*FiniteDifference"
+    ):
         hvp_tf.Hessian(loss, [logits]).build()
     initialize()
     p = session.run(tf.nn.softmax(logits)).ravel()  # One frame: the loss is a cross-entropy.
@@ -95,7 +97,8 @@ def test_backward_op_without_a_gradient(session):
     w = variable(normal(1, 3, 3, 1), np.float32)
     dilated = tf.nn.dilation2d(w, np.zeros((2, 2, 1), "f"), [1] * 4, [1] * 4, "VALID")
     with pytest.raises(
-        hvp_tf.UnsupportedOpError, match="Dilation2D op .*Dilation2DBackpropInput.*FiniteDifference"
+        hvp_tf.UnsupportedOpError,
+        match=r"Dilation2D op .*Dilation2DBackpropInput.*FiniteDifference",
     ):
         hvp_tf.hvp(tf.reduce_sum(dilated**2), [w], np.ones(9))
 
@@ -103,7 +106,7 @@ def test_backward_op_without_a_gradient(session):
 def test_cudnn(session):
     w, state = variable(np.zeros(16), np.float32), tf.zeros([1, 1, 1])
     outputs = tf.raw_ops.CudnnRNN(input=state, input_h=state, input_c=state, params=w)[0]
-    with pytest.raises(hvp_tf.UnsupportedOpError, match="CudnnRNN op .*FiniteDifference"):
+    with pytest.raises(hvp_tf.UnsupportedOpError, match=r"CudnnRNN op .*FiniteDifference"):
         hvp_tf.hvp(tf.reduce_sum(outputs**2), [w], np.ones(16))
 
 

@@ -89,7 +89,7 @@ def test_l1_penalty_keeps_its_zero_slope(session):
 
 def test_masked_class(session):
     w = variable([0.0, 0.0, 0.0])
-    loss = soft_cross_entropy(np.array([1.0, 0, 0]), w + [0, 0, -np.inf])
+    loss = soft_cross_entropy(np.array([1.0, 0, 0]), w + np.array([0, 0, -np.inf]))
     initialize()
     assert_close(session.run(hvp_tf.hvp(loss, [w], [1, 0, 0])), [0.25, -0.25, 0])
 
@@ -155,7 +155,10 @@ def test_users_ops_and_the_registry_are_untouched(session):
 
     w = variable(ANYWHERE, np.float32)
     loss = tf.reduce_sum(soft_cross_entropy(w, tf.nn.softsign(layer_norm(w))))
-    before = {op: op.node_def for op in session.graph.get_operations()}, set(_gradient_registry.list())
+    before = (
+        {op: op.node_def for op in session.graph.get_operations()},
+        set(_gradient_registry.list()),
+    )
     hvp_tf.Hessian(loss, [w]).build()
     assert ({op: op.node_def for op in before[0]}, set(_gradient_registry.list())) == before
 

@@ -16,7 +16,9 @@ def test_structure_is_kept_and_nothing_is_written(session):
     w, x = variable([1.0, 2.0]), tf.placeholder(tf.float64, [])
     params, pair = hvp_tf.FlatParams([w]), collections.namedtuple("Pair", "variable data")
     flat = tf.placeholder(tf.float64)
-    copies = params.substitute(flat, {"sum": [tf.reduce_sum(w * x)], "pair": pair(w, x), "none": None})
+    copies = params.substitute(
+        flat, {"sum": [tf.reduce_sum(w * x)], "pair": pair(w, x), "none": None}
+    )
     assert copies.pop("none") is None
     assert copies["pair"].data is x
     initialize()
@@ -42,14 +44,18 @@ def test_samples_follow_the_new_parameters(session):
     logits = variable([[50.0, 0.0]])
     sample = tf.random.categorical(logits, 5)
     initialize()
-    assert session.run(hvp_tf.FlatParams([logits]).substitute([0, 50], sample)).tolist() == [[1] * 5]
+    assert session.run(hvp_tf.FlatParams([logits]).substitute([0, 50], sample)).tolist() == [
+        [1] * 5
+    ]
 
 
 def test_products_use_the_dropout_mask_of_the_same_run(session):
     w, x = variable(np.ones(20)), tf.placeholder(tf.float64, [None, 20])
     dropped = tf.nn.dropout(x * w, rate=0.5)
     loss = tf.reduce_sum(dropped**2) / 2
-    products = [make(loss, [w]).matvec(np.ones(20)) for make in (hvp_tf.Hessian, hvp_tf.FiniteDifference)]
+    products = [
+        make(loss, [w]).matvec(np.ones(20)) for make in (hvp_tf.Hessian, hvp_tf.FiniteDifference)
+    ]
     initialize()
     mask, products = session.run([dropped, products], {x: np.ones((1, 20))})
     assert 0 < np.count_nonzero(mask) < 20
@@ -140,7 +146,7 @@ def test_what_has_no_faithful_copy_is_refused(session):
         hvp_tf.hvp(tf.placeholder_with_default(2 * w, [1]) ** 2, [w], [1])
     old = tf.stop_gradient(2 * w)
     initialize()
-    with pytest.raises(hvp_tf.HvpError, match="Cannot feed.*computed from the parameters"):
+    with pytest.raises(hvp_tf.HvpError, match=r"Cannot feed.*computed from the parameters"):
         hvp_tf.Hessian(old * w**2, [w]).bind({old: [1.0]})
 
 
@@ -148,9 +154,9 @@ def test_what_has_no_faithful_copy_is_refused(session):
 def test_insides_and_gradients_of_v1_loops_are_refused(control_flow):
     w, inside = variable([2.0]), []
     cubes = tf.map_fn(lambda x: inside.append(x**3) or inside[0], w)
-    with pytest.raises(hvp_tf.UnsupportedOpError, match="Pass what tf.while_loop"):
+    with pytest.raises(hvp_tf.UnsupportedOpError, match=r"Pass what tf.while_loop"):
         hvp_tf.hvp(inside[0], [w], [1])
-    with pytest.raises(hvp_tf.UnsupportedOpError, match="hvp_tf.flat_gradient"):
+    with pytest.raises(hvp_tf.UnsupportedOpError, match=r"hvp_tf.flat_gradient"):
         hvp_tf.hvp(tf.gradients(cubes, w)[0], [w], [1])
 
 
@@ -164,7 +170,9 @@ def test_tiles_of_any_batch(rows, session):
     initialize()
     x, (k, m) = normal(rows, 4, seed=5), session.run([kernel, matrix])
     jacobian = np.hstack([x @ m.reshape(4, 2), (x[:, :, None] * k.ravel()).reshape(-1, 8)])
-    assert_close(operator.bind({images: x.reshape(-1, 2, 2, 1)}) @ np.eye(10), jacobian.T @ jacobian)
+    assert_close(
+        operator.bind({images: x.reshape(-1, 2, 2, 1)}) @ np.eye(10), jacobian.T @ jacobian
+    )
 
 
 def test_rows_that_interact_are_not_tiled(session):

@@ -97,7 +97,9 @@ def test_an_exception_in_the_line_search_changes_nothing(session):
 @pytest.mark.parametrize("gaussian", [True, False])
 def test_is_the_dense_natural_gradient(gaussian, session):
     problem = trpo_problem(gaussian=gaussian)
-    loss, kl = (truth.as_function(t, problem.variables, problem.feed) for t in (problem.loss, problem.kl))
+    loss, kl = (
+        truth.as_function(t, problem.variables, problem.feed) for t in (problem.loss, problem.kl)
+    )
     start = truth.values_of(problem.variables)
     gradient = truth.jacobian(loss, start)[0]
     x = np.linalg.solve(truth.hessian(kl, start) + 0.01 * np.eye(len(start)), gradient)
@@ -139,15 +141,18 @@ def test_other_curvature_and_a_preconditioner(session):
     params = hvp_tf.FlatParams(problem.variables)
     options = {"cg_iterations": 60, "damping": 0.1}
     expected = region_for(problem, **options).propose(problem.feed)
-    scales = np.linspace(1, 2, params.size)
+    start, scales = params.get(), np.linspace(1, 2, params.size)
     for curvature, route in [
         (hvp_tf.FiniteDifference(problem.kl, params), Route.FINITE_DIFFERENCE),
         (hvp_tf.GaussNewton(problem.kl, params, outputs=problem.outputs), Route.GAUSS_NEWTON),
     ]:
-        region = region_for(problem, curvature=curvature, preconditioner=lambda r: scales * r, **options)
+        region = region_for(
+            problem, curvature=curvature, preconditioner=lambda r: scales * r, **options
+        )
         assert_close(region.propose([problem.rows(0, 9), problem.rows(9, ROWS)]), expected)
         assert_close(region.propose(problem.feed), expected)
-    assert region.step(problem.feed).route is route
+        assert region.step(problem.feed).route is route
+        params.set(start)
 
 
 def test_preconditioner_is_used_on_both_paths(session):

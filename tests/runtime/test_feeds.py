@@ -33,7 +33,9 @@ def test_sums_are_damped_once(x):
 def test_weights(x):
     feeds = [{x: part} for part in PARTS]
     assert curvature(x, hvp_tf.Batches(feeds, weights=[1, 1, 1])) == pytest.approx(40 / 3)
-    assert curvature(x, hvp_tf.Batches(feeds[:1], weights=[3], reduction="sum")) == pytest.approx(7.5)
+    assert curvature(x, hvp_tf.Batches(feeds[:1], weights=[3], reduction="sum")) == pytest.approx(
+        7.5
+    )
 
 
 def test_feeds_may_be_loaded_one_by_one(x):
@@ -46,7 +48,9 @@ def test_feeds_may_be_loaded_one_by_one(x):
 
 def test_settings_beside_the_batch_are_not_rows(x):
     rate, gains = tf.placeholder(tf.float32, []), tf.placeholder(tf.float32, [7])
-    assert curvature(x, [{x: part, rate: 1, gains: np.ones(7)} for part in PARTS]) == pytest.approx(11)
+    assert curvature(x, [{x: part, rate: 1, gains: np.ones(7)} for part in PARTS]) == pytest.approx(
+        11
+    )
 
 
 def test_feeds_that_run_dry(x):

@@ -80,7 +80,11 @@ def test_restore_then_add_adam(session, tmp_path):
         optimizer = tf.train.AdamOptimizer(0.1)
         step = optimizer.minimize(w**2)
         assert set(names(hvp_tf.initialize_uninitialized())) == set(names(optimizer.variables()))
-        assert restored.run([w, optimizer.get_slot(w, "m"), optimizer.get_slot(w, "v")]) == [5, 0, 0]
+        assert restored.run([w, optimizer.get_slot(w, "m"), optimizer.get_slot(w, "v")]) == [
+            5,
+            0,
+            0,
+        ]
         restored.run(step)
         assert hvp_tf.initialize_uninitialized() == []
         assert restored.run(w) == pytest.approx(4.9)
@@ -89,7 +93,9 @@ def test_restore_then_add_adam(session, tmp_path):
 def test_local_variables_and_tables(session, tmp_path):
     mean, update = tf.metrics.mean(tf.constant([1.0, 3.0]))
     offset = variable([10, 20], np.int64, trainable=False)
-    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a", "b"], offset + 1), -1)
+    table = tf.lookup.StaticHashTable(
+        tf.lookup.KeyValueTensorInitializer(["a", "b"], offset + 1), -1
+    )
     looked_up = computed("looked_up", tf.cast(table.lookup(tf.constant("b")), tf.float32))
     vocabulary = tmp_path / "words.txt"
     vocabulary.write_text("x\ny\n")

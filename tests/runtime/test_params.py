@@ -12,7 +12,9 @@ from tests.truth import IS_TF1, initialize, normal, variable
 
 @pytest.fixture
 def params(variable_kind):
-    params = hvp_tf.FlatParams(variable(np.zeros(shape), np.float32) for shape in [(), (2,), (2, 3)])
+    params = hvp_tf.FlatParams(
+        variable(np.zeros(shape), np.float32) for shape in [(), (2,), (2, 3)]
+    )
     initialize()
     return params
 
@@ -20,7 +22,11 @@ def params(variable_kind):
 def test_order_is_list_order_then_row_major(params, session):
     params.set(np.arange(9))
     assert (params.size, params.dtype) == (9, tf.float32)
-    assert [v.tolist() for v in session.run(params.variables)] == [0, [1, 2], [[3, 4, 5], [6, 7, 8]]]
+    assert [v.tolist() for v in session.run(params.variables)] == [
+        0,
+        [1, 2],
+        [[3, 4, 5], [6, 7, 8]],
+    ]
     assert params.get().tolist() == list(range(9))
     assert params.get().dtype == np.float32
 
@@ -51,14 +57,26 @@ def test_round_trips(seed, session):
     parts = params.unflatten(flat)
     assert [part.shape for part in parts] == [tuple(shape) for shape in shapes]
     np.testing.assert_array_equal(params.flatten(parts), flat)
-    np.testing.assert_array_equal(session.run(params.flatten(params.unflatten(tf.constant(flat)))), flat)
+    np.testing.assert_array_equal(
+        session.run(params.flatten(params.unflatten(tf.constant(flat)))), flat
+    )
 
 
 def test_flatten_takes_sparse_gradients_but_not_missing_ones(params, session):
     gradients = tf.gradients(tf.gather(params.variables[2], [1, 1]), params.variables)
-    with pytest.raises(hvp_tf.HvpError, match="is None.*flat_gradient"):
+    with pytest.raises(hvp_tf.HvpError, match=r"is None.*flat_gradient"):
         params.flatten(gradients)
-    assert session.run(params.flatten([5, [0, 0], gradients[2]])).tolist() == [5, 0, 0, 0, 0, 0, 2, 2, 2]
+    assert session.run(params.flatten([5, [0, 0], gradients[2]])).tolist() == [
+        5,
+        0,
+        0,
+        0,
+        0,
+        0,
+        2,
+        2,
+        2,
+    ]
     with pytest.raises(hvp_tf.HvpError, match=r"shape \(2, 3\), but has \(3, 2\)"):
         params.flatten([5, [0, 0], np.zeros((3, 2))])
 
@@ -87,7 +105,9 @@ def test_eager_variables_are_refused():
 
 
 def test_sessions(params):
-    with tf.Session(graph=tf.Graph()) as other, pytest.raises(hvp_tf.HvpError, match="another graph"):
+    with tf.Session(graph=tf.Graph()) as other, pytest.raises(
+        hvp_tf.HvpError, match="another graph"
+    ):
         params.get(other)
 
 

@@ -54,7 +54,11 @@ def test_no_fixed_epsilon(solve, size):
 
 def test_zero_and_singular(solve):
     solution = solve(np.eye(2), np.zeros(2))
-    assert (solution.status, solution.iterations, solution.x.tolist()) == (Status.CONVERGED, 0, [0, 0])
+    assert (solution.status, solution.iterations, solution.x.tolist()) == (
+        Status.CONVERGED,
+        0,
+        [0, 0],
+    )
     solution = solve(np.diag([2.0, 0.0]), np.array([1.0, 0.0]), tolerance=0)
     assert (solution.status, solution.x.tolist()) == (Status.CONVERGED, [0.5, 0])
 
@@ -111,10 +115,15 @@ def test_iterations_share_the_forward_and_backward_pass(move, products, session)
     x = hvp_tf.cg(operator, normal(operator.shape[0]), max_iterations=limit, tolerance=0).x
 
     def executed(iterations):
-        metadata, options = tf.RunMetadata(), tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE)
+        metadata, options = (
+            tf.RunMetadata(),
+            tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE),
+        )
         session.run(x, {**problem.feed, limit: iterations}, options, metadata)
         labels = [n.timeline_label for d in metadata.step_stats.dev_stats for n in d.node_stats]
-        return np.array([sum(f"{kind}(" in label for label in labels) for kind in ("Tanh", "MatMul")])
+        return np.array(
+            [sum(f"{kind}(" in label for label in labels) for kind in ("Tanh", "MatMul")]
+        )
 
     once, more = executed(1), executed(2) - executed(1)
     assert (once[0], more[0]) == (1, 0)

@@ -89,7 +89,7 @@ def _run_forward(name, inputs):
 
 
 def measure(name):
-    """ "right", "repaired", "refused", "partly refused" or "not covered". Asserts if it is wrong."""
+    """The op's outcome, as docs/ops.md words it. Fails an assertion if a result is wrong."""
     for dtype in _PRECISION:
         with _fresh_session():
             inputs = _Inputs(dtype)
@@ -109,7 +109,9 @@ def measure(name):
 
 
 def _results_of(name):
-    return [t for op in tf.get_default_graph().get_operations() if op.type == name for t in op.outputs]
+    return [
+        t for op in tf.get_default_graph().get_operations() if op.type == name for t in op.outputs
+    ]
 
 
 def _is_answered(outputs, variables, step, tolerance):
@@ -137,5 +139,7 @@ def _is_answered(outputs, variables, step, tolerance):
             tensors.append(build())
     found = [u @ vector for vector in session.run(tensors)]
     expected = [value for _, value in cases[: len(found)]]
-    np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=False)
+    np.testing.assert_allclose(
+        found, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=False
+    )
     return len(found) == len(cases)

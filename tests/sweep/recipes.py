@@ -1,6 +1,6 @@
 """How to feed each op. In a recipe, `op` is the raw op and `x(*shape)` a new floating-point input.
 
-An op without a recipe is given one 3×3 matrix for each input. Values lie between 0 and 1, well apart.
+An op without a recipe gets a 3×3 matrix for each input. Values lie between 0 and 1, well apart.
 """
 
 import numpy as np
@@ -78,7 +78,9 @@ def max_pool_grad(pool, shape, pooled, settings):
 
 def batch_norm_grad(op, x):
     images, scale = x(*IMAGE), x(2)
-    saved = tf.raw_ops.FusedBatchNormV3(x=images, scale=scale, offset=[0.0] * 2, mean=[], variance=[])
+    saved = tf.raw_ops.FusedBatchNormV3(
+        x=images, scale=scale, offset=[0.0] * 2, mean=[], variance=[]
+    )
     return op(x(*IMAGE), images, scale, *saved[3 : 6 if op.name.endswith("3") else 5])[:3]
 
 
@@ -140,16 +142,17 @@ _GROUPS = {
     "IRFFT": lambda op, x: tf.signal.irfft(complex_(x, 2, 3)),
     "IRFFT2D": lambda op, x: tf.signal.irfft2d(complex_(x, 2, 3)),
     # Reductions and scans
-    "Cumprod Cumsum CumulativeLogsumexp EuclideanNorm ExpandDims Max Mean Min NthElement Prod Sum": (
-        lambda op, x: op(x(2, 3), 1)
-    ),
+    "Cumprod Cumsum CumulativeLogsumexp EuclideanNorm ExpandDims "
+    "Max Mean Min NthElement Prod Sum": (lambda op, x: op(x(2, 3), 1)),
     "IsotonicRegression": lambda op, x: op(x(2, 4), x.dtype),
     "TopKV2": lambda op, x: op(x(2, 3), 2),
     "SegmentMax SegmentMean SegmentMin SegmentProd SegmentSum": lambda op, x: op(x(3, 2), IDS),
     "UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd UnsortedSegmentSum": (
         lambda op, x: op(x(3, 2), [1, 0, 1], 2)
     ),
-    "SparseSegmentMean SparseSegmentSqrtN SparseSegmentSum": lambda op, x: op(x(3, 2), [2, 0, 2], IDS),
+    "SparseSegmentMean SparseSegmentSqrtN SparseSegmentSum": lambda op, x: op(
+        x(3, 2), [2, 0, 2], IDS
+    ),
     "SparseSegmentMeanWithNumSegments SparseSegmentSqrtNWithNumSegments "
     "SparseSegmentSumWithNumSegments": lambda op, x: op(x(3, 2), [2, 0, 2], IDS, 3),
     "SparseSoftmaxCrossEntropyWithLogits": lambda op, x: op(x(2, 3), [2, 0]),
@@ -198,10 +201,10 @@ _GROUPS = {
     # Linear algebra
     "BatchMatMulV3": lambda op, x: op(x(2, 2, 3), x(3, 2), x.dtype),
     "LogMatrixDeterminant": lambda op, x: op(definite(x))[1],
-    "Cholesky MatrixDeterminant MatrixInverse MatrixSquareRoot": (
-        lambda op, x: op(definite(x))
-    ),
-    "SelfAdjointEigV2": lambda op, x: [abs(each) for each in op(definite(x) * [1, 2, 3] * [[1], [2], [3]])],
+    "Cholesky MatrixDeterminant MatrixInverse MatrixSquareRoot": (lambda op, x: op(definite(x))),
+    "SelfAdjointEigV2": lambda op, x: [
+        abs(each) for each in op(definite(x) * [1, 2, 3] * [[1], [2], [3]])
+    ],
     "Svd Qr": lambda op, x: [tf.square(each) for each in op(x(3, 3) + eye(x) * [1, 2, 3])],
     "Eig": lambda op, x: op(x(3, 3) + eye(x) * [1, 3, 5], tf.complex128)[0],
     "MatrixSolve MatrixTriangularSolve": lambda op, x: op(definite(x), x(3, 2)),
@@ -211,7 +214,9 @@ _GROUPS = {
     "TridiagonalMatMul": lambda op, x: op(x(1, 3), x(1, 3), x(1, 3), x(3, 2)),
     "Einsum": lambda op, x: op([x(2, 3), x(3, 2)], "ab,bc->ca"),
     "MatrixBandPart": lambda op, x: op(x(3, 3), 1, 0),
-    "MatrixDiagPartV2 MatrixDiagPartV3": lambda op, x: [op(x(3, 3), k, zero(x)) for k in (0, [0, 1])],
+    "MatrixDiagPartV2 MatrixDiagPartV3": lambda op, x: [
+        op(x(3, 3), k, zero(x)) for k in (0, [0, 1])
+    ],
     "MatrixDiagV2 MatrixDiagV3": lambda op, x: [op(x(2), k, -1, -1, zero(x)) for k in (0, 1)],
     "MatrixSetDiag": lambda op, x: op(x(3, 3), x(3)),
     "MatrixSetDiagV2 MatrixSetDiagV3": lambda op, x: [op(x(3, 3), x(3 - k), k) for k in (0, 1)],
@@ -226,8 +231,12 @@ _GROUPS = {
         lambda op, x: op(IMAGE, x(2, 2, 2, 1), x(*POOLED), ONES, "VALID")
     ),
     "Conv3D": lambda op, x: op(x(*VOLUME), x(2, 2, 1, 1, 1), *POOL_3D[1:]),
-    "Conv3DBackpropFilterV2": lambda op, x: op(x(*VOLUME), [2, 2, 1, 1, 1], x(*POOLED_3D), *POOL_3D[1:]),
-    "Conv3DBackpropInputV2": lambda op, x: op(VOLUME, x(2, 2, 1, 1, 1), x(*POOLED_3D), *POOL_3D[1:]),
+    "Conv3DBackpropFilterV2": lambda op, x: op(
+        x(*VOLUME), [2, 2, 1, 1, 1], x(*POOLED_3D), *POOL_3D[1:]
+    ),
+    "Conv3DBackpropInputV2": lambda op, x: op(
+        VOLUME, x(2, 2, 1, 1, 1), x(*POOLED_3D), *POOL_3D[1:]
+    ),
     "Dilation2D": lambda op, x: op(wide(x, *IMAGE), x(2, 2, 2), ONES, ONES, "VALID"),
     "AvgPool MaxPool MaxPoolV2 MaxPoolWithArgmax": lambda op, x: op(x(*IMAGE), *POOL),
     "AvgPool3D MaxPool3D": lambda op, x: op(x(*VOLUME), *POOL_3D),
@@ -260,7 +269,9 @@ _GROUPS = {
         lambda op, x: op(x(*IMAGE), [[1.3, 0.2, 0, 0, 0.8, 0.1, 0, 0]], [3, 3], 0.0, "BILINEAR")
     ),
     "RGBToHSV": lambda op, x: op(x(2, 3) + [0, 1, 2]),  # noqa: RUF005
-    "ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor": lambda op, x: op(x(*IMAGE), [4, 2]),
+    "ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor": lambda op, x: op(
+        x(*IMAGE), [4, 2]
+    ),
     "ScaleAndTranslate": lambda op, x: op(x(*IMAGE), [4, 2], [1.3, 0.7], [0.0, 0.0]),
     # Quantisation
     "FakeQuantWithMinMaxArgs": lambda op, x: op(x(3)),
@@ -316,8 +327,12 @@ _GROUPS = {
         output_types=[x.dtype],
         output_shapes=[[2]],
     ),
-    "TensorArrayConcatV3 TensorArraySplitV3": v1(lambda x: array(x).split(x(6), [2, 2, 2]).concat()),
-    "TensorArrayGatherV3 TensorArrayScatterV3": v1(lambda x: array(x).unstack(x(3, 2)).gather([2, 0, 2])),
+    "TensorArrayConcatV3 TensorArraySplitV3": v1(
+        lambda x: array(x).split(x(6), [2, 2, 2]).concat()
+    ),
+    "TensorArrayGatherV3 TensorArrayScatterV3": v1(
+        lambda x: array(x).unstack(x(3, 2)).gather([2, 0, 2])
+    ),
     "TensorArrayReadV3 TensorArrayWriteV3": v1(lambda x: array(x).write(1, x(2)).read(1)),
     "Enter Exit LoopCond NextIteration": v1(loop),
     "Merge Switch": v1(branch),

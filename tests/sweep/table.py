@@ -1,4 +1,4 @@
-"""The table in docs/ops.md. `python -m tests.sweep.table` measures this TensorFlow's column anew."""
+"""The table in docs/ops.md. `python -m tests.sweep.table` rewrites this TensorFlow's column."""
 
 import collections
 import pathlib
@@ -22,15 +22,20 @@ def read():
 
 
 def _rewrite():
-    table, measured = read(), {name: measure(name) for name in differentiable_ops()}
+    measured = {name: measure(name) for name in differentiable_ops()}
+    table = read()
     groups = collections.defaultdict(list)
     for name in sorted({*table, *measured}):
         outcomes = table.get(name, [ABSENT, ABSENT])
         outcomes[COLUMN] = measured.get(name, ABSENT)
         groups[tuple(outcomes)].append(name)
     ordered = sorted(groups, key=lambda pair: sorted(map(_ORDER.index, pair)))
-    rows = [f"| {a} | {b} | {len(groups[a, b])} | {', '.join(groups[a, b])} |\n" for a, b in ordered]
-    PAGE.write_text(_ROW.sub("", PAGE.read_text(encoding="utf-8")) + "".join(rows), encoding="utf-8")
+    rows = [
+        f"| {a} | {b} | {len(groups[a, b])} | {', '.join(groups[a, b])} |\n" for a, b in ordered
+    ]
+    PAGE.write_text(
+        _ROW.sub("", PAGE.read_text(encoding="utf-8")) + "".join(rows), encoding="utf-8"
+    )
 
 
 if __name__ == "__main__":

@@ -1,0 +1,70 @@
+# Each target sets up all that it needs, inside this folder.
+
+PYTHON ?= python3
+# TensorFlow 1.15 needs Python 3.7: one on PATH, or pyenv's, or else one from conda-forge.
+PYTHON37 ?= $(shell for p in python3.7 $${PYENV_ROOT:-$$HOME/.pyenv}/versions/3.7*/bin/python; \
+	do $$p -c '' 2>/dev/null && echo $$p && break; done)
+
+TF1 = tensorflow==1.15.5 'protobuf<3.21' 'numpy<1.19'
+GARAGE = .downloads/garage-2021.3.0
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+
+.PHONY: demo test test-tf1 lint peers benchmark benchmark-tf1 real-garage ops-table
+
+demo: .venv/examples.done
+	.venv/bin/python examples/trpo.py $(ARGS)
+
+test: .venv/test.done peers
+	.venv/bin/python -m pytest $(or $(ARGS),--numprocesses=auto)
+
+test-tf1: .venv-tf1/test.done peers
+	.venv-tf1/bin/python -m pytest $(or $(ARGS),--numprocesses=auto)
+
+lint: .venv/lint.done
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+benchmark: .venv/examples.done peers
+	.venv/bin/python -m benchmarks.update $(ARGS)
+
+benchmark-tf1: .venv-tf1/test.done peers
+	.venv-tf1/bin/python -m benchmarks.update $(ARGS)
+
+real-garage: .venv-garage/garage.done
+	.venv-garage/bin/python -m benchmarks.real_garage $(ARGS)
+
+ops-table: .venv/test.done .venv-tf1/test.done
+	.venv-tf1/bin/python -m tests.sweep.table
+	.venv/bin/python -m tests.sweep.table
+
+peers: $(GARAGE)
+
+$(GARAGE): | .venv/bin/python
+	.venv/bin/python -m pip download --quiet --no-deps --dest .downloads garage==2021.3.0
+	tar -xzf $(GARAGE).tar.gz -C .downloads
+
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.done: pyproject.toml | .venv/bin/python
+	.venv/bin/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+.venv-tf1/bin/python .venv-garage/bin/python: %/bin/python:
+	$(if $(PYTHON37),$(PYTHON37) -m venv $*,micromamba create -qy -p ./$* -c conda-forge python=3.7 pip)
+	$@ -m pip install --quiet --upgrade pip wheel
+	$@ -m pip install --quiet $(TF1)
+
+# TensorFlow is not named again, so the tests also show that installing us leaves it alone.
+.venv-tf1/test.done: pyproject.toml | .venv-tf1/bin/python
+	.venv-tf1/bin/python -m pip install --quiet --editable '.[test]'
+	.venv-tf1/bin/python -m pip show tensorflow | grep -qx 'Version: 1.15.5'
+	touch $@
+
+# garage's own pins pull in PyTorch and no longer resolve, so its needs are listed here.
+.venv-garage/garage.done: pyproject.toml | .venv-garage/bin/python
+	.venv-garage/bin/python -m pip install --quiet $(TF1) --editable . \
+		gym==0.17.2 akro dowel click psutil setproctitle scikit-image cma==2.7.0 ray decorator
+	.venv-garage/bin/python -m pip install --quiet --no-deps tensorflow-probability==0.8.0 garage==2021.3.0
+	touch $@

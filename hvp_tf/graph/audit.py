@@ -76,7 +76,8 @@ def _find_gap(link: Link, order: int) -> str | None:
         incoming = [s if i in link.outputs else tf.zeros_like(s) for i, s in enumerate(seeds)]
         found = function(op, *incoming)
     except Exception as error:  # Gradient functions raise whatever they like.
-        return f"TensorFlow has no gradient for it ({str(error).splitlines()[0]})"
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        return f"TensorFlow has no gradient for it ({cause})"
 
     found = [dense(each) for each in (found if isinstance(found, (list, tuple)) else [found])]
     for index in link.inputs:

@@ -43,7 +43,7 @@ def detached(value: Any) -> Any:
 def read_variable(op: tf.Operation, inputs: Sequence[Any]) -> list[Any] | None:
     """The results of an op that takes a `Handle`, or None if it does more than read."""
     if op.type in ("Identity", "IdentityN", "StopGradient"):
-        return list(inputs)
+        return None if compat.gradient_override(op) else list(inputs)
     value = getattr(inputs[0], "value", None)
     if op.type == "ReadVariableOp":
         return [tf.identity(value)]

@@ -144,7 +144,7 @@ _GROUPS = {
     # Reductions and scans
     "Cumprod Cumsum CumulativeLogsumexp EuclideanNorm ExpandDims "
     "Max Mean Min NthElement Prod Sum": (lambda op, x: op(x(2, 3), 1)),
-    "IsotonicRegression": lambda op, x: op(x(2, 4), x.dtype),
+    "IsotonicRegression": lambda op, x: op(tf.exp(3 * x(2, 4)), x.dtype),
     "TopKV2": lambda op, x: op(x(2, 3), 2),
     "SegmentMax SegmentMean SegmentMin SegmentProd SegmentSum": lambda op, x: op(x(3, 2), IDS),
     "UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd UnsortedSegmentSum": (

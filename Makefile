@@ -59,7 +59,7 @@ $(GARAGE): | .venv/bin/python
 # TensorFlow is not named again, so the tests also show that installing us leaves it alone.
 .venv-tf1/test.done: pyproject.toml | .venv-tf1/bin/python
 	.venv-tf1/bin/python -m pip install --quiet --editable '.[test]'
-	.venv-tf1/bin/python -m pip show tensorflow | grep -qx 'Version: 1.15.5'
+	.venv-tf1/bin/python -m pip show tensorflow | grep -x 'Version: 1.15.5'
 	touch $@
 
 # garage's own pins pull in PyTorch and no longer resolve, so its needs are listed here.

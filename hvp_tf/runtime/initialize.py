@@ -99,7 +99,7 @@ def _probe(source: tf.Tensor) -> tf.Tensor:
     for op in source.consumers():
         if op.name.rpartition("/")[2].startswith(_PROBE):
             return op.outputs[0]
-    with hoisted(source.graph, _SCOPE), tf.colocate_with(source.op):
+    with hoisted(source.graph, _SCOPE), tf.device(source.device or None):
         if source.op.type == "VarHandleOp":
             return tf.raw_ops.VarIsInitializedOp(resource=source, name=_PROBE)
         if source.op.type in _VARIABLE_OPS:

@@ -43,6 +43,8 @@ def missing_derivative(link: Link, order: int) -> str | None:
     """What keeps `link.op` from being differentiated `order` times, or None if nothing does."""
     op = link.op
     inputs = tuple(i for i in link.inputs if i not in BRANCH_INPUTS.get(op.type, ()))
+    if op.type == "Print":  # Its other inputs are only shown.
+        inputs = tuple(i for i in inputs if i == 0)
     trusted = op.type.startswith(_TRUSTED) or compat.function_names(op)
     if trusted or not (inputs and link.outputs and passes_derivatives(op)):
         return None

@@ -18,7 +18,8 @@ from hvp_tf.graph.walk import Key, Link, ancestors, key
 _WAYS_OUT = {
     1: "Wrap it in tf.stop_gradient if it is meant to be constant. Otherwise give it a gradient "
     "with tf.custom_gradient, outside any loop, branch or tf.function, and use "
-    "hvp_tf.FiniteDifference for products.",
+    "hvp_tf.FiniteDifference for products. If tf.gradients made it, use hvp_tf.flat_gradient "
+    "there instead.",
     2: "Use hvp_tf.FiniteDifference, which needs only first derivatives, or write this part of "
     "the model with plain ops.",
 }
@@ -134,7 +135,8 @@ class _Differentiable(Rules):
             return clone(op, inputs)
 
         repair = repairs.FIRST_ORDER.get(op.type)
-        if op.type in repairs.SECOND_ORDER and (order == 2 or missing_derivative(link, 1)):
+        # A gradient may become part of a loss, so it too must be fit to differentiate.
+        if op.type in repairs.SECOND_ORDER and (order == 2 or missing_derivative(link, 2)):
             repair = repairs.SECOND_ORDER[op.type]
         results = repair(op, *inputs) if repair else None
         if results is not None:

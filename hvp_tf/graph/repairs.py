@@ -102,7 +102,16 @@ def _square(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor] | None:
 
 
 def _multiply(op: tf.Operation, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor] | None:
-    return _square(op, x) if x is y else None
+    if x is y:
+        return _square(op, x)
+    # Python reads 0.5 * d * d as (0.5 * d) * d.
+    for scaled, root in ((x.op, y), (y.op, x)):
+        operands = list(scaled.inputs)[: 1 if scaled.type == "RealDiv" else None]
+        if scaled.type in ("Mul", "Neg", "RealDiv") and sum(t is root for t in operands) == 1:
+            square = _square_without_root(root)
+            if square is not None:
+                return clone(scaled, [square if t is root else t for t in scaled.inputs])
+    return None
 
 
 def _power(op: tf.Operation, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor] | None:
@@ -209,7 +218,7 @@ FIRST_ORDER: dict[str, Repair] = {
     "TensorListGather": _list_gather,
 }
 
-# These serve for second derivatives, and for a gradient that TensorFlow lacks.
+# These serve for second derivatives, and for a gradient that is missing or has no gradient itself.
 SECOND_ORDER: dict[str, Repair] = {
     "Abs": _one_sided_abs,
     "FusedBatchNorm": _batch_norm,

@@ -49,6 +49,10 @@ CASES = {
     "powers": (lambda x: x ** np.array([0.0, 1, 2]) + x**1, ZEROS),
     "norm_squared": (lambda x: tf.norm(x) ** 2, ZEROS),
     "scaled_norms_squared": (lambda x: tf.square(tf.norm(x, axis=1) / 2), ZEROS),
+    "scaled_norm_times_norm": (lambda x: (lambda d: 0.5 * d * d + -d * d * 3)(tf.norm(x)), ZEROS),
+    "clipped_cross_entropy": (lambda x: tf.clip_by_value(x, 0, 1e9) + log1p_exp_abs(x), SOME_ZEROS),
+    "sliced_cross_entropy": (lambda x: tf.maximum(x[0], 0) + log1p_exp_abs(x[0]), SOME_ZEROS),
+    "printed": (lambda x: tf.Print(x, [x], first_n=0), ANYWHERE),
     "abs_squared": (lambda x: tf.abs(x) ** 2, ZEROS),
     "huber": (huber, ZEROS),
     "huber_of_recomputed_errors": (lambda x: huber(2 * x) + tf.abs(2 * x) - tf.abs(x + x), ZEROS),
@@ -79,6 +83,22 @@ def test_product_with_a_zero(variable_kind, session):
     w = variable([0, 2, 3], np.float32)
     initialize()
     assert session.run(hvp_tf.hvp(tf.reduce_prod(w), [w], [1, 0, 0])).tolist() == [0, 3, 2]
+
+
+def test_cross_entropy_written_on_the_variable_itself(variable_kind, session):
+    w = variable([0.0])
+    loss = tf.maximum(w, 0) - 0.3 * w + log1p_exp_abs(w)
+    initialize()
+    derivatives = [hvp_tf.flat_gradient(loss, [w]), hvp_tf.hvp(loss, [w], [1])]
+    assert_close(session.run(derivatives), [[0.2], [0.25]])
+
+
+def test_loss_that_holds_our_gradient_of_a_repaired_op(session):
+    w = variable(ANYWHERE)
+    inner = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=[2, 0], logits=w)
+    loss = scored(hvp_tf.flat_gradient(tf.reduce_sum(inner), [w]))
+    initialize()
+    truth.assert_is_hessian_product(lambda v: hvp_tf.hvp(loss, [w], v), loss, [w])
 
 
 def test_l1_penalty_keeps_its_zero_slope(session):

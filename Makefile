@@ -62,7 +62,7 @@ $(GARAGE): | .venv/bin/python
 	.venv-tf1/bin/python -m pip show tensorflow | grep -x 'Version: 1.15.5'
 	touch $@
 
-# garage's own pins pull in PyTorch and no longer resolve, so its needs are listed here.
+# garage is installed without its own long list of requirements. These are what its TRPO needs.
 .venv-garage/garage.done: pyproject.toml | .venv-garage/bin/python
 	.venv-garage/bin/python -m pip install --quiet $(TF1) --editable . \
 		gym==0.17.2 akro dowel click psutil setproctitle scikit-image cma==2.7.0 ray decorator

@@ -36,7 +36,7 @@ def embedding():
 
 def convolution():
     maps = tf.nn.conv2d(normal(3, 4, 4, 1), weights(2, 2, 1, 2), [1, 1, 1, 1], "VALID")
-    return dense(tf.reduce_max(tf.nn.elu(maps), axis=[1, 2]), 2), classify
+    return dense(tf.reduce_logsumexp(tf.tanh(maps), axis=[1, 2]), 2), classify
 
 
 def layer_norm():

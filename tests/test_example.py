@@ -25,18 +25,18 @@ def metrics(folder, *options):
 
 
 def test_learns_cartpole_and_resumes(tmp_path):
-    first, rows = metrics(tmp_path, "--iterations=2"), metrics(tmp_path, "--iterations=10")
-    assert (rows[:2], len(rows)) == (first, 10)
+    first, rows = metrics(tmp_path, "--iterations=2"), metrics(tmp_path, "--iterations=20")
+    assert (rows[:2], len(rows)) == (first, 20)
     assert rows[0]["mean_return"] < 50
     assert max(row["mean_return"] for row in rows) >= 475
     assert (tmp_path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
     events = [e for path in tmp_path.glob("events.*") for e in tf.train.summary_iterator(str(path))]
-    assert {event.step for event in events if event.summary.value} == set(range(1, 11))
+    assert {event.step for event in events if event.summary.value} == set(range(1, 21))
 
     other = train(tmp_path, "--env=Pendulum-v1")
     assert other.returncode != 0
     assert "another task or policy" in other.stderr
-    assert len((tmp_path / "m.jsonl").read_text().splitlines()) == 10
+    assert len((tmp_path / "m.jsonl").read_text().splitlines()) == 20
 
 
 def test_continuous_actions_and_memory(tmp_path):

@@ -20,7 +20,8 @@ def metrics(folder, *options):
     assert result.returncode == 0, result.stderr
     rows = [json.loads(line) for line in (folder / "m.jsonl").read_text().splitlines()]
     assert [row["iteration"] for row in rows] == list(range(1, len(rows) + 1))
-    assert all(0 < row["kl"] <= 0.01 for row in rows)
+    assert rows[0]["step"] == "ACCEPTED"
+    assert all(0 < row["kl"] <= 0.01 for row in rows if row["step"] == "ACCEPTED")
     return rows
 
 

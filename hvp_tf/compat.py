@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
-from typing import Any, Callable, Iterator, Sequence, TypeVar
+from typing import Any, Callable, ContextManager, Iterator, Sequence, TypeVar
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.framework import function_def_to_graph, ops
@@ -22,9 +23,15 @@ try:
 except ImportError:  # 1.15
     copy_handle_data = custom_gradient.copy_handle_data
 
+try:
+    from tensorflow.python.framework import stack
+except ImportError:  # 1.15
+    stack = ops
+
 __all__ = ["list_ops", "tf"]
 
 _Class = TypeVar("_Class", bound=type)
+_Result = TypeVar("_Result")
 
 _GRADIENT_OVERRIDE = "_gradient_op_type"
 # These speak of the original's neighbours, shapes and gradient, not of what it computes.
@@ -47,17 +54,26 @@ def is_eager(tensor: tf.Tensor) -> bool:
     return isinstance(tensor, ops.EagerTensor)
 
 
+def is_keras_variable(value: Any) -> bool:
+    """Whether `value` is a Keras 3 variable, which wraps one of TensorFlow's."""
+    return isinstance(getattr(value, "value", None), Variable)
+
+
 def variable_parts(variable: Any) -> list[Any]:
     """The plain variables behind a partitioned or Keras 3 variable; anything else as it is."""
     if isinstance(variable, variables.PartitionedVariable):
         return list(variable)
-    backing = getattr(variable, "value", None)
-    return [backing if isinstance(backing, Variable) else variable]
+    return [variable.value if is_keras_variable(variable) else variable]
 
 
 def variable_source(variable: tf.Variable) -> tf.Tensor:
     """The tensor through which ops reach a variable: its handle, or its reference."""
     return variable.handle if hasattr(variable, "handle") else variable.op.outputs[0]
+
+
+def variable_from_proto(proto: Any) -> tf.Variable:
+    """A variable of either kind, over ops that are in the default graph."""
+    return ops.get_from_proto_function(tf.GraphKeys.GLOBAL_VARIABLES)(proto)
 
 
 def is_ref(tensor: tf.Tensor) -> bool:
@@ -74,6 +90,12 @@ def enclosing_graphs(graph: tf.Graph) -> list[tf.Graph]:
     while graphs[-1].building_function and hasattr(graphs[-1], "outer_graph"):
         graphs.append(graphs[-1].outer_graph)
     return graphs
+
+
+def captured(placeholder: tf.Tensor) -> tf.Tensor | None:
+    """The outer tensor for which a function that is being traced has made `placeholder`."""
+    pairs = getattr(placeholder.graph, "captures", ())
+    return next((outer for outer, inner in pairs if inner is placeholder), None)
 
 
 def in_control_flow() -> bool:
@@ -117,13 +139,60 @@ def create_like(
     if keep_gradient and gradient_override(op):
         attrs[_GRADIENT_OVERRIDE] = op.node_def.attr[_GRADIENT_OVERRIDE]
     dtypes = [output.dtype for output in op.outputs]
-    copy = graph.create_op(op.type, list(inputs), dtypes, name=name, attrs=attrs, op_def=op.op_def)
-    if op.device:
-        copy._set_device(op.device)
-    for original, output in zip(op.outputs, copy.outputs):
+    twin = graph.create_op(op.type, list(inputs), dtypes, name=name, attrs=attrs, op_def=op.op_def)
+    # An op that was only put beside a variable would draw the local copy back to the server.
+    if op.device and not is_colocated(op):
+        set_device(twin, op.device)
+    for original, output in zip(op.outputs, twin.outputs):
         if output.dtype == tf.variant and function_names(op):
             copy_handle_data(original, output)
-    return copy
+    return twin
+
+
+def is_colocated(op: tf.Operation) -> bool:
+    return bool(op.colocation_groups() != [f"loc:@{op.name}".encode()])
+
+
+def set_device(op: tf.Operation, device: str) -> None:
+    op._set_device(device)
+
+
+def default_session(session: Any) -> ContextManager[Any]:
+    """Makes any object with a `run` method the default session."""
+    return stack.default_session(session)
+
+
+def past_hooks(monitored: Any, call: Callable[[tf.Session], _Result]) -> _Result:
+    """Calls `call` on the session inside a monitored one, and again after each recovery."""
+    # The step context itself would go on offering the session that was lost.
+    return monitored.run_step_fn(lambda step_context: call(monitored._tf_sess()))
+
+
+def checkpoint_entry(variable: tf.Variable) -> tuple[str, list[int]]:
+    """The name and shape under which a Saver stores a variable, or the whole that it is part of."""
+    part = variable._save_slice_info
+    if part:
+        return part.full_name, list(part.full_shape)
+    return variable.op.name, variable.shape.as_list()
+
+
+def rate_attribute(optimizer: tf.train.Optimizer) -> str | None:
+    return next((name for name in ("_learning_rate", "_lr") if hasattr(optimizer, name)), None)
+
+
+def with_rate(optimizer: tf.train.Optimizer, rate: tf.Tensor) -> tf.train.Optimizer:
+    """An optimizer that shares this one's slots, and has another learning rate."""
+    twin = copy.copy(optimizer)
+    setattr(twin, str(rate_attribute(optimizer)), rate)
+    return twin
+
+
+def number_slot(optimizer: Any, variable: tf.Variable, name: str, shape: Any) -> tf.Variable:
+    """A slot of zeros, in a shape of its own."""
+    shape, dtype = tf.TensorShape(shape), variable.dtype.base_dtype
+    return optimizer._get_or_make_slot_with_initializer(
+        variable, tf.zeros_initializer(), shape, dtype, name, f"{optimizer.get_name()}_{name}"
+    )
 
 
 def gradient_function(op: tf.Operation) -> Callable[..., Any] | None:

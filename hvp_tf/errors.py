@@ -1,5 +1,7 @@
 """The library's own errors."""
 
+import re
+
 
 class HvpError(Exception):
     """Base of every error that hvp_tf raises itself."""
@@ -19,3 +21,11 @@ class InputTypeError(InputError, TypeError):
 
 class FinalizedGraphError(HvpError, RuntimeError):
     """Ops were needed after the graph had been finalised."""
+
+
+def cause(error: BaseException) -> str:
+    """The line of another library's error that says what went wrong, without its stack."""
+    text = str(getattr(error, "message", None) or error)
+    skipped = r"Graph execution error|Detected at|Node: |Original stack|\d+ root error|From /job"
+    lines = re.findall(rf"^(?!{skipped})(?:  \(0\) )?(\S.*)", text, re.MULTILINE)
+    return str(lines[0][:300].rstrip(". ")) if lines else type(error).__name__

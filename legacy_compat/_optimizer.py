@@ -22,6 +22,8 @@ from hvp_tf.optimize.direction import Direction
 from hvp_tf.optimize.trust_region import check_search
 from hvp_tf.optimize.update import Update
 from hvp_tf.optimize.update_ops import SolveOps, UpdateOps
+from hvp_tf.runtime import sessions
+from hvp_tf.runtime.team import team_for
 from legacy_compat._cg import logger, old_stopping
 from legacy_compat._products import HessianVectorProduct, PearlmutterHVP
 from legacy_compat._shared import Reusable, alias, call_target
@@ -45,6 +47,8 @@ class _Problem:
                     f"Expected {len(names)} {kind}inputs, for {names}, got {len(given)}."
                 )
         chunks, weights = zip(*slices(values, count))
+        if count == 1 and values and np.ndim(values[0]):  # Beside other workers' rows, it matters.
+            weights = (max(len(values[0]), 1),)
         tensors = (*self.inputs, *self.extra_inputs)
         return hvp_tf.Batches(
             [dict(zip(tensors, (*chunk, *extras))) for chunk in chunks], weights=weights
@@ -54,12 +58,15 @@ class _Problem:
 class ConjugateGradientOptimizer(Reusable):
     """Lowers a loss under one constraint, by a natural-gradient step and a line search.
 
-    `last_report` is the `hvp_tf.StepReport` of the latest `optimize`, or None.
+    `last_report` is the `hvp_tf.StepReport` of the latest `optimize`, or None. With
+    `preconditioner="kfac"`, two or three `cg_iters` do the work of ten.
     """
 
     _GRAPH_STATE = ("_problem", "_target", "_opt_fun", "_max_constraint_val", "last_report")
 
     opt_fun = alias("_opt_fun")
+    # For pickles from before the option.
+    _preconditioner: str | None = None
 
     def __init__(
         self,
@@ -71,7 +78,14 @@ class ConjugateGradientOptimizer(Reusable):
         accept_violation: bool = False,
         hvp_approach: Any = None,
         num_slices: int = 1,
+        *,
+        preconditioner: str | None = None,
     ) -> None:
+        if preconditioner not in (None, "kfac"):
+            raise InputError(f'preconditioner must be None or "kfac", got {preconditioner!r}.')
+        if preconditioner and type(hvp_approach) not in (PearlmutterHVP, type(None)):
+            raise InputError('"kfac" needs the default hvp_approach, which is exact for loops too.')
+        self._preconditioner = preconditioner
         check_search(cg_iters, backtrack_ratio, max_backtracks)
         check_number(reg_coeff, "reg_coeff")
         check_number(subsample_factor, "subsample_factor", positive=True)
@@ -119,7 +133,9 @@ class ConjugateGradientOptimizer(Reusable):
                     return UpdateOps(point, params, loss, constraint, bound), None
                 fisher, stopping = hvp_tf.Fisher(constraint, params), old_stopping(self._cg_iters)
                 ops = UpdateOps(fisher._point(once=[loss]), params, loss, constraint, bound)
-                return ops, SolveOps(ops.point, ops.gradient, fisher, self._reg_coeff, stopping)
+                return ops, SolveOps(
+                    ops.point, ops.gradient, fisher, self._reg_coeff, stopping, self._preconditioner
+                )
 
         self._problem = _Problem(inputs, extra_inputs, Once(build))
         self._target = target
@@ -158,33 +174,40 @@ class ConjugateGradientOptimizer(Reusable):
         problem = self._require(self._problem, "update_opt")
         ops, solver = problem.ops()
         inputs, extras = tuple(inputs), as_tuple(extra_inputs)
-        update = Update(ops, problem.batches(inputs, extras, self._num_slices), None)
+        batches = problem.batches(inputs, extras, self._num_slices)
         sample = self._subsample(inputs, subsample_grouped_inputs)
-        if solver is None:
-            multiply = self._hvp_approach.build_eval(sample + extras)
-            direction = update.direction_by(multiply, old_stopping(self._cg_iters))
-        elif sample is inputs and self._hvp_approach._num_slices == self._num_slices:
-            direction = update.direction(solver)
-        else:
-            feeds = problem.batches(sample, extras, self._hvp_approach._num_slices)
-            direction = update.direction(solver, feeds)
-        report = self.last_report = self._step(update, direction)
+        session = sessions.resolve(None, ops.point.layout.graph)
+        team = team_for(session, ops.point.layout)
+
+        def attempt() -> tuple[StepReport, float]:
+            update = Update(ops, solver, batches, session, team)
+            if solver is None:
+                multiply = self._hvp_approach.build_eval(sample + extras)
+                direction = update.direction_by(multiply, old_stopping(self._cg_iters))
+            elif sample is inputs and self._hvp_approach._num_slices == self._num_slices:
+                direction = update.direction(solver)
+            else:
+                feeds = problem.batches(sample, extras, self._hvp_approach._num_slices)
+                direction = update.direction(solver, feeds)
+            return self._step(update, direction), direction.bound
+
+        report, bound = team.persevere(attempt)
+        self.last_report = report
         log = logger.info if report.reason is Reason.ACCEPTED else logger.warning
-        log("%s (Constraint %r, bound %g.)", report, self._constraint_name, direction.bound)
+        log("%s (Constraint %r, bound %g.)", report, self._constraint_name, bound)
 
     def _step(self, update: Update, direction: Direction) -> StepReport:
         if direction.obstacle:
             return direction.refusal(direction.obstacle)
         curvature = direction.curvature + 1e-8
-        step = direction.scaled(math.sqrt(2 * direction.bound / curvature) if curvature > 0 else 1)
-        last = update.search(direction, step, self._backtrack_ratio, self._max_backtracks)
-        if last is None:
-            return direction.refusal(Reason.NO_IMPROVEMENT)
-        tolerated = self._accept_violation and last.reason is not Reason.NOT_FINITE
-        taken = bool(last.reason is Reason.ACCEPTED or tolerated)
-        if taken:
-            call_target(self._target, "set_param_values", last.parameters)
-        return direction.report(step, last, taken=taken)
+        return update.take(
+            direction,
+            direction.scaled(math.sqrt(2 * direction.bound / curvature) if curvature > 0 else 1),
+            functools.partial(call_target, self._target, "set_param_values"),
+            ratio=self._backtrack_ratio,
+            tries=self._max_backtracks,
+            accept_violation=self._accept_violation,
+        )
 
     def _subsample(
         self, inputs: tuple[Any, ...], groups: Iterable[Sequence[Any]] | None

@@ -10,7 +10,7 @@ USUAL_PAIRS = [("v1", "ref"), ("v2", "resource")]
 
 def variable(value, dtype=np.float64, name="w", **options):
     """A variable of the kind that the `variable_kind` fixture has chosen."""
-    name = tf.get_default_graph().unique_name(name, mark_as_used=False)
+    name = tf.get_default_graph().unique_name(name, mark_as_used=False).rpartition("/")[2]
     return tf.get_variable(name, initializer=np.asarray(value, dtype), **options)
 
 

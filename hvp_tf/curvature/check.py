@@ -17,7 +17,8 @@ from hvp_tf.graph.layout import plain_variables
 from hvp_tf.graph.scopes import Once, hoisted
 from hvp_tf.graph.walk import can_vary, passes_derivatives, post_order, producers
 from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.passes import Passes, draws
+from hvp_tf.runtime.passes import Passes
+from hvp_tf.runtime.pins import draws
 
 # No one step suits every model, so the best of these multiples of the default counts.
 _STRETCHES = (0.5, 0.1, 0.02, 4.0, 0.002)

@@ -11,16 +11,12 @@ from hvp_tf.compat import tf
 from hvp_tf.curvature.gauss_newton import Split, checked_outputs, output_copies
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.curvature.product import Product, Result, Route, damped
-from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.derivatives import pearlmutter
 from hvp_tf.graph.layout import Layout
+from hvp_tf.graph.network import last_layers
 from hvp_tf.graph.point import Point
 from hvp_tf.graph.template import VectorFunction
-from hvp_tf.graph.walk import ancestors, descendants, differentiable_path, key, post_order
 from hvp_tf.runtime.params import as_params
-
-_LAYERS = ("MatMul", "BatchMatMul", "Conv", "DepthwiseConv", "Einsum", "SparseTensorDenseMatMul")
-_BIASES = ("Add", "AddV2", "BiasAdd")
 
 # How far, in units of rounding, the outputs may lie from the KL's minimum.
 _ROUNDINGS = 128
@@ -44,7 +40,7 @@ class Fisher(Operator):
     def _product(self, point: Point) -> Product:
         kl, params = point.scalar(self._loss), self._params
         outputs = output_copies(point, kl, self._outputs)
-        outputs = outputs or _last_layers(kl, point.leaves_of(params))
+        outputs = outputs or last_layers(kl, point.leaves_of(params))
         seed = tf.identity(tf.ones([], kl.dtype))
 
         def multiply(v: tf.Tensor) -> tf.Tensor:
@@ -104,35 +100,3 @@ def _in_float64(reduce: VectorFunction, tensor: tf.Tensor) -> tf.Tensor:
 def _largest(tensors: Sequence[tf.Tensor | None]) -> tf.Tensor:
     sizes = [_in_float64(tf.reduce_max, tensor) for tensor in tensors if tensor is not None]
     return tf.reduce_max([tf.zeros([], tf.float64), *sizes])
-
-
-def _last_layers(kl: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """The tensors that the layers, with their biases, hand on to the rest of the KL.
-
-    A poor guess costs time and never accuracy, since each run tests the cut.
-    """
-    path = differentiable_path(leaves, [kl])
-    live = {link.op: [link.op.inputs[index] for index in link.inputs] for link in path}
-    everything = ancestors([kl])
-    after_data = descendants([op for op in everything if op.type == "Placeholder"], everything)
-    reader = Reader()
-
-    def is_weight(tensor: tf.Tensor) -> bool:
-        return tensor.op not in after_data
-
-    def is_layer(op: tf.Operation) -> bool:
-        contracts = any(each.type.startswith(_LAYERS) for each in reader.nested_ops(op))
-        return contracts and any(map(is_weight, live[op]))
-
-    def feeders(op: tf.Operation) -> list[tf.Operation]:
-        return [tensor.op for tensor in live[op] if tensor.op in live]
-
-    network = set(post_order(filter(is_layer, live), feeders))
-    is_leaf = {leaf.op for leaf in leaves}.__contains__
-    for op, inputs in live.items():
-        from_network = [tensor for tensor in inputs if tensor.op in network]
-        adds_bias = op.type in _BIASES and from_network and any(is_leaf(t.op) for t in inputs)
-        if adds_bias or any(tensor.dtype == tf.variant for tensor in from_network):
-            network.update(post_order([op], feeders))
-    handed_on = (t for op, inputs in live.items() if op not in network for t in inputs)
-    return list({key(t): t for t in handed_on if t.op in network}.values())

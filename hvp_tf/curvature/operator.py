@@ -5,15 +5,17 @@ from __future__ import annotations
 import abc
 import copy
 import dataclasses
-from typing import Any, Callable, Iterable, Sequence, TypeVar
+import math
+import numbers
+from typing import Any, Callable, Iterable, NamedTuple, Sequence, TypeVar
 
 from scipy.sparse.linalg import LinearOperator
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.curvature.bound import BoundOperator, FedProduct
+from hvp_tf.curvature.bound import BoundOperator, BoundOps, each_row
 from hvp_tf.curvature.product import Product, Result
-from hvp_tf.errors import InputError
+from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.derivatives import central_difference
 from hvp_tf.graph.layout import as_tensor, check_scalar
 from hvp_tf.graph.point import Point
@@ -24,6 +26,14 @@ from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params
 
 _Self = TypeVar("_Self", bound="Operator")
+
+
+class Needs(NamedTuple):
+    """What an operator differentiates once, twice, and cuts the model at."""
+
+    once: Sequence[tf.Tensor] = ()
+    twice: Sequence[tf.Tensor] = ()
+    taps: Sequence[tf.Tensor] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +48,8 @@ class Operator(abc.ABC):
 
     # How many times the product differentiates the loss.
     _order = 2
+    # So that a NumPy number on the left defers to `__rmul__`.
+    __array_ufunc__ = None
 
     def __init__(
         self,
@@ -93,9 +105,7 @@ class Operator(abc.ABC):
         """The product with a matrix that has one vector a column."""
         with building(self._params.graph, "matmat"):
             vs = as_tensor(vs, "vs", (self.shape[0], None), self.dtype)
-            rows = tf.transpose(vs)
-            # One at a time, so that memory does not grow with the columns.
-            products = self._use(lambda multiply: tf.map_fn(multiply, rows, parallel_iterations=1))
+            products = self._use(lambda multiply: each_row(multiply, tf.transpose(vs)))
             return tf.ensure_shape(tf.transpose(products), vs.shape)
 
     def block(self: _Self, variables: Iterable[Any]) -> _Self:
@@ -114,12 +124,46 @@ class Operator(abc.ABC):
         """One fixed matrix, as a SciPy operator: on this data, with the variables as they are."""
         return BoundOperator(self._fed(), feeds, session)
 
+    def __add__(self, other: Operator) -> Operator:
+        return (
+            _combine((1.0, self), (1.0, other)) if isinstance(other, Operator) else NotImplemented
+        )
+
+    def __sub__(self, other: Operator) -> Operator:
+        return (
+            _combine((1.0, self), (-1.0, other)) if isinstance(other, Operator) else NotImplemented
+        )
+
+    def __mul__(self, scale: float) -> Operator:
+        if not (isinstance(scale, numbers.Real) and math.isfinite(scale)):
+            raise InputTypeError(
+                f"An operator can be scaled by a finite number, got {scale!r}. For a product with "
+                "a vector, call matvec."
+            )
+        return _combine((float(scale), self))
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Operator:
+        return self * -1
+
+    def _users_loss(self) -> tf.Tensor:
+        return self._loss
+
+    def _needs(self) -> Needs:
+        own = [self._loss, *self._outputs]
+        return Needs(once=own) if self._order == 1 else Needs(twice=own, taps=self._outputs)
+
     def _point(self, once: Sequence[tf.Tensor] = ()) -> Point:
         """A point for this operator, at which the tensors in `once` have gradients too."""
-        own = [self._loss, *self._outputs]
-        if self._order == 1:
-            return Point(self._whole, once=[*once, *own])
-        return Point(self._whole, once=once, twice=own, taps=self._outputs)
+        needs, values = self._needs(), [self._users_loss()]
+        return Point(
+            self._whole,
+            values=values,
+            once=[*once, *needs.once],
+            twice=needs.twice,
+            taps=needs.taps,
+        )
 
     def _use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
         ops = self._ops()
@@ -135,7 +179,13 @@ class Operator(abc.ABC):
             point = self._point()
             return _Ops(point, self._product(point), setting_tensor(self._damping, self.dtype))
 
-    def _build_fed(self) -> FedProduct:
+    def _build_fed(self) -> BoundOps:
         ops = self._ops()
         with hoisted(self._params.graph, type(self).__name__):
-            return FedProduct(ops.point, ops.product, self._params, ops.damping)
+            return BoundOps(ops.point, ops.product, self._params, ops.damping, self._users_loss())
+
+
+def _combine(*terms: tuple[float, Operator]) -> Operator:
+    from hvp_tf.curvature.combination import Combination  # It is a subclass.
+
+    return Combination(terms)

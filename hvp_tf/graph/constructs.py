@@ -155,16 +155,30 @@ def loop_condition(exit_op: tf.Operation) -> tf.Operation | None:
 def v1_loop(condition: tf.Operation, needed: Container[tf.Operation]) -> Loop:
     """A v1 loop, without the state that no `needed` op reads, such as its gradient's."""
     switches = {op.inputs[0].op: op for op in condition.outputs[0].consumers() if op.type in SWITCH}
-    merges = sorted((op for op in switches if op in needed), key=lambda op: op.name)
-    enters = [_forward_inputs(merge)[0].op for merge in merges]
-    following = [t.op.inputs[0] for merge in merges for t in merge.inputs if _is_back_edge(t)]
-    arguments = _numbered([merge.outputs[0] for merge in merges])
-    arguments.update(_numbered([switches[merge].outputs[1] for merge in merges]))
-
-    frame = enters[0].get_attr("frame_name")
+    frame = _forward_inputs(next(iter(switches)))[0].op.get_attr("frame_name")
 
     def is_entry(op: tf.Operation) -> bool:
         return op.type in ENTER and op.get_attr("frame_name") == frame
+
+    def is_state(op: tf.Operation) -> bool:
+        return (
+            op.type in MERGE
+            and any(is_entry(tensor.op) for tensor in op.inputs)
+            and _is_loop_merge(op)
+        )
+
+    # Pruning a graph takes the Switch from state that only the condition reads.
+    tested = post_order(
+        [condition], lambda op: [] if is_state(op) or is_entry(op) else producers(op.inputs)
+    )
+    found = {op for op in (*switches, *filter(is_state, tested)) if op in needed}
+    merges = sorted(found, key=lambda op: op.name)
+    enters = [_forward_inputs(merge)[0].op for merge in merges]
+    following = [t.op.inputs[0] for merge in merges for t in merge.inputs if _is_back_edge(t)]
+    arguments = _numbered([merge.outputs[0] for merge in merges])
+    arguments.update(
+        {key(switches[m].outputs[1]): i for i, m in enumerate(merges) if m in switches}
+    )
 
     inside = post_order(
         producers([condition.inputs[0], *following], arguments),
@@ -175,7 +189,8 @@ def v1_loop(condition: tf.Operation, needed: Container[tf.Operation]) -> Loop:
     arguments.update(_numbered([op.outputs[0] for op in constants], len(merges)))
 
     def exit_of(merge: tf.Operation) -> tf.Tensor | None:
-        exits = [op for op in switches[merge].outputs[0].consumers() if op.type in EXIT]
+        readers = switches[merge].outputs[0].consumers() if merge in switches else []
+        exits = [op for op in readers if op.type in EXIT]
         return exits[0].outputs[0] if exits else None
 
     return Loop(

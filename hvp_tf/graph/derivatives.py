@@ -8,14 +8,14 @@ import numpy as np
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.backprop import hessian_product, join
-from hvp_tf.graph.layout import Layout, as_tensor, check_scalar
+from hvp_tf.graph.layout import Layout, as_layout, as_tensor, check_scalar
 from hvp_tf.graph.point import Point
 from hvp_tf.graph.scopes import building
 
 
 def flat_gradient(loss: tf.Tensor, params: Iterable[Any]) -> tf.Tensor:
     """The gradient of `loss` as one dense vector, with zeros for variables that it does not use."""
-    layout = Layout(params)
+    layout = as_layout(params)
     with building(layout.graph, "flat_gradient"):
         check_scalar(loss, "The loss", layout.graph)
         loss = tf.convert_to_tensor(loss)
@@ -24,7 +24,7 @@ def flat_gradient(loss: tf.Tensor, params: Iterable[Any]) -> tf.Tensor:
 
 def hvp(loss: tf.Tensor, params: Iterable[Any], v: Any) -> tf.Tensor:
     """The exact product of the Hessian of `loss` with the flat vector `v`."""
-    layout = Layout(params)
+    layout = as_layout(params)
     with building(layout.graph, "hvp"):
         check_scalar(loss, "The loss", layout.graph)
         loss = tf.convert_to_tensor(loss)

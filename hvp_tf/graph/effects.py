@@ -14,6 +14,8 @@ _CONSUMES = re.compile("IteratorGetNext|QueueDequeue|ReaderRead|(Ordered)?(Map)?
 _ASSERTS = ("Assert", "CheckNumerics")
 _GROUPS = ("NoOp", "Identity")
 
+VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
+
 # Random ops whose inputs give only a shape or a range.
 NOISE = frozenset({"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"})
 SAMPLERS = NOISE | {"Multinomial"}

@@ -23,7 +23,8 @@ def plain_variables(variables: Iterable[Any]) -> list[tf.Variable]:
         if not isinstance(variable, compat.Variable):
             raise InputTypeError(
                 f"Expected a variable, got {variable!r}. Pass the variables themselves, such as "
-                "tf.trainable_variables(), not their names or tensors computed from them."
+                "tf.trainable_variables(), not their names or tensors computed from them. For "
+                "derivatives with respect to tensors, pass hvp_tf.Activations(tensors)."
             )
         if compat.is_eager(compat.variable_source(variable)):
             raise InputError(
@@ -31,6 +32,13 @@ def plain_variables(variables: Iterable[Any]) -> list[tf.Variable]:
                 "`with tf.Graph().as_default():`, or call tf.compat.v1.disable_eager_execution()."
             )
     return plain
+
+
+def collected_variables(graph: tf.Graph, *collections: str) -> list[tf.Variable]:
+    """Each variable of these collections once: by default, the global and the local ones."""
+    names = collections or (tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.LOCAL_VARIABLES)
+    found = plain_variables(v for name in names for v in graph.get_collection(name))
+    return list({compat.variable_source(variable).op: variable for variable in found}.values())
 
 
 def _check_members(variables: list[tf.Variable]) -> None:
@@ -67,7 +75,7 @@ class Layout:
     """Variables seen as one vector: in list order, each row-major."""
 
     def __init__(self, variables: Iterable[Any]) -> None:
-        self._variables = plain_variables(variables)
+        self._variables = self._members(variables)
         _check_members(self._variables)
         self._shapes = [tuple(variable.shape.as_list()) for variable in self._variables]
         self._sizes = [int(np.prod(shape)) for shape in self._shapes]
@@ -89,6 +97,9 @@ class Layout:
     def graph(self) -> tf.Graph:
         return self._variables[0].graph
 
+    def _members(self, variables: Iterable[Any]) -> list[Any]:
+        return plain_variables(variables)
+
     def __iter__(self) -> Iterator[tf.Variable]:
         return iter(self._variables)
 
@@ -98,7 +109,7 @@ class Layout:
 
     def flatten(self, parts: Iterable[Any]) -> Any:
         """Joins one part a variable into a vector. Tensors give a tensor, arrays an array."""
-        parts = [compat.variable_parts(part)[0] if _is_keras(part) else part for part in parts]
+        parts = [part.value if compat.is_keras_variable(part) else part for part in parts]
         if len(parts) != len(self._variables):
             raise InputError(
                 f"Expected {len(self._variables)} parts, one for each variable, got {len(parts)}."
@@ -122,11 +133,16 @@ class Layout:
             return [tf.reshape(piece, shape) for piece, shape in zip(pieces, self._shapes)]
 
 
-def _is_keras(part: Any) -> bool:
-    return isinstance(getattr(part, "value", None), compat.Variable)
+def as_layout(params: Iterable[Any]) -> Layout:
+    return params if isinstance(params, Layout) else Layout(params)
 
 
-def _check_shape(name: str, found: Any, expected: tuple[int | None, ...]) -> None:
+def same_variables(first: Layout, second: Layout) -> bool:
+    ours, theirs = ([id(compat.variable_source(v)) for v in each] for each in (first, second))
+    return ours == theirs
+
+
+def _check_shape(name: str, found: Any, expected: Any) -> None:
     found = tf.TensorShape(found)
     if not found.is_compatible_with(expected):
         raise InputError(f"{name} must have shape {expected}, but has {tuple(found.as_list())}.")
@@ -143,7 +159,7 @@ def as_array(value: Any, name: str, shape: tuple[int | None, ...], dtype: tf.DTy
     return array.astype(dtype.as_numpy_dtype)
 
 
-def as_tensor(value: Any, name: str, shape: tuple[int | None, ...], dtype: tf.DType) -> tf.Tensor:
+def as_tensor(value: Any, name: str, shape: Any, dtype: tf.DType) -> tf.Tensor:
     """`value` as a tensor of this shape and dtype. Unknown sizes are checked at run time."""
     if not compat.is_tensor(value) or compat.is_eager(value):
         return tf.constant(as_array(value, name, shape, dtype))

@@ -56,7 +56,7 @@ class Point:
 
     def replaces(self, tensor: tf.Tensor) -> bool:
         """Whether a value fed to the user's `tensor` would not reach the copy."""
-        return self[tensor] is not tensor
+        return self[tensor] is not tensor and not any(tensor is each for each in self._sources)
 
     def leaves_of(self, layout: Layout) -> list[tf.Tensor]:
         leaves = {key(source): leaf for source, leaf in zip(self._sources, self.leaves)}
@@ -67,9 +67,12 @@ class Point:
         copy = self[tensor]
         return copy if copy.shape.rank == 0 else tf.reshape(copy, [])
 
-    def gradient(self, tensor: tf.Tensor, layout: Layout) -> tf.Tensor:
-        """The flat gradient of one of the user's tensors."""
-        flat = join(layout, gradients([self.scalar(tensor)], self.leaves_of(layout)))
+    def gradient(
+        self, tensor: tf.Tensor, layout: Layout, seed: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        """The flat gradient of one of the user's tensors, or of Σ seed·tensor."""
+        ys, seeds = ([self.scalar(tensor)], None) if seed is None else ([self[tensor]], [seed])
+        flat = join(layout, gradients(ys, self.leaves_of(layout), seeds))
         if not self._rules.kept_custom_gradient:
             return flat
         # A custom gradient is a closure over the user's tensors. Point it at the copies.
@@ -86,8 +89,14 @@ class Point:
         hold_branches: bool = False,
     ) -> list[tf.Tensor]:
         """`copies` as they would be at `flat`, with what the user stopped left as it is here."""
-        substitutes = zip(self.leaves_of(layout), layout.unflatten(flat))
-        return Replay(copies, substitutes, _Holding(hold_branches)).results
+        return Replay(copies, self.substitutes(layout, flat), _Holding(hold_branches)).results
+
+    def at(self, layout: Layout, flat: tf.Tensor, copies: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """`copies` as they would be if the variables held `flat`."""
+        return Replay(copies, self.substitutes(layout, flat)).results
+
+    def substitutes(self, layout: Layout, flat: tf.Tensor) -> list[tuple[tf.Tensor, tf.Tensor]]:
+        return list(zip(self.leaves_of(layout), layout.unflatten(flat)))
 
 
 def substitute(layout: Layout, flat: tf.Tensor, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -32,6 +32,9 @@ def clone(
 class Rules:
     """The choices that a replay makes. These copy each op as it is."""
 
+    # Whether draws inside a loop or branch follow from a seed, so that further copies repeat them.
+    repeats_draws = True
+
     def shares(self, op: tf.Operation) -> bool:
         """Whether to use `op` itself, though its inputs have changed."""
         return op.type in effects.SAMPLERS
@@ -43,6 +46,10 @@ class Rules:
     def held_inputs(self, op: tf.Operation) -> Container[int]:
         """The inputs of `op` that keep their original values."""
         return ()
+
+    def known(self, tensor: tf.Tensor) -> Any:
+        """The value of a branch's selector, to copy only the body that it picks; or None."""
+        return None
 
     def copy(self, link: Link, inputs: Sequence[tf.Tensor], site: tf.Operation) -> list[tf.Tensor]:
         """Results for `link.op`, which lies in `site`, an op of the outermost graph."""

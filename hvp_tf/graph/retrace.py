@@ -33,7 +33,8 @@ class _Tracer:
         self._frame = frame
         self._live = set(live)
         contents = frame.contents(construct)
-        self._is_random = any(op.type in effects.SAMPLERS for op in contents)
+        draws = any(op.type in effects.SAMPLERS for op in contents)
+        self._is_random = draws and frame.replay.rules.repeats_draws
         holds = any(frame.replay.rules.held_inputs(op) for op in contents)
         # The inputs of the original, if it is needed, and then those of the copy.
         self.sides = [
@@ -56,7 +57,11 @@ class _Tracer:
 
         bodies = [functools.partial(run, body) for body in branch.bodies]
         selector = self.sides[-1][0]
-        if branch.op.type.endswith("Case"):
+        is_case, known = branch.op.type.endswith("Case"), self._frame.replay.rules.known(selector)
+        if known is not None:
+            index = int(known) if is_case else int(not known)
+            return bodies[index if 0 <= index < len(bodies) else -1]()
+        if is_case:
             return tf.nest.flatten(compat.functional_case(selector, bodies))
         return tf.nest.flatten(compat.functional_cond(tf.cast(selector, tf.bool), *bodies))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Callable
+from typing import Any, Callable, Sequence
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.replay import Replay, Rules
@@ -26,8 +26,12 @@ class Template:
         self._result = Replay([function(draft)], [(draft, self._probe)], _Unshared()).results[0]
         self._fixed = [(tensor, tensor) for tensor in frontier([self._result], self._probe)]
 
-    def __call__(self, vector: tf.Tensor) -> tf.Tensor:
-        return Replay([self._result], [(self._probe, vector), *self._fixed], _Unshared()).results[0]
+    def __call__(
+        self, vector: tf.Tensor, others: Sequence[tuple[tf.Tensor, Any]] = ()
+    ) -> tf.Tensor:
+        """`others` replace tensors that would be shared, and so what follows them is copied too."""
+        substitutes = [(self._probe, vector), *(others or self._fixed)]
+        return Replay([self._result], substitutes, _Unshared()).results[0]
 
     def localised(self, seed: tf.Tensor) -> Template:
         """A template whose shared ops, from `seed` on, run only in the branch being built."""

@@ -57,6 +57,11 @@ def ancestors(
     )
 
 
+def needed(roots: Iterable[tf.Operation]) -> list[tf.Operation]:
+    """`roots`, and all the ops that they wait for."""
+    return post_order(roots, lambda op: [*producers(op.inputs), *op.control_inputs])
+
+
 def descendants(roots: Iterable[tf.Operation], among: Iterable[tf.Operation]) -> set[tf.Operation]:
     """`roots`, and the ops `among` those given that wait for one."""
     children = collections.defaultdict(list)

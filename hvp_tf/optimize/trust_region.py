@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, Callable, Iterable
 
@@ -12,16 +13,18 @@ from hvp_tf.compat import tf
 from hvp_tf.curvature.fisher import Fisher
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.errors import HvpError, InputError, InputTypeError
-from hvp_tf.graph.layout import check_scalar
+from hvp_tf.graph.layout import check_scalar, same_variables
 from hvp_tf.graph.scopes import Once, hoisted
 from hvp_tf.graph.settings import check_count, check_number, check_setting
 from hvp_tf.optimize.direction import Direction
 from hvp_tf.optimize.report import Reason, StepReport
 from hvp_tf.optimize.update import Update
 from hvp_tf.optimize.update_ops import SolveOps, UpdateOps
+from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params
-from hvp_tf.solvers.cg import check_function
+from hvp_tf.runtime.team import Result, team_for
+from hvp_tf.solvers.cg import check_preconditioner
 from hvp_tf.solvers.solution import Stopping
 
 
@@ -35,7 +38,8 @@ class TrustRegion:
 
     `max_constraint` and `damping` may be tensors. `curvature` is A, an undamped operator, by
     default `Fisher(constraint, params)`. `preconditioner` is as for `cg`. `all_reduce` averages an
-    array over processes that each hold a copy of the variables and their own rows.
+    array over processes that each hold a copy of the variables and their own rows. In a cluster's
+    session, all the workers step shared variables together, each with its own feeds.
     """
 
     def __init__(
@@ -59,8 +63,7 @@ class TrustRegion:
         check_setting(max_constraint, "max_constraint", params.graph)
         check_setting(damping, "damping", params.graph)
         check_search(cg_iterations, backtrack_ratio, max_backtracks)
-        if preconditioner is not None:
-            check_function(preconditioner, "preconditioner")
+        check_preconditioner(preconditioner)
         if all_reduce is not None and not callable(all_reduce):
             raise InputTypeError(f"all_reduce must be a function, got {all_reduce!r}.")
         operator = Fisher(constraint, params) if curvature is None else curvature
@@ -99,23 +102,24 @@ class TrustRegion:
 
         `curvature_feeds`, such as a subsample, take the place of `feeds` in the products.
         """
-        update, direction = self._solve(feeds, session, curvature_feeds)
-        obstacle = _obstacle(direction)
-        if obstacle:
-            return direction.refusal(obstacle)
-        step = _to_the_edge(direction)
-        last = update.search(direction, step, self._ratio, self._tries)
-        if last is None:
-            return direction.refusal(Reason.NO_IMPROVEMENT)
-        if last.reason is Reason.ACCEPTED:
-            self._params.set(last.parameters, session)
-        return direction.report(step, last, taken=last.reason is Reason.ACCEPTED)
+        session = sessions.resolve(session, self._params.graph)
+
+        def take(update: Update, direction: Direction) -> StepReport:
+            obstacle = _obstacle(direction)
+            if obstacle:
+                return direction.refusal(obstacle)
+            write = functools.partial(self._params.set, session=session)
+            step = _to_the_edge(direction)
+            return update.take(direction, step, write, ratio=self._ratio, tries=self._tries)
+
+        return self._solve(feeds, session, curvature_feeds, take)
 
     def propose(
         self, feeds: Feeds = None, session: Any = None, *, curvature_feeds: Feeds = None
     ) -> np.ndarray:
         """The scaled natural gradient, which a full step subtracts from θ. Writes nothing."""
-        _, direction = self._solve(feeds, session, curvature_feeds)
+        session = sessions.resolve(session, self._params.graph)
+        direction = self._solve(feeds, session, curvature_feeds, lambda _, direction: direction)
         obstacle = _obstacle(direction)
         if obstacle is Reason.ZERO_GRADIENT:
             return direction.scaled(0)
@@ -124,11 +128,20 @@ class TrustRegion:
         return _to_the_edge(direction)
 
     def _solve(
-        self, feeds: Feeds, session: Any, curvature_feeds: Feeds
-    ) -> tuple[Update, Direction]:
+        self,
+        feeds: Feeds,
+        session: Any,
+        curvature_feeds: Feeds,
+        then: Callable[[Update, Direction], Result],
+    ) -> Result:
         ops, solver = self._ops()
-        update = Update(ops, feeds, session, self._all_reduce)
-        return update, update.direction(solver, curvature_feeds)
+        team = team_for(session, self._params, self._all_reduce)
+
+        def attempt() -> Result:
+            update = Update(ops, solver, feeds, session, team)
+            return then(update, update.direction(solver, curvature_feeds))
+
+        return team.persevere(attempt)
 
 
 def check_search(cg_iterations: Any, backtrack_ratio: Any, max_backtracks: Any) -> None:
@@ -147,8 +160,7 @@ def _tolerance(dtype: tf.DType) -> float:
 def _check_curvature(curvature: Any, params: FlatParams) -> None:
     if not isinstance(curvature, Operator):
         raise InputTypeError(f"curvature must be an operator, such as Hessian, got {curvature!r}.")
-    ours, theirs = ([id(compat.variable_source(v)) for v in p] for p in (params, curvature.params))
-    if ours != theirs:
+    if not same_variables(params, curvature.params):
         raise InputError("curvature must be over the same variables as params, in the same order.")
     if compat.is_tensor(curvature._damping) or curvature._damping:
         raise InputError("curvature must be undamped. Give the damping to TrustRegion instead.")

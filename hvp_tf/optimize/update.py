@@ -6,15 +6,15 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from hvp_tf.compat import tf
 from hvp_tf.curvature.product import Route
-from hvp_tf.errors import InputError
 from hvp_tf.graph.settings import check_number
 from hvp_tf.optimize.direction import Direction
-from hvp_tf.optimize.line_search import Candidate, backtrack
+from hvp_tf.optimize.line_search import backtrack
+from hvp_tf.optimize.report import Reason, StepReport
 from hvp_tf.optimize.update_ops import SolveOps, UpdateOps
-from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.passes import Passes
+from hvp_tf.runtime.feeds import Feed, Feeds
+from hvp_tf.runtime.shard import Shard, pull
+from hvp_tf.runtime.team import Team
 from hvp_tf.solvers.host_cg import ArrayFunction, solve_on_host
 from hvp_tf.solvers.solution import Stopping
 
@@ -23,61 +23,74 @@ class Update:
     """One update's view of the data. Its runs share their dropout masks and input batches."""
 
     def __init__(
-        self, ops: UpdateOps, feeds: Feeds, session: Any, all_reduce: ArrayFunction | None = None
+        self,
+        ops: UpdateOps,
+        solver: SolveOps | None,
+        feeds: Feeds,
+        session: Any,
+        team: Team,
+        settings: Feed | None = None,
     ) -> None:
         self._ops = ops
-        self._session = session
-        self._all_reduce = all_reduce
-        self._data = Passes(ops.point, feeds, session, ops.draws)
-        if self._data.is_single:
-            self._data.pin(ops.old_side)
+        self._team = team
+        remote = [*ops.remote, *(solver.remote if solver else ())]
+        held = {**pull(ops.point, remote, session, team), **(settings or {})}
+        self._data = Shard(ops.point, feeds, session, team, held)
+        self._data.pin(ops.draws)
+        self._data.keep(ops.old_side)
 
-    def direction(self, solver: SolveOps, curvature_feeds: Feeds = None) -> Direction:
+    def direction(
+        self, solver: SolveOps, curvature_feeds: Feeds = None, start: np.ndarray | None = None
+    ) -> Direction:
         """Solves for the natural gradient, in as few runs as the data allow."""
-        ops, data = self._ops, self._data
-        if curvature_feeds is not None:
-            data = Passes(ops.point, curvature_feeds, self._session, solver.fed.draws)
-        elif data.is_single and self._all_reduce is None:
+        ops, fed = self._ops, solver.fed
+        data = self._data if curvature_feeds is None else self._data.with_feeds(curvature_feeds)
+        in_graph = data.is_whole and solver.whole is not None
+        if in_graph and data is self._data:
             state, slope = [ops.parameters, ops.bound], [*ops.values, ops.gradient]
             return _direction(*data.first((state, slope, solver.whole, solver.route)))
-        else:
-            data.pin(solver.fed.draws)
-
-        state, slope = self._measure()
-        if data.is_single and self._all_reduce is None:
+        if in_graph:
+            state, slope = self._measure()
             solved = data.first((solver.whole, solver.route), {ops.gradient: slope[-1]})
             return _direction(state, slope, *solved)
-        fed = solver.fed
-        damping, route = data.first((fed.damping, solver.route))
+
+        data.pin(fed.draws)
+        data.keep(fed.fixed)
+        state, slope = self._measure()
+        damping, route, factors = data.first((fed.damping, solver.route, solver.factors))
+        known = dict(zip(solver.factors, factors))
 
         def multiply(v: np.ndarray) -> np.ndarray:
-            return self._combined(data, [fed.result], {fed.vector: v})[0] + damping * v
+            return data.total("a product", [fed.result], {fed.vector: v})[0] + damping * v
 
         def precondition(v: np.ndarray) -> np.ndarray:
-            return (
-                v
-                if solver.preconditioned is None
-                else data.first(solver.preconditioned, {fed.vector: v})
-            )
+            if solver.preconditioned is fed.vector:
+                return v
+            return data.consensus(data.first(solver.preconditioned, {**known, fed.vector: v}), v)
 
-        return _direction(
-            state, slope, solve_on_host(multiply, slope[-1], solver.stopping, precondition), route
-        )
+        solved = solve_on_host(multiply, slope[-1], solver.stopping, precondition, start=start)
+        return _direction(state, slope, solved, route)
 
     def direction_by(self, multiply: ArrayFunction, stopping: Stopping) -> Direction:
         """The same, for a damped matrix that only the host can apply."""
         state, slope = self._measure()
-        return _direction(
-            state, slope, solve_on_host(multiply, slope[-1], stopping), Route.CALLBACK
-        )
+        solved = solve_on_host(lambda v: self._data.consensus(multiply(v), v), slope[-1], stopping)
+        return _direction(state, slope, solved, Route.CALLBACK)
 
-    def search(
-        self, direction: Direction, step: np.ndarray, ratio: float, tries: int
-    ) -> Candidate | None:
-        """Backtracks along −step, and writes nothing."""
+    def take(
+        self,
+        direction: Direction,
+        step: np.ndarray,
+        write: Callable[[np.ndarray], Any],
+        *,
+        ratio: float,
+        tries: int,
+        accept_violation: bool = False,
+    ) -> StepReport:
+        """Backtracks along −step, and writes the candidate that is good enough, if one is."""
         ops = self._ops
-        return backtrack(
-            lambda theta: self._combined(self._data, ops.candidate_values, {ops.candidate: theta}),
+        last = backtrack(
+            lambda x: self._data.total("a candidate", ops.candidate_values, {ops.candidate: x}),
             direction.parameters,
             step,
             loss_before=direction.loss,
@@ -85,17 +98,18 @@ class Update:
             ratio=ratio,
             tries=tries,
         )
+        if last is None:
+            return direction.refusal(Reason.NO_IMPROVEMENT)
+        tolerated = accept_violation and last.reason is not Reason.NOT_FINITE
+        taken = bool(last.reason is Reason.ACCEPTED or tolerated)
+        if taken:
+            self._team.write(lambda: write(last.parameters))
+        return direction.report(step, last, taken=taken)
 
     def _measure(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         ops = self._ops
-        slope = self._combined(self._data, [*ops.values, ops.gradient])
+        slope = self._data.total("the gradient", [*ops.values, ops.gradient])
         return self._data.first([ops.parameters, ops.bound]), slope
-
-    def _combined(
-        self, data: Passes, tensors: Sequence[tf.Tensor], extra: dict[Any, Any] | None = None
-    ) -> list[np.ndarray]:
-        values = data.combined(tensors, extra)
-        return values if self._all_reduce is None else _reduce(self._all_reduce, values)
 
 
 def _direction(
@@ -107,16 +121,3 @@ def _direction(
     return Direction(
         parameters, loss, constraint, bound, gradient, solution, residual, Route(route)
     )
-
-
-def _reduce(all_reduce: Callable[[np.ndarray], Any], values: Sequence[Any]) -> list[np.ndarray]:
-    """Averages several arrays over the processes in one call."""
-    packed = np.concatenate([np.ravel(value) for value in values])
-    averaged = all_reduce(packed)
-    if np.shape(averaged) != packed.shape:
-        raise InputError(
-            f"all_reduce must return the averaged array, of shape {packed.shape}, "
-            f"but returned {type(averaged).__name__} of shape {np.shape(averaged)}."
-        )
-    pieces = np.split(np.array(averaged), np.cumsum([np.size(value) for value in values[:-1]]))
-    return [piece.reshape(np.shape(v)).astype(v.dtype) for piece, v in zip(pieces, values)]

@@ -11,30 +11,38 @@ from hvp_tf.graph.layout import Layout
 from hvp_tf.graph.point import Point
 from hvp_tf.graph.settings import setting_tensor
 from hvp_tf.graph.walk import ancestors, descendants, frontier
-from hvp_tf.runtime.passes import can_pin, draws, variable_reads
-from hvp_tf.solvers.cg import as_preconditioner, solve
+from hvp_tf.runtime.pins import can_pin, draws, fixed_part, variable_reads
+from hvp_tf.runtime.team import server_reads
+from hvp_tf.solvers.cg import as_preconditioner, is_kfac, solve
+from hvp_tf.solvers.kfac import kfac
 from hvp_tf.solvers.solution import Stopping
 
 
 class SolveOps:
-    """The solve for the natural gradient: whole in the graph, or a product at a time."""
+    """A solve's products one at a time, and with a `gradient` the whole solve in the graph."""
 
     def __init__(
         self,
         point: Point,
-        gradient: tf.Tensor,
+        gradient: tf.Tensor | None,
         curvature: Operator,
         damping: Any,
         stopping: Stopping,
         preconditioner: Any = None,
     ) -> None:
         product, damping = curvature._product(point), setting_tensor(damping, curvature.dtype)
-        precondition = as_preconditioner(preconditioner, gradient)
+        self.fed = fed = FedProduct(point, product, curvature.params, damping)
+        if is_kfac(preconditioner):
+            preconditioner = kfac(point, curvature, damping)
+        precondition = as_preconditioner(preconditioner, fed.vector)
         self.stopping = stopping
         self.route = product.route
-        self.whole = product.use(lambda A: solve(A, gradient, stopping, precondition), damping)
-        self.fed = FedProduct(point, product, curvature.params, damping)
-        self.preconditioned = precondition(self.fed.vector) if precondition else None
+        self.whole = None
+        if gradient is not None:
+            self.whole = product.use(lambda A: solve(A, gradient, stopping, precondition), damping)
+        self.preconditioned = precondition(fed.vector) if precondition else fed.vector
+        self.factors = fixed_part([self.preconditioned], [fed.vector])
+        self.remote = server_reads([fed.result, tf.identity(fed.damping), self.preconditioned])
 
 
 class UpdateOps:
@@ -53,6 +61,7 @@ class UpdateOps:
         self.bound = tf.zeros([], tf.float64) if bound is None else bound
         self.draws = draws(point, [*self.values, self.gradient])
         self.old_side = self._old_side()
+        self.remote = server_reads([*self.values, self.parameters, self.bound])
 
     def _old_side(self) -> list[tf.Tensor]:
         """Results of networks that stay as they are through the line search."""

@@ -75,6 +75,17 @@ def weighted(batches: Batches, graph: tf.Graph) -> Iterator[tuple[Feed, float]]:
         raise InputError("The batches are empty: there is no feed with a positive weight.")
 
 
+def total_weight(feeds: Feeds, graph: tf.Graph) -> float | None:
+    """What the mean over `feeds` counts for beside other such means; None if it is a sum."""
+    if not isinstance(feeds, Batches):
+        feeds = Batches([feeds or {}] if feeds is None or isinstance(feeds, Mapping) else feeds)
+    if feeds.reduction == "sum":
+        return None
+    if feeds.weights is not None:
+        return sum(feeds.weights)
+    return sum(_leading_size(prepare(feed, graph)) for feed in feeds.feeds)
+
+
 def prepare(feed: Mapping[Any, Any], graph: tf.Graph) -> Feed:
     """`feed` with tensors for keys, and arrays of their shapes and dtypes for values."""
     if not isinstance(feed, Mapping):
@@ -85,12 +96,13 @@ def prepare(feed: Mapping[Any, Any], graph: tf.Graph) -> Feed:
             tensor = graph.as_graph_element(name) if isinstance(name, (str, tf.Tensor)) else name
         except (KeyError, ValueError) as error:
             raise InputError(f"Cannot feed {name!r}: {error}") from None
-        prepared[tensor] = _checked(tensor, value) if isinstance(tensor, tf.Tensor) else value
+        if isinstance(tensor, tf.Tensor):
+            value = checked_array(value, tensor.name, tensor.dtype.base_dtype, tensor.shape)
+        prepared[tensor] = value
     return prepared
 
 
-def _checked(tensor: tf.Tensor, value: Any) -> Any:
-    dtype = tensor.dtype.base_dtype
+def checked_array(value: Any, name: str, dtype: tf.DType, shape: tf.TensorShape) -> Any:
     if not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
         return value
     try:
@@ -99,15 +111,15 @@ def _checked(tensor: tf.Tensor, value: Any) -> Any:
         array = np.asarray(value, dtype.as_numpy_dtype)
     except (TypeError, ValueError, OverflowError, NotImplementedError) as error:
         raise InputTypeError(
-            f"The value for input {tensor.name!r} is not an array of {dtype.name}: {error}"
+            f"The value for input {name!r} is not an array of {dtype.name}: {error}"
         ) from None
-    if not tensor.shape.is_compatible_with(array.shape):
+    if not shape.is_compatible_with(array.shape):
         raise InputError(
-            f"Input {tensor.name!r} has shape {tuple(tensor.shape.as_list())}, "
+            f"Input {name!r} has shape {tuple(shape.as_list())}, "
             f"but its value has shape {array.shape}."
         )
     if dtype.is_integer and not np.array_equal(array, value):
-        raise InputError(f"Input {tensor.name!r} is {dtype.name}, which cannot hold its value.")
+        raise InputError(f"Input {name!r} is {dtype.name}, which cannot hold its value.")
     return array
 
 

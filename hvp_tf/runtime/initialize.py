@@ -8,14 +8,14 @@ from typing import Any, Iterable
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
-from hvp_tf.graph.layout import plain_variables
+from hvp_tf.graph.effects import VARIABLES
+from hvp_tf.graph.layout import collected_variables, plain_variables
 from hvp_tf.graph.scopes import hoisted
 from hvp_tf.graph.walk import post_order, producers
 from hvp_tf.runtime import sessions
 
 _SCOPE = "Initializer"
 _PROBE = "hvp_is_set"
-_VARIABLE_OPS = ("VarHandleOp", "Variable", "VariableV2")
 
 
 @dataclasses.dataclass(eq=False)
@@ -49,26 +49,38 @@ class Initializer:
         """Adds the ops that ask the session, to the variables' graph or else the default one."""
         graph = self._variables[0].graph if self._variables else tf.get_default_graph()
         for state in self._states(graph):
-            _probe(state.source)
+            probe(state.source)
         return self
 
     def run(self, session: Any = None) -> list[tf.Variable]:
         """Takes one run to ask, and one for each level of initialisers that read variables."""
         session = sessions.resolve(session, self._variables[0].graph if self._variables else None)
-        states = self._states(session.graph)
-        answers = sessions.run(session, [_probe(state.source) for state in states])
-        unset = [state for state, is_set in zip(states, answers) if not is_set]
-        for level in _levels(unset):
-            sessions.run(session, [state.initializer for state in level])
+        unset = self._unset(session, self._states(session.graph))
+        _initialize(session, unset)
         return [state.variable for state in unset if state.variable is not None]
+
+    def _missing(self, session: Any) -> list[tf.Variable]:
+        """The chosen variables that have no value."""
+        chosen = [state for state in self._states(session.graph) if state.variable is not None]
+        return [state.variable for state in self._unset(session, chosen)]
+
+    def _reset(self, session: Any, feed: dict[Any, Any] | None = None) -> None:
+        """Initialises the chosen variables, whether or not they have a value."""
+        states = self._states(session.graph)
+        chosen = [state for state in states if state.initializer is not None]
+        others = [state for state in states if state.initializer is None]
+        _initialize(session, [*chosen, *self._unset(session, others)], feed)
+
+    def _unset(self, session: Any, states: list[_State]) -> list[_State]:
+        answers = sessions.run(session, [probe(state.source) for state in states])
+        return [state for state, is_set in zip(states, answers) if not is_set]
 
     def _states(self, graph: tf.Graph) -> list[_State]:
         """What was chosen, and then all else that its initialisers read."""
         variables, states = self._variables, {}
         if variables is None:
-            keys = (tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.LOCAL_VARIABLES)
-            variables = plain_variables(v for name in keys for v in graph.get_collection(name))
-            for op in _table_initializers(graph):
+            variables = collected_variables(graph)
+            for op in table_initializers(graph):
                 states[op.inputs[0].op] = _State(op.inputs[0], op)
         for variable in variables:
             source = compat.variable_source(variable)
@@ -80,12 +92,17 @@ class Initializer:
         for state in list(states.values()):
             reached: list[tf.Operation] = post_order([state.initializer], parents)
             for op in reached:
-                if op is not state.source.op and (op in states or op.type in _VARIABLE_OPS):
+                if op is not state.source.op and (op in states or op.type in VARIABLES):
                     state.needs.append(states.setdefault(op, _State(op.outputs[0])))
         return list(states.values())
 
 
-def _table_initializers(graph: tf.Graph) -> list[tf.Operation]:
+def _initialize(session: Any, states: list[_State], feed: dict[Any, Any] | None = None) -> None:
+    for level in _levels(states):
+        sessions.run(session, [state.initializer for state in level], feed)
+
+
+def table_initializers(graph: tf.Graph) -> list[tf.Operation]:
     listed = map(graph.as_graph_element, graph.get_collection(tf.GraphKeys.TABLE_INITIALIZERS))
     members = post_order(
         (getattr(each, "op", each) for each in listed),
@@ -94,7 +111,7 @@ def _table_initializers(graph: tf.Graph) -> list[tf.Operation]:
     return [op for op in members if op.type.startswith(("InitializeTable", "LookupTableImport"))]
 
 
-def _probe(source: tf.Tensor) -> tf.Tensor:
+def probe(source: tf.Tensor) -> tf.Tensor:
     """A tensor that is nonzero once `source` is initialised. The graph itself remembers it."""
     for op in source.consumers():
         if op.name.rpartition("/")[2].startswith(_PROBE):
@@ -102,7 +119,7 @@ def _probe(source: tf.Tensor) -> tf.Tensor:
     with hoisted(source.graph, _SCOPE), tf.device(source.device or None):
         if source.op.type == "VarHandleOp":
             return tf.raw_ops.VarIsInitializedOp(resource=source, name=_PROBE)
-        if source.op.type in _VARIABLE_OPS:
+        if source.op.type in VARIABLES:
             return tf.raw_ops.IsVariableInitialized(ref=source, name=_PROBE)
         size = tf.raw_ops.LookupTableSize if compat.is_ref(source) else tf.raw_ops.LookupTableSizeV2
         return size(table_handle=source, name=_PROBE)

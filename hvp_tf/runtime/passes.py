@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Sequence
+import copy
+import dataclasses
+import zlib
+from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 
-from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
-from hvp_tf.graph import effects
-from hvp_tf.graph.constructs import Construct, Reader
-from hvp_tf.graph.plan import Plan
 from hvp_tf.graph.point import Point
-from hvp_tf.graph.walk import ancestors, descendants, key
+from hvp_tf.graph.walk import key
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feed, Feeds, as_batches, is_single, weighted
 
@@ -23,46 +22,25 @@ _CHANGED = (
 )
 
 
-def can_pin(tensor: tf.Tensor) -> bool:
-    """Whether a tensor's value can be fetched in one run and fed in the next."""
-    graph = tensor.graph
-    is_plain = tensor.dtype.base_dtype not in (tf.resource, tf.variant)
-    return is_plain and graph.is_feedable(tensor) and graph.is_fetchable(tensor.op)
+@dataclasses.dataclass(frozen=True)
+class _Noise:
+    """Stands for a draw, such as dropout's, that would be too much to hold for every batch."""
+
+    like: tf.Tensor
+    shape: tuple[int, ...]
+    seed: int
+
+    def draw(self) -> np.ndarray:
+        random = np.random.default_rng(self.seed)
+        draw = random.random if self.like.op.type == "RandomUniform" else random.standard_normal
+        return np.asarray(draw(self.shape, self.like.dtype.as_numpy_dtype))
 
 
-def draws(point: Point, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """What `tensors` are computed from that changes from run to run."""
-    reader = Reader()
-    plan = Plan(tensors, (), reader)
-    moving = descendants([leaf.op for leaf in point.leaves], plan.ops)
-
-    def changes(op: tf.Operation) -> bool:
-        if op.type in (
-            "PyFunc",
-            "EagerPyFunc",
-        ):  # It may load data, unless it is part of the model.
-            return op not in moving
-        return effects.is_random(op) or effects.consumes_input(op)
-
-    found: list[tf.Tensor] = []
-    for step in plan.steps:
-        if isinstance(step, Construct):
-            inside = [op for b in step.bodies for op in ancestors(b.results, b.arguments)]
-        else:
-            inside = reader.nested_ops(step) if compat.is_stateful(step) else []
-        results = [t for t in step.outputs if t is not None and key(t) in plan.used]
-        is_model = len(inside) > 1 and any(tensor.op in moving for tensor in results)
-        if any(map(changes, inside)) and not is_model:
-            found.extend(filter(can_pin, results))
-    return found
-
-
-def variable_reads(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """The values of variables that `tensors` are computed from."""
-    kinds = ("ReadVariableOp", "Variable", "VariableV2")
-    return [
-        op.outputs[0] for op in ancestors(tensors) if op.type in kinds and can_pin(op.outputs[0])
-    ]
+def _compact(tensor: tf.Tensor, value: Any) -> Any:
+    is_noise = tensor.op.type in ("RandomUniform", "RandomStandardNormal")
+    if is_noise and tensor.dtype in (tf.float32, tf.float64) and np.size(value) > 64:
+        return _Noise(tensor, value.shape, zlib.crc32(value.flat[:64].tobytes()))
+    return value
 
 
 class Passes:
@@ -82,15 +60,40 @@ class Passes:
         # The weight and the pinned values of each batch.
         self._seen: list[tuple[float, Feed]] = []
         self._count: int | None = None
+        self._held: Feed = {}
         self.is_single = is_single(self._batches)
 
     def pin(self, tensors: Sequence[tf.Tensor]) -> None:
         """Adds to what the first pass records."""
-        self._pinned.extend(tensors)
+        known = set(map(key, self._pinned))
+        self._pinned.extend(tensor for tensor in tensors if key(tensor) not in known)
+
+    def keep(self, tensors: Sequence[tf.Tensor]) -> None:
+        """Pins `tensors` to save work, if there is one batch: memory must not grow with them."""
+        if self.is_single:
+            self.pin(tensors)
+
+    def only(self, tensors: Sequence[tf.Tensor]) -> Passes:
+        """Passes that feed back, of all that was pinned, just these."""
+        other, wanted = copy.copy(self), set(map(key, tensors))
+        if self.is_single:  # Several batches keep nothing else.
+            other._seen = [
+                (weight, {t: value for t, value in pins.items() if key(t) in wanted})
+                for weight, pins in self._seen
+            ]
+        return other
+
+    def hold(self, values: Feed) -> None:
+        """Feeds `values` to every later run, unless its batch has its own."""
+        self._held = values
 
     def first(self, fetches: Any, extra: Feed | None = None) -> Any:
         """`fetches` on the first batch alone."""
-        return next(self._runs(fetches, extra))[0]
+        return next(self._runs(fetches, lambda _: extra or {}))[0]
+
+    def each(self, fetches: Any, extra: Callable[[int], Feed] = lambda _: {}) -> Iterator[Any]:
+        """`fetches` on one batch after another. `extra` takes the batch's number."""
+        return (values for values, _ in self._runs(fetches, extra))
 
     def combined(self, tensors: Sequence[tf.Tensor], extra: Feed | None = None) -> list[np.ndarray]:
         """The weighted mean or sum of each tensor over the batches."""
@@ -98,32 +101,41 @@ class Passes:
             return self.first(list(tensors), extra)
         totals: list[Any] = [0.0] * len(tensors)
         weights = []
-        for values, weight in self._runs(list(tensors), extra):
+        for values, weight in self._runs(list(tensors), lambda _: extra or {}):
             totals = [t + weight * np.asarray(v, np.float64) for t, v in zip(totals, values)]
             weights.append(weight)
-        if self._count not in (None, len(weights)):
-            raise InputError(_CHANGED)
-        self._count = len(weights)
         divisor = sum(weights) if self._batches.reduction == "mean" else 1.0
         return [
             np.asarray(total / divisor, tensor.dtype.as_numpy_dtype)
             for total, tensor in zip(totals, tensors)
         ]
 
-    def _runs(self, fetches: Any, extra: Feed | None) -> Iterator[tuple[Any, float]]:
-        for index, (feed, weight) in enumerate(weighted(self._batches, self._graph)):
-            self._check_reachable(feed)
-            if index == len(self._seen):
-                values, pins = sessions.run(
-                    self._session, (fetches, self._pinned), {**feed, **(extra or {})}
-                )
-                self._seen.append((weight, dict(zip(self._pinned, pins))))
-            elif weight == self._seen[index][0]:
-                feed = {**feed, **self._seen[index][1], **(extra or {})}
-                values = sessions.run(self._session, fetches, feed)
-            else:
+    def _runs(self, fetches: Any, extra: Callable[[int], Feed]) -> Iterator[tuple[Any, float]]:
+        for index, (batch, weight) in enumerate(weighted(self._batches, self._graph)):
+            self._check_reachable(batch)
+            if index == self._count:
                 raise InputError(_CHANGED)
-            yield values, weight
+            feed = {**self._held, **batch, **extra(index)}
+            if index == len(self._seen):
+                # Several batches keep seeds for their noise, so their first run must use those.
+                now = self.is_single or not self._pinned
+                values, pins = sessions.run(
+                    self._session, (fetches if now else [], self._pinned), feed
+                )
+                kept = pins if now else map(_compact, self._pinned, pins)
+                self._seen.append((weight, dict(zip(self._pinned, kept))))
+                if now:
+                    yield values, weight
+                    continue
+            if weight != self._seen[index][0]:
+                raise InputError(_CHANGED)
+            pins = {
+                t: v.draw() if isinstance(v, _Noise) else v for t, v in self._seen[index][1].items()
+            }
+            yield sessions.run(self._session, fetches, {**feed, **pins, **extra(index)}), weight
+        if index + 1 != len(self._seen):
+            raise InputError(_CHANGED)
+        self._count = index + 1
 
     def _check_reachable(self, feed: Feed) -> None:
         for tensor in feed:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, InputTypeError
 
@@ -30,5 +31,5 @@ def resolve(session: Any, graph: tf.Graph | None = None) -> Any:
 def run(session: Any, fetches: Any, feed: dict[Any, Any] | None = None) -> Any:
     """Runs `fetches` past a monitored session's hooks, which would count it as a training step."""
     if hasattr(session, "run_step_fn"):
-        return session.run_step_fn(lambda step_context: step_context.session.run(fetches, feed))
+        return compat.past_hooks(session, lambda inner: inner.run(fetches, feed))
     return session.run(fetches, feed)

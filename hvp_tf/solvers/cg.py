@@ -14,6 +14,7 @@ from hvp_tf.graph.layout import as_tensor
 from hvp_tf.graph.scopes import building
 from hvp_tf.graph.settings import check_count, check_setting
 from hvp_tf.graph.template import Template, VectorFunction
+from hvp_tf.solvers.kfac import kfac
 from hvp_tf.solvers.solution import Solution, Status, Stopping, least_tolerance
 
 
@@ -23,13 +24,13 @@ def cg(
     *,
     max_iterations: Any = 10,
     tolerance: Any = 1e-6,
-    preconditioner: Operator | VectorFunction | None = None,
+    preconditioner: Operator | VectorFunction | str | None = None,
 ) -> Solution:
     """Solves A·x = b from x = 0, for a symmetric positive definite A, in one session run.
 
     `operator` is an operator or any function from tensor to tensor; all in it that does not depend
     on the vector is computed once. `preconditioner`, of the same kind, applies an approximation of
-    A⁻¹. The solve stops when ‖b − A·x‖ ≤ tolerance·‖b‖.
+    A⁻¹; "kfac" makes one from an operator's layers. The solve stops when ‖b − A·x‖ ≤ tolerance·‖b‖.
     """
     shape: tuple[int | None, ...]
     if isinstance(operator, Operator):
@@ -40,11 +41,17 @@ def cg(
         dtype, shape = _dtype_of(b), (None,)
     if not compat.is_tensor(max_iterations):
         check_count(max_iterations, "max_iterations")
+    check_preconditioner(preconditioner)
     check_setting(tolerance, "tolerance", graph)
 
     with building(graph, "cg"):
         b = as_tensor(b, "b", shape, dtype)
         stopping = Stopping(max_iterations, tolerance)
+        if is_kfac(preconditioner):
+            if not isinstance(operator, Operator):
+                raise InputTypeError('"kfac" needs an operator, such as Fisher, not a function.')
+            ops = operator._ops()
+            preconditioner = kfac(ops.point, operator, ops.damping)
         precondition = as_preconditioner(preconditioner, b)
         if isinstance(operator, Operator):
             return operator._use(lambda multiply: solve(multiply, b, stopping, precondition)[0])
@@ -56,6 +63,17 @@ def as_preconditioner(preconditioner: Any, b: tf.Tensor) -> VectorFunction | Non
         return None
     function = preconditioner.matvec if isinstance(preconditioner, Operator) else preconditioner
     return _traced(function, "preconditioner", b)
+
+
+def is_kfac(preconditioner: Any) -> bool:
+    return isinstance(preconditioner, str) and preconditioner == "kfac"
+
+
+def check_preconditioner(preconditioner: Any) -> None:
+    if isinstance(preconditioner, str) and not is_kfac(preconditioner):
+        raise InputError(f'The only preconditioner with a name is "kfac", got {preconditioner!r}.')
+    if not (preconditioner is None or is_kfac(preconditioner)):
+        check_function(preconditioner, "preconditioner")
 
 
 def check_function(function: Any, name: str) -> None:

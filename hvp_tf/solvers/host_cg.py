@@ -18,12 +18,19 @@ def solve_on_host(
     stopping: Stopping,
     precondition: ArrayFunction | None = None,
     observe: Callable[[np.ndarray, np.ndarray], None] | None = None,
+    start: np.ndarray | None = None,
 ) -> tuple[Solution, np.ndarray]:
-    """The solution, and the residual b − A·x. `observe(x, residual)` precedes each iteration."""
+    """The solution, and the residual b − A·x.
+
+    `observe(x, residual)` precedes each iteration. A `start` that does not help is dropped.
+    """
     x, residual, direction = np.zeros_like(b), b.copy(), np.zeros_like(b)
+    is_warm = start is not None and start.any() and b.any()
+    if start is not None and is_warm:
+        x, residual = start, b - np.asarray(multiply(start), b.dtype)
     relative = max(stopping.relative, least_tolerance(b.dtype))
     enough = max(relative**2 * dot(b, b), stopping.absolute**2)
-    status = Status.MAX_ITERATIONS if b.any() else Status.CONVERGED
+    status = Status.MAX_ITERATIONS if residual.any() else Status.CONVERGED
     if not np.isfinite(b).all():
         status = Status.NOT_FINITE
     iterations, previous_fit = 0, np.inf
@@ -46,6 +53,11 @@ def solve_on_host(
         iterations, previous_fit = iterations + 1, fit
         if dot(residual, residual) <= enough:
             status = Status.CONVERGED
+    # xᵀ(b + r) is twice the fall in the quadratic, which a cold start never lets rise.
+    if is_warm and not (
+        status is not Status.NOT_FINITE and min(dot(x, b + residual), dot(x, b)) > 0
+    ):
+        return solve_on_host(multiply, b, stopping, precondition, observe)
     return Solution(x, status, iterations, np.sqrt(dot(residual, residual))), residual
 
 

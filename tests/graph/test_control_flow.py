@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 import hvp_tf
 from tests import truth
-from tests.truth import USUAL_PAIRS, assert_close, initialize, normal, variable, weights
+from tests.truth import IS_TF1, USUAL_PAIRS, assert_close, initialize, normal, variable, weights
 
 
 def unknown(value):
@@ -150,7 +150,12 @@ GRAPHS = [
 
 
 CASES = [
-    *((build, *pair) for build in GRAPHS for pair in USUAL_PAIRS),
+    # Each line runs its own default every time.
+    *(
+        pytest.param(build, *pair, marks=pytest.mark.thorough((pair[0] == "v1") != IS_TF1))
+        for build in GRAPHS
+        for pair in USUAL_PAIRS
+    ),
     *(
         (build, *pair)
         for build in (fold_with_gather, branches)

@@ -47,6 +47,21 @@ def bowl(session):
     return Bowl()
 
 
+def test_the_preconditioner_makes_one_iteration_enough(session):
+    theta, steepness = variable([0.0, 0.0]), np.array([1, 100])
+    constraint = tf.reduce_sum(steepness * theta**2) / 2
+    optimizer = garage.ConjugateGradientOptimizer(1, 0.0, preconditioner="kfac")
+    optimizer = pickle.loads(pickle.dumps(optimizer))
+    optimizer.update_opt(-tf.reduce_sum(theta), Target([theta]), (constraint, 0.01), [])
+    initialize()
+    optimizer.optimize([])
+    assert_close(session.run(theta), np.sqrt(0.02 / 1.01) / steepness, 1e-2)
+    with pytest.raises(hvp_tf.HvpError, match="default hvp_approach"):
+        garage.ConjugateGradientOptimizer(
+            hvp_approach=garage.FiniteDifferenceHVP(), preconditioner="kfac"
+        )
+
+
 def test_spellings():
     assert (
         garage.PearlmutterHvp

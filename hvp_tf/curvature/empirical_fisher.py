@@ -1,0 +1,31 @@
+"""The uncentred covariance of the examples' gradients."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable
+
+from hvp_tf.compat import tf
+from hvp_tf.curvature.gauss_newton import GaussNewton
+from hvp_tf.graph.examples import checked_losses
+from hvp_tf.graph.scopes import building
+from hvp_tf.runtime.params import as_params
+
+
+class EmpiricalFisher(GaussNewton):
+    """mean(gᵢ·gᵢᵀ) + damping·I, where gᵢ is the gradient of the i-th of `example_losses`.
+
+    That is the Gauss-Newton matrix of mean(lossᵢ²)/2 through the losses, so no gᵢ is ever formed.
+    """
+
+    def __init__(
+        self, example_losses: tf.Tensor, params: Iterable[Any], *, damping: Any = 0.0
+    ) -> None:
+        params = as_params(params)
+        with building(params.graph, "EmpiricalFisher"):
+            losses = checked_losses(example_losses, params)
+            half_square = tf.reduce_mean(tf.square(losses)) / 2
+            self._mean_loss = tf.reduce_mean(losses)
+        super().__init__(half_square, params, outputs=losses, damping=damping)
+
+    def _users_loss(self) -> tf.Tensor:
+        return self._mean_loss

@@ -1,0 +1,106 @@
+"""The processes that take one step together, and the variables that they share."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence, TypeVar
+
+import numpy as np
+
+from hvp_tf import compat
+from hvp_tf.compat import tf
+from hvp_tf.errors import InputError
+from hvp_tf.graph import effects
+from hvp_tf.graph.layout import Layout
+from hvp_tf.graph.walk import ancestors, descendants, key
+from hvp_tf.runtime.feeds import Feeds
+from hvp_tf.runtime.pins import can_pin
+
+Result = TypeVar("Result")
+
+SERVER_JOB = "ps"
+
+
+class Team:
+    """One process alone. A subclass brings in others."""
+
+    is_alone = True
+
+    def weight(self, feeds: Feeds, graph: tf.Graph) -> float | None:
+        """What this process's feeds count for in `combine`."""
+        return 1.0
+
+    def combine(
+        self, vector: np.ndarray, weight: float | None, purpose: str, common: Sequence[Any] = ()
+    ) -> np.ndarray:
+        """The weighted mean of everyone's vector, or their sum if `weight` is None.
+
+        All must have the same `purpose`, and equal arrays in `common`.
+        """
+        return vector
+
+    def meet(self, purpose: str) -> None:
+        """Waits for the others."""
+
+    def write(self, write: Callable[[], Any]) -> None:
+        """Calls `write` once for each copy of the variables."""
+        write()
+
+    def persevere(self, work: Callable[[], Result]) -> Result:
+        """Calls `work`, and calls it anew if a fault interrupts it."""
+        return work()
+
+
+class _AllReduce(Team):
+    """Processes with equal shares of the rows, and a copy of the variables each."""
+
+    is_alone = False
+
+    def __init__(self, all_reduce: Callable[[np.ndarray], Any]) -> None:
+        self._all_reduce = all_reduce
+
+    def combine(
+        self, vector: np.ndarray, weight: float | None, purpose: str, common: Sequence[Any] = ()
+    ) -> np.ndarray:
+        averaged = self._all_reduce(vector)
+        if np.shape(averaged) != vector.shape:
+            raise InputError(
+                f"all_reduce must return the averaged array, of shape {vector.shape}, "
+                f"but returned {type(averaged).__name__} of shape {np.shape(averaged)}."
+            )
+        return np.array(averaged)
+
+
+def team_for(session: Any, params: Layout, all_reduce: Any = None) -> Team:
+    """A cluster's workers step shared variables together. Any others are a process's own."""
+    team = getattr(session, "_team", None)
+    shared = [v.name for v in params if is_on_server(compat.variable_source(v).op)]
+    if team is None or not (shared or team.is_alone):
+        return Team() if all_reduce is None else _AllReduce(all_reduce)
+    if shared and len(shared) < len(params.variables):
+        raise InputError(
+            f"Of these variables only {shared} are shared. One step moves shared variables, or "
+            "local ones: create them all in the same scope."
+        )
+    if all_reduce is None:
+        return team
+    if shared:
+        raise InputError("The cluster combines its workers' rows by itself. Leave all_reduce out.")
+    return _AllReduce(all_reduce)
+
+
+def is_on_server(op: tf.Operation) -> bool:
+    if op.type == "ReadVariableOp":
+        op = op.inputs[0].op
+    return bool(tf.DeviceSpec.from_string(op.device).job == SERVER_JOB)
+
+
+def server_reads(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """What `tensors` need from the servers that is the same for every batch."""
+    ops = ancestors(tensors)
+    remote = {op for op in ops if op.device or op.type == "ReadVariableOp" if is_on_server(op)}
+    if not remote:
+        return []
+    inputs = (op for op in ops if op.type.startswith("Placeholder") or effects.is_random(op))
+    steady = remote - descendants([*inputs, *filter(effects.consumes_input, ops)], ops)
+    sent = [t for op in ops if op not in steady for t in op.inputs if t.op in steady]
+    return list({key(tensor): tensor for tensor in sent if can_pin(tensor)}.values())

@@ -1,0 +1,105 @@
+"""K-FAC as a preconditioner: it changes how fast a solve converges, never what it converges to.
+
+A layer's block is taken as A ⊗ G, the second moments of its inputs and of the noise that one
+backward pass brings to its outputs. That noise has the variance of the loss's curvature at the
+network's outputs. Other variables get a diagonal.
+"""
+
+from __future__ import annotations
+
+from typing import Callable
+
+from hvp_tf.compat import tf
+from hvp_tf.curvature.gauss_newton import Split, output_copies
+from hvp_tf.curvature.operator import Operator
+from hvp_tf.graph.backprop import gradients
+from hvp_tf.graph.network import last_layers
+from hvp_tf.graph.point import Point
+from hvp_tf.graph.template import VectorFunction
+from hvp_tf.solvers.layers import Layer, find_layers
+
+# Added to a factor, as a share of its mean eigenvalue, so that it has an inverse in float32.
+_RIDGE = 1e-4
+
+
+def kfac(point: Point, operator: Operator, damping: tf.Tensor | None) -> VectorFunction:
+    """Applies a positive definite estimate of (operator + damping·I)⁻¹."""
+    params, loss = operator.params, point.scalar(operator._loss)
+    leaves = point.leaves_of(params)
+    outputs = output_copies(point, loss, operator._outputs) or last_layers(loss, leaves)
+    split = Split(point, loss, params, outputs)
+    # For signs s, |H·s| estimates H's diagonal, and is exactly that where H is diagonal.
+    bends = split.head_product([_signs(z, salt) for salt, z in enumerate(split.cut)])
+    bends = [
+        tf.zeros_like(z) if bend is None else tf.abs(bend) for z, bend in zip(split.cut, bends)
+    ]
+    noise = [
+        tf.sqrt(bend) * _signs(bend, -salt) for salt, bend in enumerate(bends[: len(outputs)], 1)
+    ]
+    pulled = gradients(outputs, leaves, noise)
+    own = [bend if damping is None else bend + damping for bend in bends[len(outputs) :]]
+
+    blocks = [
+        (layer, _block_inverse(layer, tf.reduce_mean(own[layer.weights])))
+        for layer in find_layers(leaves, pulled)
+    ]
+    in_layers = {index for layer, _ in blocks for index in (layer.weights, layer.bias)}
+    diagonals = {
+        index: _positive(own[index] + (0 if slope is None else tf.reduce_mean(tf.square(slope))))
+        for index, slope in enumerate(pulled)
+        if index not in in_layers
+    }
+
+    def precondition(v: tf.Tensor) -> tf.Tensor:
+        parts = params.unflatten(v)
+        for index, diagonal in diagonals.items():
+            parts[index] /= diagonal
+        for layer, divide in blocks:
+            members = [index for index in (layer.weights, layer.bias) if index is not None]
+            width = parts[layer.weights].shape[-1]
+            rows = [tf.reshape(parts[index], [-1, width]) for index in members]
+            pieces = tf.split(divide(tf.concat(rows, 0)), [int(each.shape[0]) for each in rows])
+            for index, piece in zip(members, pieces):
+                parts[index] = tf.reshape(piece, parts[index].shape)
+        return params.flatten(parts)
+
+    return precondition
+
+
+def _block_inverse(layer: Layer, damping: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:
+    inputs, dtype = layer.inputs, layer.inputs.dtype
+    if layer.bias is not None:
+        inputs = tf.pad(inputs, [[0, 0], [0, 1]], constant_values=1)
+    count = tf.cast(tf.maximum(tf.shape(inputs)[0], 1), dtype)
+    a = tf.matmul(inputs, inputs, transpose_a=True) / count
+    g = tf.matmul(layer.deltas, layer.deltas, transpose_a=True) * (
+        tf.cast(layer.rows, dtype) / count
+    )
+    a_size, g_size = (tf.reduce_mean(tf.linalg.diag_part(factor)) for factor in (a, g))
+    # Each factor, at unit size, takes the root of the damping's share of the block.
+    size = _positive(a_size * g_size + _RIDGE**2 * damping)
+    ridge = tf.sqrt(damping / size)
+    left, right = (_ridged_inverse(*pair, ridge) for pair in ((a, a_size), (g, g_size)))
+    right /= size
+    return lambda matrix: tf.matmul(tf.matmul(left, matrix), right)
+
+
+def _ridged_inverse(factor: tf.Tensor, size: tf.Tensor, ridge: tf.Tensor) -> tf.Tensor:
+    identity = tf.eye(tf.shape(factor)[0], dtype=factor.dtype)
+    width = tf.cast(tf.shape(factor)[0], factor.dtype)
+    matrix = tf.div_no_nan(factor, size) + (ridge + _RIDGE * (1 + width / 256)) * identity
+    # A factorisation would raise on NaN, which the solver reports by its status.
+    root = tf.linalg.cholesky(tf.where_v2(tf.reduce_all(tf.is_finite(matrix)), matrix, identity))
+    half = tf.linalg.triangular_solve(root, identity)
+    return tf.matmul(half, half, transpose_a=True)
+
+
+def _positive(diagonal: tf.Tensor) -> tf.Tensor:
+    """What has no curvature at all is left unscaled."""
+    mean = tf.reduce_mean(diagonal)
+    return diagonal + tf.where_v2(mean > 0, _RIDGE * mean, tf.ones_like(mean))
+
+
+def _signs(like: tf.Tensor, salt: int) -> tf.Tensor:
+    uniform = tf.random.stateless_uniform(tf.shape(like), [salt, 0], dtype=like.dtype.base_dtype)
+    return 2 * tf.floor(2 * uniform) - 1

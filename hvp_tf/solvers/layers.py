@@ -1,0 +1,110 @@
+"""Finds dense and convolutional layers from the ops that compute their weights' gradients."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Callable, Sequence
+
+from hvp_tf.compat import tf
+from hvp_tf.graph.walk import Key, key
+
+# Of the rows that a factor is made from.
+SAMPLE_ROWS = 2048
+# Inverting a wider factor would cost more than it saves.
+_WIDEST = 2048
+
+_PASSING = ("Identity", "Reshape", "Sum", "BiasAddGrad")
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """A weight's gradient is Σ input·deltaᵀ over `rows` rows, of which these are a sample."""
+
+    weights: int
+    bias: int | None
+    inputs: tf.Tensor
+    deltas: tf.Tensor
+    rows: tf.Tensor
+
+
+def find_layers(leaves: Sequence[tf.Tensor], gradients: Sequence[tf.Tensor | None]) -> list[Layer]:
+    """The layers among the variables. A weight that is used several times pools its rows."""
+    terms = [[] if gradient is None else _terms(gradient) for gradient in gradients]
+    biases = {
+        (frozenset(map(_origin, parts)), leaf.shape.num_elements()): index
+        for index, (leaf, parts) in enumerate(zip(leaves, terms))
+        if parts and leaf.shape.num_elements() == (leaf.shape.as_list() or [1])[-1]
+        if not any(_sampler(part, leaf) for part in parts)
+    }
+    layers = []
+    for index, (leaf, parts) in enumerate(zip(leaves, terms)):
+        samplers = [_sampler(part, leaf) for part in parts]
+        width = (leaf.shape.as_list() or [1])[-1]
+        if (
+            not (parts and all(samplers))
+            or max(width, leaf.shape.num_elements() // width) > _WIDEST
+        ):
+            continue
+        share = max(SAMPLE_ROWS // len(parts), 1)
+        inputs, deltas, rows = zip(*(sample(share) for sample in samplers if sample))
+        origins = frozenset(_origin(part.op.inputs[-1]) for part in parts)
+        bias = biases.pop((origins, width), None)
+        layers.append(
+            Layer(index, bias, tf.concat(inputs, 0), tf.concat(deltas, 0), tf.add_n(rows))
+        )
+    return layers
+
+
+def _terms(gradient: tf.Tensor) -> list[tf.Tensor]:
+    op = gradient.op
+    if op.type == "AddN":
+        return [term for tensor in op.inputs for term in _terms(tensor)]
+    return _terms(op.inputs[0]) if _changes_nothing(op) else [gradient]
+
+
+def _changes_nothing(op: tf.Operation) -> bool:
+    if op.type == "Transpose" and op.inputs[1].op.type == "InvertPermutation":  # From tensordot.
+        order = tf.get_static_value(op.inputs[1].op.inputs[0])
+        return order is not None and list(order) == sorted(order)
+    if op.type == "Reshape":
+        return bool(op.inputs[0].shape.is_compatible_with(op.outputs[0].shape))
+    return bool(op.type == "Identity")
+
+
+def _origin(delta: tf.Tensor) -> Key:
+    """A layer's weights and its bias get their gradients from one tensor."""
+    while delta.op.type in _PASSING:
+        delta = delta.op.inputs[0]
+    return key(delta)
+
+
+def _sampler(term: tf.Tensor, leaf: tf.Tensor) -> Callable[[int], tuple[tf.Tensor, ...]] | None:
+    op = term.op
+    if op.type == "MatMul" and op.get_attr("transpose_a") and not op.get_attr("transpose_b"):
+        return lambda count: (*_some_rows(op.inputs, count), tf.shape(op.inputs[0])[0])
+    if op.type != "Conv2DBackpropFilter" or op.get_attr("data_format") != b"NHWC":
+        return None
+    height, width, depth, filters = leaf.shape.as_list()
+    if op.get_attr("padding") == b"EXPLICIT" or not op.inputs[0].shape[-1:].is_compatible_with(
+        [depth]
+    ):
+        return None
+
+    def sample(count: int) -> tuple[tf.Tensor, ...]:
+        shape = tf.shape(op.inputs[2])
+        enough = tf.maximum(count // (shape[1] * shape[2]), 16)
+        images, deltas = _some_rows([op.inputs[0], op.inputs[2]], enough)
+        window = (op.get_attr(name) for name in ("strides", "dilations"))
+        padding = op.get_attr("padding").decode()
+        patches = tf.image.extract_patches(images, [1, height, width, 1], *window, padding)
+        rows = tf.reshape(patches, [-1, height * width * depth]), tf.reshape(deltas, [-1, filters])
+        return (*_some_rows(rows, count), tf.reduce_prod(shape[:3]))
+
+    return sample
+
+
+def _some_rows(tensors: Sequence[tf.Tensor], count: tf.Tensor | int) -> list[tf.Tensor]:
+    """The same in every run. A prime stride cannot fall into step with episodes or positions."""
+    total = tf.shape(tensors[0], out_type=tf.int64)[0]
+    chosen = tf.range(tf.minimum(tf.cast(count, tf.int64), total)) * 2_654_435_761 % total
+    return [tf.gather(tensor, chosen) for tensor in tensors]

@@ -1,0 +1,135 @@
+"""Saves and restores the shared variables, on the chief's own disk."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import posixpath
+from typing import Any, Sequence
+
+from hvp_tf import compat
+from hvp_tf.compat import tf
+from hvp_tf.distributed.faults import ClusterError, logger
+from hvp_tf.errors import InputError
+from hvp_tf.graph.walk import ancestors
+from hvp_tf.runtime.initialize import Initializer
+
+_WAY_OUT = "Choose another checkpoint_dir, or name an older checkpoint in its file `checkpoint`."
+
+
+class Checkpoints:
+    """A folder of ordinary TensorFlow checkpoints. Make it before the graph is finalised."""
+
+    def __init__(
+        self, folder: Any, variables: Sequence[tf.Variable], saver: tf.train.Saver | None
+    ) -> None:
+        self._folder = os.fspath(folder)
+        self._variables = variables
+        self._graph = graph = tf.get_default_graph()
+        self._global_step = tf.train.get_global_step(graph)
+        self._meta_graph: bytes | None = None
+        self._tables = graph.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS)
+        self._saver = saver or self._new_saver(variables)
+        if saver:
+            _check_covers(saver, variables)
+        elif not graph.get_collection(tf.GraphKeys.SAVERS):  # Where the user's hooks look.
+            graph.add_to_collection(tf.GraphKeys.SAVERS, self._saver)
+
+        # The model may have grown since the checkpoint that training starts from.
+        self._first = self.latest()
+        self._added = self._lacking(self._first) if self._first and not saver else []
+        self._initializer = Initializer(self._added).build()
+        added = set(map(id, self._added))
+        older = [variable for variable in variables if id(variable) not in added]
+        self._older_saver = self._new_saver(older) if added else self._saver
+
+    def latest(self) -> str | None:
+        if not tf.io.gfile.exists(posixpath.join(self._folder, "checkpoint")):
+            return None
+        path = tf.train.latest_checkpoint(self._folder)
+        if path is None:
+            raise ClusterError(f"The latest checkpoint in {self._folder} is missing. {_WAY_OUT}")
+        return str(path)
+
+    def is_current(self) -> bool:
+        """Whether there is a checkpoint, and it has all the variables."""
+        latest = self.latest()
+        return latest is not None and not (self._added and latest == self._first)
+
+    def restore(self, session: tf.Session, path: str, feed: dict[Any, Any] | None) -> None:
+        is_older = bool(self._added) and path == self._first
+        try:
+            (self._older_saver if is_older else self._saver).restore(session, path)
+        except (tf.errors.DataLossError, tf.errors.OutOfRangeError) as error:
+            raise ClusterError(f"{path} is damaged. {_WAY_OUT}") from error
+        if is_older:
+            self._initializer._reset(session, feed)
+            names = ", ".join(variable.op.name for variable in self._added)
+            logger.warning("%s lacks %s, which start from their initial values.", path, names)
+        step = "" if self._global_step is None else f", at step {session.run(self._global_step)}"
+        logger.warning("Resuming from %s%s.", path, step)
+
+    def save(self, session: tf.Session) -> str:
+        """Adds a checkpoint. The folder's `checkpoint` file names it only once it is whole."""
+        tf.io.gfile.makedirs(self._folder)
+        state = tf.train.get_checkpoint_state(self._folder)
+        kept = list(state.all_model_checkpoint_paths) if state else []
+        self._saver.recover_last_checkpoints(kept)
+        path = self._new_path(session, [posixpath.basename(each) for each in kept])
+        if self._meta_graph is None:
+            with self._graph.as_default():
+                meta_graph = self._saver.export_meta_graph()
+            self._meta_graph = meta_graph.SerializeToString()
+        with tf.io.gfile.GFile(path + ".meta", "wb") as file:
+            file.write(self._meta_graph)
+        self._saver.save(session, path, write_meta_graph=False)
+        return path
+
+    def _new_path(self, session: tf.Session, kept: list[str]) -> str:
+        if self._global_step is not None:
+            number = session.run(self._global_step)
+        else:
+            last = kept[-1].rpartition("-")[2] if kept else ""
+            number = int(last) + 1 if last.isdigit() else 0
+        # Writing over a checkpoint would replace its two files one after the other.
+        stems = itertools.chain(["model"], (f"model.{n}" for n in itertools.count(1)))
+        names = (f"{stem}.ckpt-{number}" for stem in stems)
+        return posixpath.join(self._folder, next(name for name in names if name not in kept))
+
+    def _new_saver(self, variables: Sequence[tf.Variable]) -> tf.train.Saver:
+        # Unsharded, the files are written here, so the servers need no common file system.
+        return tf.train.Saver(
+            [*variables, *self._tables], allow_empty=True, save_relative_paths=True
+        )
+
+    def _lacking(self, path: str) -> list[tf.Variable]:
+        try:
+            reader = tf.train.load_checkpoint(path)
+        except tf.errors.OpError as error:
+            raise ClusterError(f"{path} is damaged. {_WAY_OUT}") from error
+        shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+        lacking = []
+        for variable in self._variables:
+            (name, shape), dtype = compat.checkpoint_entry(variable), variable.dtype.base_dtype
+            if name not in shapes:
+                lacking.append(variable)
+            elif (shapes[name], dtypes[name]) != (shape, dtype):
+                raise InputError(
+                    f"{name} is {dtype.name} {shape} here, but {dtypes[name].name} {shapes[name]} "
+                    f"in {path}, which is of another model. Choose another checkpoint_dir."
+                )
+        if lacking and len(lacking) == len(self._variables):
+            raise InputError(
+                f"{path} has none of this model's variables. Choose another checkpoint_dir."
+            )
+        return lacking
+
+
+def _check_covers(saver: tf.train.Saver, variables: Sequence[tf.Variable]) -> None:
+    saving = tf.get_default_graph().as_graph_element(saver.as_saver_def().save_tensor_name)
+    covered = set(ancestors([saving]))
+    left_out = [v.op.name for v in variables if compat.variable_source(v).op not in covered]
+    if left_out:
+        raise InputError(
+            f"The scaffold's saver leaves out {left_out}. Add them, or declare them as not saved."
+        )

@@ -1,0 +1,88 @@
+"""The chief restores or initialises the shared variables, and says when they are ready."""
+
+from __future__ import annotations
+
+import secrets
+from typing import Any, Iterable
+
+from hvp_tf.compat import tf
+from hvp_tf.distributed.checkpoints import Checkpoints
+from hvp_tf.distributed.creator import NEW, NO_CHECKPOINT, PREPARING, RESUMED, Creator
+from hvp_tf.distributed.faults import ClusterError, logger
+from hvp_tf.graph.layout import plain_variables
+from hvp_tf.runtime.initialize import Initializer
+
+
+class ChiefSessionCreator(Creator):
+    """For the chief's `MonitoredSession`. It takes the options of `WorkerSessionCreator` too.
+
+    It restores `remote_vars` from `checkpoint_dir` or else initialises them, initialises the shared
+    `unsaved_vars`, runs `reset_op`, and only then lets the workers start.
+    """
+
+    def __init__(
+        self,
+        remote_vars: Iterable[Any],
+        local_vars: Iterable[Any],
+        *,
+        unsaved_vars: Iterable[Any] = (),
+        checkpoint_dir: Any = None,
+        reset_op: Any = None,
+        **options: Any,
+    ) -> None:
+        self._unsaved = plain_variables(unsaved_vars)
+        unsaved = set(map(id, self._unsaved))
+        self._saved = [v for v in plain_variables(remote_vars) if id(v) not in unsaved]
+        super().__init__([*self._saved, *self._unsaved], local_vars, **options)
+        self._checkpoint_dir = checkpoint_dir
+        self._reset_op = [] if reset_op is None else reset_op
+        # Set by a cluster whose last chief was lost among synchronous steps.
+        self._may_be_torn = False
+
+    def _add_ops(self) -> None:
+        super()._add_ops()
+        self._transient = Initializer(self._unsaved).build()
+        self._checkpoints = None
+        if self._checkpoint_dir:
+            saver = getattr(self._scaffold, "saver", None)
+            self._checkpoints = Checkpoints(self._checkpoint_dir, self._saved, saver)
+
+    def _prepare_shared(self, session: tf.Session) -> None:
+        (signal,) = self._signal.get(session, [0])
+        signal = self._seen or (b"" if signal == PREPARING else signal)
+        path = self._checkpoints.latest() if self._checkpoints else None
+        if signal and not path and self._keep(session):
+            self._seen = signal
+        else:
+            self._signal.put(session, {0: PREPARING})
+            if self._checkpoints and path:
+                self._checkpoints.restore(session, path, self._init_feed)
+            elif not signal:
+                self._initialize(session)
+            if path or signal:
+                self._transient._reset(session, self._init_feed)
+            session.run(self._reset_op)
+            self._seen = RESUMED if path else signal or NEW + secrets.token_bytes(8)
+        self._signal.put(session, {0: self._seen})
+
+    def _initialize(self, session: tf.Session) -> None:
+        self._shared._reset(session, self._init_feed)
+        if self._scaffold and self._scaffold.init_fn:
+            self._scaffold.init_fn(session)
+
+    def _keep(self, session: tf.Session) -> bool:
+        """With no checkpoint to go back to: whether all the servers' values are still there."""
+        missing = set(map(id, self._shared._missing(session)))
+        lost = [variable.op.name for variable in self._saved if id(variable) in missing]
+        if lost:
+            raise ClusterError(
+                f"A parameter server was reset and has lost {', '.join(lost)}, and there is no "
+                f"checkpoint to restore. {NO_CHECKPOINT}"
+            )
+        if self._may_be_torn:
+            raise ClusterError(
+                "The chief was lost, perhaps with a step half written, and there is no checkpoint "
+                f"to restore. {NO_CHECKPOINT}"
+            )
+        logger.warning("There is no checkpoint. Going on from the servers' present values.")
+        return not missing

@@ -1,0 +1,150 @@
+"""One task's view of its cluster."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, ContextManager, Iterable
+
+from absl import flags
+
+from hvp_tf.compat import tf
+from hvp_tf.distributed import accounting
+from hvp_tf.distributed.accounting import Declaration
+from hvp_tf.distributed.chief_creator import ChiefSessionCreator
+from hvp_tf.distributed.flags import (
+    START_TIMEOUT,
+    TASK_TIMEOUT,
+    WORKER_JOB,
+    Tasks,
+    host_list,
+    read_flags,
+)
+from hvp_tf.distributed.placement import DeviceFunction, Placement, keep_ops_on
+from hvp_tf.distributed.server import await_workers, start_server
+from hvp_tf.distributed.session import ClusterSession
+from hvp_tf.distributed.worker_creator import WorkerSessionCreator
+from hvp_tf.errors import InputError
+from hvp_tf.graph.settings import check_number
+from hvp_tf.runtime.team import SERVER_JOB
+
+
+class Cluster:
+    """Parameter servers and workers, or with no hosts one process. The arguments are the flags."""
+
+    def __init__(
+        self,
+        *,
+        ps_hosts: str | Iterable[str] = (),
+        worker_hosts: str | Iterable[str] = (),
+        job_name: str = WORKER_JOB,
+        task_index: int = 0,
+        start_timeout: float = START_TIMEOUT,
+        task_timeout: float = TASK_TIMEOUT,
+    ) -> None:
+        hosts = host_list(ps_hosts), host_list(worker_hosts)
+        self._tasks = Tasks(*hosts, job_name, task_index, start_timeout, task_timeout)
+        self._tasks.check()
+        self._placement = Placement(self._tasks)
+        self._server: tf.train.Server | None = None
+        self._has_opened = False
+
+    @classmethod
+    def from_flags(cls, flag_values: flags.FlagValues = flags.FLAGS) -> Cluster:
+        """From the flags of `define_flags`, or from TF_CONFIG if they name no hosts."""
+        return cls(**read_flags(flag_values))
+
+    @property
+    def is_server(self) -> bool:
+        return self._tasks.job_name == SERVER_JOB
+
+    @property
+    def is_chief(self) -> bool:
+        return not self.is_server and self._tasks.task_index == 0
+
+    @property
+    def task_index(self) -> int:
+        return self._tasks.task_index
+
+    @property
+    def num_workers(self) -> int:
+        return self._tasks.num_workers
+
+    def serve(self) -> None:
+        """Holds shared variables until the workers have finished. Raises if some never do."""
+        if not self.is_server:
+            raise InputError("Only a task with --job_name=ps serves. Test cluster.is_server first.")
+        self._server = self._server or start_server(self._tasks)
+        await_workers(self._tasks, self._server)
+
+    def shared(self, task: int | None = None) -> ContextManager[Any]:
+        """A scope whose variables go to server `task`, or each to the one that holds least."""
+        return _scope(self._placement.shared(task))
+
+    def local(self) -> ContextManager[Any]:
+        """A scope whose variables are this worker's own."""
+        return _scope(self._placement.local())
+
+    def declare(
+        self, *, local: Iterable[Any] = (), saved: Iterable[Any] = (), unsaved: Iterable[Any] = ()
+    ) -> Declaration:
+        """Checks that each variable of the default graph is listed once, and on the right job."""
+        graph = tf.get_default_graph()
+        return accounting.declare(self._tasks, graph, local=local, saved=saved, unsaved=unsaved)
+
+    def session(
+        self,
+        *,
+        checkpoint_dir: Any = None,
+        hooks: Iterable[Any] = (),
+        save_seconds: float = 60.0,
+        variables: Declaration | None = None,
+        reset_op: Any = None,
+        state_fn: Callable[[tf.Session], Any] | None = None,
+        scaffold: tf.train.Scaffold | None = None,
+        config: tf.ConfigProto | None = None,
+    ) -> ClusterSession:
+        """Finalises the default graph, and opens it once the shared variables are ready.
+
+        Without `variables`, the scopes declare them. The other options are the creators'.
+        """
+        tasks, graph = self._tasks, tf.get_default_graph()
+        if self.is_server:
+            raise InputError("A parameter server opens no session. Call cluster.serve() on it.")
+        if self._has_opened and tasks.ps_hosts:
+            raise InputError(
+                "A worker has one session: closing it lets the servers exit. Do all in the first."
+            )
+        check_number(save_seconds, "save_seconds")
+        if variables is None:
+            variables = accounting.infer(tasks, self._placement, graph)
+        else:
+            variables = accounting.declare(tasks, graph, **vars(variables))
+        place = functools.partial(keep_ops_on, tasks.device, graph)
+        if tasks.ps_hosts:
+            place()
+            self._server = self._server or start_server(tasks, config)
+        options: dict[str, Any] = {"scaffold": scaffold, "config": config, "state_fn": state_fn}
+        options["master"] = self._server.target if self._server else ""
+        creator: ChiefSessionCreator | WorkerSessionCreator
+        if self.is_chief:
+            options.update(checkpoint_dir=checkpoint_dir, reset_op=reset_op)
+            creator = ChiefSessionCreator(
+                variables.saved, variables.local, unsaved_vars=variables.unsaved, **options
+            )
+        else:
+            shared = [*variables.saved, *variables.unsaved]
+            creator = WorkerSessionCreator(shared, variables.local, **options)
+        if tasks.ps_hosts:
+            creator._before_finalizing = place
+        session = ClusterSession(tasks, creator, hooks, save_seconds)
+        self._has_opened = True
+        return session
+
+
+def _scope(place: DeviceFunction) -> ContextManager[Any]:
+    if tf.executing_eagerly():
+        raise InputError(
+            "A cluster needs graph mode. Build the model inside `with tf.Graph().as_default():`, "
+            "or call tf.compat.v1.disable_eager_execution()."
+        )
+    return tf.device(place)

@@ -1,0 +1,92 @@
+"""Calls into a runtime that can block for ever, and the errors that come of a lost task."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import logging
+import sys
+import threading
+from typing import Any, Callable, Sequence, TypeVar
+
+from hvp_tf.compat import tf
+from hvp_tf.errors import HvpError, cause
+
+Result = TypeVar("Result")
+
+logger = logging.getLogger("hvp_tf")
+
+# What a MonitoredSession answers by opening a new session.
+RECOVERABLE = (tf.errors.AbortedError, tf.errors.UnavailableError)
+POLL_SECONDS = 0.1
+
+
+class ClusterError(HvpError):
+    """A task did not come in time, the workers disagree, or shared state is lost."""
+
+
+class Interrupted(HvpError):
+    """A task was lost. The session has recovered, but the shared variables may have gone back."""
+
+
+def aborted(reason: str) -> tf.errors.AbortedError:
+    return tf.errors.AbortedError(None, None, reason)
+
+
+def in_background(call: Callable[[], Result]) -> concurrent.futures.Future[Result]:
+    """Calls on a thread that, unlike an executor's, does not hold up the process's exit."""
+    future: concurrent.futures.Future[Result] = concurrent.futures.Future()
+
+    def work() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future
+
+
+def patiently(call: Callable[[], Result], check: Callable[[], None]) -> Result:
+    """Waits for `call` for as long as `check` does not raise.
+
+    TensorFlow's own timeout would cut long computations short, and does not end every wait.
+    """
+    check()
+    future = in_background(call)
+    while not concurrent.futures.wait([future], POLL_SECONDS).done:
+        check()
+    return future.result()
+
+
+class GuardedSession(tf.Session):
+    """Passes each run through `guard`, and reports any error of a lost server as recoverable."""
+
+    def __init__(
+        self, master: str, graph: tf.Graph, config: tf.ConfigProto, probes: Sequence[tf.Tensor]
+    ) -> None:
+        self._is_open = False
+        super().__init__(master, graph, config)
+        self._is_open = True
+        self.guard: Callable[[Callable[[], Any]], Any] = lambda run: run()
+        self._probes = list(probes) if master else []
+
+    def run(self, *arguments: Any, **options: Any) -> Any:
+        return self.guard(functools.partial(self._run_and_diagnose, *arguments, **options))
+
+    def close(self) -> None:
+        # Closing talks to the servers, which may be gone.
+        if self._is_open and not sys.is_finalizing():  # Then no thread can start.
+            self._is_open = False
+            concurrent.futures.wait([in_background(super().close)], timeout=2)
+
+    def _run_and_diagnose(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().run(*arguments, **options)
+        except tf.errors.OpError as error:
+            if self._probes and not isinstance(error, RECOVERABLE):
+                try:
+                    super().run(self._probes)
+                except tf.errors.OpError:
+                    raise aborted(f"A parameter server was lost: {cause(error)}.") from error
+            raise

@@ -1,0 +1,64 @@
+"""A worker's view of whether the servers live."""
+
+from __future__ import annotations
+
+import functools
+import time
+from typing import Callable, Mapping, Sequence
+
+from hvp_tf.compat import tf
+from hvp_tf.distributed import faults
+from hvp_tf.distributed.faults import ClusterError, Result
+from hvp_tf.distributed.flags import Tasks
+from hvp_tf.distributed.link import Link
+from hvp_tf.errors import cause
+
+
+class Links:
+    """One link to each server. The first one's board is where the workers meet."""
+
+    def __init__(self, tasks: Tasks) -> None:
+        self._tasks = tasks
+        self._links: list[Link] = []
+        self._started = time.monotonic()
+        self._heard: dict[int, float] = {}
+
+    def connect(self) -> None:
+        self.close()
+        servers = range(len(self._tasks.ps_hosts))
+        self._links = [Link(self._tasks, s, functools.partial(self._hear, s)) for s in servers]
+        for link in self._links:
+            while not link.is_up.wait(faults.POLL_SECONDS):
+                self.check()
+
+    def check(self) -> None:
+        """Raises a recoverable error if a server has failed, and a final one if it stays away."""
+        for server, link in enumerate(self._links):
+            name = f"Parameter server {server} ({self._tasks.ps_hosts[server]})"
+            flag = "task_timeout" if server in self._heard else "start_timeout"
+            limit = getattr(self._tasks, flag)
+            if time.monotonic() > self._heard.get(server, self._started) + limit:
+                raise ClusterError(
+                    f"{name} has not answered for {limit:g} s. Start it, or raise --{flag}."
+                )
+            if link.is_broken:
+                raise faults.aborted(f"{name} was lost.")
+
+    def get(self, keys: Sequence[int], *, wait: bool = False) -> list[bytes]:
+        return self.ask(lambda link: link.get(keys, wait=wait))
+
+    def put(self, entries: Mapping[int, bytes]) -> None:
+        self.ask(lambda link: link.put(entries))
+
+    def ask(self, call: Callable[[Link], Result]) -> Result:
+        try:
+            return faults.patiently(functools.partial(call, self._links[0]), self.check)
+        except tf.errors.OpError as error:
+            raise faults.aborted(f"A parameter server was lost: {cause(error)}.") from None
+
+    def close(self, last_word: bytes = b"", *, wait: float = 0.0) -> None:
+        for link in self._links:
+            link.close(last_word, wait=wait)
+
+    def _hear(self, server: int) -> None:
+        self._heard[server] = time.monotonic()

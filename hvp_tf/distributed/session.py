@@ -1,0 +1,190 @@
+"""The monitored session of a cluster's worker."""
+
+from __future__ import annotations
+
+import functools
+import time
+from typing import Any, Callable, ContextManager, Iterable
+
+import numpy as np
+
+from hvp_tf import compat
+from hvp_tf.compat import tf
+from hvp_tf.distributed.checkpoints import Checkpoints
+from hvp_tf.distributed.chief_creator import ChiefSessionCreator
+from hvp_tf.distributed.faults import ClusterError
+from hvp_tf.distributed.flags import Tasks
+from hvp_tf.distributed.link import FINISHED, GAVE_UP
+from hvp_tf.distributed.worker_creator import WorkerSessionCreator
+from hvp_tf.distributed.workers import Workers
+from hvp_tf.errors import InputError, InputTypeError
+from hvp_tf.graph.scopes import hoisted
+from hvp_tf.graph.settings import check_count, check_number
+from hvp_tf.runtime import sessions
+
+_FAREWELL_SECONDS = 5.0
+_END_OF_INPUT = (tf.errors.OutOfRangeError, StopIteration)
+
+
+class ClusterSession(tf.train.MonitoredSession):
+    """What `Cluster.session` returns. Closing it tells the servers that this worker is done."""
+
+    def __init__(
+        self,
+        tasks: Tasks,
+        creator: ChiefSessionCreator | WorkerSessionCreator,
+        hooks: Iterable[Any],
+        save_seconds: float,
+    ) -> None:
+        self._creator, self._is_chief = creator, tasks.task_index == 0
+        self._save_seconds, self._saved_at, self._is_saved = save_seconds, time.monotonic(), True
+        self._is_open, self._is_mid_iteration, self._runs = False, False, 0
+        self._global_step = tf.train.get_global_step(creator._graph)
+        if self._global_step is not None:
+            with hoisted(creator._graph, "ClusterSession"):
+                self._advance = tf.group(tf.assign_add(self._global_step, 1))
+        recover = functools.partial(sessions.run, self, [])
+        self._team = Workers(tasks, creator, recover, self._save_if_due)
+        try:
+            super().__init__(self._team, list(hooks))
+            self._is_open = True
+            if self._checkpoints and not self._checkpoints.is_current():
+                self.save()
+        except BaseException as error:
+            if self._is_open:
+                super().__exit__(type(error), error, None)
+            self._leave(type(error))
+            raise
+
+    def as_default(self) -> ContextManager[Any]:
+        """Makes this the default session, as old code and the drop-in optimizers expect."""
+        return compat.default_session(self)
+
+    def run(self, *arguments: Any, **options: Any) -> Any:
+        self._is_saved, self._runs = False, self._runs + 1
+        if self._team.is_busy and self.should_stop():  # An iteration is never left half done.
+            return compat.past_hooks(self, lambda inner: inner.run(*arguments, **options))
+        result = super().run(*arguments, **options)
+        self._save_if_due()
+        return result
+
+    def run_step_fn(self, step_fn: Callable[..., Any]) -> Any:
+        self._is_saved = False
+        return super().run_step_fn(step_fn)
+
+    def repeat(self, iteration: Callable[[int], Any], *, until: int | None = None) -> None:
+        """Calls `iteration(global_step)` on all the workers in lockstep, and counts the step.
+
+        It ends when the global step reaches `until`, or a hook on any worker asks to stop.
+        Checkpoints fall between iterations. After a fault, all go on from the last one.
+        """
+        if until is not None:
+            check_count(until, "until")
+        if not any(variable is self._global_step for variable in self._creator._remote):
+            raise InputError(
+                "repeat counts in the global step. Call tf.train.get_or_create_global_step() "
+                "inside cluster.shared(), before opening the session."
+            )
+        self._team.persevere(lambda: self._repeat(iteration, np.inf if until is None else until))
+
+    def mean(self, vector: Any, *, weight: float = 1.0) -> np.ndarray:
+        """Σ weight·vector / Σ weight over the workers, which must all call this."""
+        check_number(weight, "weight")
+        array = np.asarray(vector)
+        if array.dtype.kind not in "biuf":
+            raise InputTypeError(f"mean takes an array of real numbers, got {vector!r}.")
+        flat = array.astype(np.float32 if array.dtype == np.float32 else np.float64).ravel()
+        purpose = f"take a mean of shape {array.shape}"
+        combine = functools.partial(self._team.combine, flat, float(weight), purpose)
+        return (self._team.attempt(combine) if flat.size else flat).reshape(array.shape)
+
+    def save(self) -> str | None:
+        """The chief writes a checkpoint now, and returns its path. The others do nothing."""
+        if not self._is_chief:
+            return None
+        checkpoints = self._checkpoints
+        if checkpoints is None:
+            raise InputError("There is nowhere to save. Open the session with a checkpoint_dir.")
+        path = compat.past_hooks(self, checkpoints.save)
+        self._saved_at, self._is_saved = time.monotonic(), True
+        return str(path)
+
+    def close(self) -> None:
+        self.__exit__(None, None, None)
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
+        if not self._is_open:
+            return kind is None
+        self._is_open = False
+        if kind in _END_OF_INPUT:
+            kind = error = traceback = None
+        try:
+            try:
+                if kind is None:
+                    self._save_if_changed()
+            finally:
+                super().__exit__(kind, error, traceback)
+        except BaseException as late:
+            self._leave(type(late))
+            raise
+        self._leave(None if isinstance(error, SystemExit) and not error.code else kind)
+        return kind is None
+
+    def _repeat(self, iteration: Callable[[int], Any], until: float) -> None:
+        team, self._is_mid_iteration = self._team, False
+        # A task that was restarted at the very end has nobody left to meet.
+        if team.anyone_finished() and self._step() >= until:
+            return
+        stopping = team.anyone(self.should_stop(), "start an iteration")
+        while not stopping:
+            step = self._step()
+            if step >= until:
+                break
+            runs = self._runs
+            self._iterate(iteration, step)
+            if self._is_chief and self._step() == step:
+                team.session.run(self._advance)
+            if self._runs == runs:  # Hooks do not see our steps, and would never be called.
+                self.run([])
+            self._is_saved = False
+            if self._is_due():
+                self.save()
+            stopping = team.anyone(self.should_stop(), "start an iteration")
+        self._save_if_changed()
+        team.meet("stop repeating")
+
+    def _iterate(self, iteration: Callable[[int], Any], step: int) -> None:
+        self._is_mid_iteration = True
+        try:
+            iteration(step)
+        except _END_OF_INPUT as error:
+            raise ClusterError(
+                f"The input ran out in the middle of iteration {step}, which is not saved. Let the "
+                "dataset repeat, and end the training with `until`."
+            ) from error
+        self._team.meet("end an iteration")
+        self._is_mid_iteration = False
+
+    def _step(self) -> int:
+        return int(self._team.session.run(self._global_step))
+
+    @property
+    def _checkpoints(self) -> Checkpoints | None:
+        return getattr(self._creator, "_checkpoints", None)
+
+    def _is_due(self) -> bool:
+        return bool(self._checkpoints) and time.monotonic() >= self._saved_at + self._save_seconds
+
+    def _save_if_due(self) -> None:
+        if not self._team.is_busy and self._is_due():
+            self._save_if_changed()
+
+    def _save_if_changed(self) -> None:
+        if self._checkpoints and not (self._is_saved or self._is_mid_iteration):
+            self.save()
+
+    def _leave(self, failure: type[BaseException] | None) -> None:
+        """After any error but the cluster's own, the servers wait for this task to restart."""
+        gave_up = failure is not None and issubclass(failure, ClusterError)
+        word = FINISHED if failure is None else GAVE_UP if gave_up else b""
+        self._team.links.close(word, wait=1.0 if failure else _FAREWELL_SECONDS)

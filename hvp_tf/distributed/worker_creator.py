@@ -1,0 +1,36 @@
+"""A worker waits for the shared variables, and never writes them."""
+
+from __future__ import annotations
+
+import time
+
+from hvp_tf.compat import tf
+from hvp_tf.distributed import faults
+from hvp_tf.distributed.creator import NEW, NO_CHECKPOINT, PREPARING, Creator
+from hvp_tf.distributed.faults import ClusterError
+
+
+class WorkerSessionCreator(Creator):
+    """For a `MonitoredSession` on a worker that is not the chief.
+
+    It waits for `remote_vars` alone, and never writes them. Then it initialises `local_vars`, runs
+    the local init ops, and calls `state_fn(session)`; and all this again after each recovery.
+    """
+
+    def _prepare_shared(self, session: tf.Session) -> None:
+        while True:
+            missing = [variable.op.name for variable in self._shared._missing(session)]
+            (signal,) = self._signal.get(session, [0])
+            if not missing and signal != PREPARING:
+                break
+            self._obstacle = (
+                f"The chief has not initialised {', '.join(missing)}"
+                if missing
+                else "The chief has not finished setting up the shared variables"
+            )
+            time.sleep(faults.POLL_SECONDS)
+        if self._seen and signal.startswith(NEW) and signal != self._seen:
+            raise ClusterError(
+                f"The shared variables were lost, and have started from nothing. {NO_CHECKPOINT}"
+            )
+        self._seen = signal

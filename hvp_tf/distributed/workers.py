@@ -1,0 +1,165 @@
+"""The workers as a team: they step together, and recover together."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import zlib
+from typing import Any, Callable, Iterator, Sequence
+
+import numpy as np
+
+from hvp_tf.compat import tf
+from hvp_tf.distributed import faults
+from hvp_tf.distributed.chief_creator import ChiefSessionCreator
+from hvp_tf.distributed.faults import ClusterError, GuardedSession, Interrupted, Result, logger
+from hvp_tf.distributed.flags import Tasks
+from hvp_tf.distributed.links import Links
+from hvp_tf.distributed.rendezvous import Rendezvous
+from hvp_tf.distributed.worker_creator import WorkerSessionCreator
+from hvp_tf.errors import cause
+from hvp_tf.runtime.feeds import Feeds, total_weight
+from hvp_tf.runtime.team import Team
+
+
+class Workers(Team, tf.train.SessionCreator):
+    """Also opens this worker's session, since each new one starts a generation.
+
+    `recover` has the monitored session do that, and `at_rest` is called between pieces of work.
+    """
+
+    def __init__(
+        self,
+        tasks: Tasks,
+        creator: ChiefSessionCreator | WorkerSessionCreator,
+        recover: Callable[[], None],
+        at_rest: Callable[[], None],
+    ) -> None:
+        self.is_alone = tasks.num_workers == 1
+        self.is_busy = False
+        self._tasks, self._creator = tasks, creator
+        self._recover, self._at_rest = recover, at_rest
+        self.links = Links(tasks)
+        self._rendezvous = Rendezvous(tasks, self.links)
+        self._fault: str | None = None
+        self.session: GuardedSession
+
+    def create_session(self) -> tf.Session:
+        self._creator._built()
+        deadline = None
+        while True:
+            try:
+                self.session = self._open()
+            except faults.RECOVERABLE as error:
+                deadline = deadline or time.monotonic() + self._tasks.start_timeout
+                if time.monotonic() > deadline:
+                    raise ClusterError(
+                        "No session could be opened. See that the servers can reach this worker "
+                        f"at its address in --worker_hosts. The last error: {cause(error)}."
+                    ) from None
+                time.sleep(faults.POLL_SECONDS)
+            else:
+                self.session.guard, self.session._team, self._fault = self._guard, self, None
+                return self.session
+
+    def weight(self, feeds: Feeds, graph: tf.Graph) -> float | None:
+        return 1.0 if self.is_alone else total_weight(feeds, graph)
+
+    def combine(
+        self, vector: np.ndarray, weight: float | None, purpose: str, common: Sequence[Any] = ()
+    ) -> np.ndarray:
+        if self.is_alone:
+            return vector
+        checksum = 0
+        for array in map(np.asarray, common):
+            checksum = zlib.crc32(b"" if array.dtype == object else array.tobytes(), checksum)
+        if vector.size > 1 or weight is not None:
+            how = "summing" if weight is None else "averaging"
+            purpose += f" ({how} {vector.size} {vector.dtype} values)"
+        with self._noticing_faults():
+            return self._rendezvous.exchange(vector, weight, purpose, checksum)
+
+    def meet(self, purpose: str) -> None:
+        self.anyone(False, purpose)
+
+    def anyone(self, vote: bool, purpose: str) -> bool:
+        """Waits for the others, and tells whether any of them votes for it."""
+        return bool(self.combine(np.array([vote], np.float32), None, purpose)[0])
+
+    def anyone_finished(self) -> bool:
+        with self._noticing_faults():
+            return not self.is_alone and self._rendezvous.anyone_finished()
+
+    def write(self, write: Callable[[], Any]) -> None:
+        if self._tasks.task_index == 0:
+            write()
+        self.meet("see the step written")
+
+    def persevere(self, work: Callable[[], Result]) -> Result:
+        if self.is_busy:
+            return work()
+        while True:
+            with contextlib.suppress(Interrupted):
+                result = self.attempt(work)
+                break
+        self._at_rest()
+        return result
+
+    def attempt(self, work: Callable[[], Result]) -> Result:
+        """Calls `work`. A fault ends it, and raises `Interrupted` once all is sound again."""
+        if self.is_busy:
+            return work()
+        self.is_busy = True
+        try:
+            try:
+                return work()
+            finally:
+                self.is_busy = False
+        except Interrupted:
+            self._recover()
+            raise
+
+    def _open(self) -> GuardedSession:
+        creator, links = self._creator, self.links
+        if not self._tasks.ps_hosts:
+            return creator._open(links.check)
+        links.connect()
+        if isinstance(creator, ChiefSessionCreator):
+            creator._may_be_torn = self._rendezvous.gather()
+            session = creator._open(links.check)
+            self._rendezvous.release()
+            return session
+        self._rendezvous.await_chief(self._describe_missing)
+        in_time = creator._deadline(self._tasks.task_timeout)
+
+        def check() -> None:
+            links.check()
+            in_time()
+
+        return creator._open(check)
+
+    def _describe_missing(self) -> str:
+        with contextlib.closing(self._creator._connect(self.links.check)) as session:
+            names = [variable.op.name for variable in self._creator._shared._missing(session)]
+        return f" These shared variables have no value: {', '.join(names)}." if names else ""
+
+    def _guard(self, run: Callable[[], Any]) -> Any:
+        with self._noticing_faults():
+            return faults.patiently(run, self.links.check) if self._tasks.ps_hosts else run()
+
+    @contextlib.contextmanager
+    def _noticing_faults(self) -> Iterator[None]:
+        """Keeps a monitored session from recovering in the middle of a piece of work."""
+        try:
+            if self._fault:
+                raise faults.aborted(self._fault)
+            yield
+        except faults.RECOVERABLE as error:
+            if not self._fault:
+                self._fault = f"{cause(error)}."
+                logger.warning("%s Recovering.", self._fault)
+            if not self.is_busy:
+                raise
+            raise Interrupted(
+                f"{self._fault} Do each iteration inside session.repeat, which starts it again."
+            ) from None

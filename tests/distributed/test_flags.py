@@ -1,0 +1,93 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from absl import flags
+
+from hvp_tf import HvpError, distributed
+
+HOSTS = ["--ps_hosts=a:1, b:1", "--worker_hosts=c:1,[::1]:2,d:3"]
+
+
+def parse(*arguments, values=None):
+    values = values if values is not None else flags.FlagValues()
+    distributed.define_flags(values)
+    distributed.define_flags(values)
+    values(["program", *arguments])
+    cluster = distributed.Cluster.from_flags(values)
+    return cluster.is_server, cluster.is_chief, cluster.task_index, cluster.num_workers
+
+
+def test_flags_name_the_task():
+    assert parse() == (False, True, 0, 1)
+    assert parse(*HOSTS, "--job_name=worker", "--ps_tasks=2") == (False, True, 0, 3)
+    assert parse(*HOSTS, "--job_name=worker", "--task_index=2") == (False, False, 2, 3)
+    assert parse(*HOSTS, "--job_name=ps") == (True, False, 0, 3)
+
+
+def test_the_programs_own_flags_are_used():
+    values = flags.FlagValues()
+    flags.DEFINE_string("job_name", "my experiment", "", flag_values=values)
+    flags.DEFINE_list("ps_hosts", [], "", flag_values=values)
+    assert parse(values=values) == (False, True, 0, 1)
+    assert parse(*HOSTS, "--job_name=ps", "--task_index=1", values=values) == (True, False, 1, 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (HOSTS, "--job_name must be ps or worker"),
+        ([*HOSTS, "--job_name=ps", "--task_index=2"], "--task_index=2 .* --ps_hosts lists 2"),
+        ([*HOSTS, "--job_name=worker", "--task_index=-1"], "--task_index must be"),
+        ([*HOSTS, "--job_name=worker", "--ps_tasks=3"], "--ps_tasks is 3"),
+        ([HOSTS[0], "--job_name=ps"], "--worker_hosts is empty"),
+        ([HOSTS[1], "--job_name=worker"], "--ps_hosts is empty"),
+        ([HOSTS[0], "--worker_hosts=c", "--job_name=ps"], "--worker_hosts has 'c'"),
+        ([HOSTS[0], "--worker_hosts=c:1,", "--job_name=ps"], "--worker_hosts has ''"),
+        ([HOSTS[0], "--worker_hosts=c:70000", "--job_name=ps"], "--worker_hosts has 'c:70000'"),
+        ([HOSTS[0], "--worker_hosts=a:1", "--job_name=ps"], "a:1, which is given to two"),
+        (["--job_name=ps"], "--ps_hosts lists 0"),
+        (["--task_index=1"], "--worker_hosts lists 0"),
+        (["--task_timeout=0"], "--task_timeout must be"),
+    ],
+)
+def test_a_bad_flag_is_named(arguments, message):
+    with pytest.raises(HvpError, match=message):
+        parse(*arguments)
+
+
+def test_tf_config(monkeypatch):
+    def with_config(kind, index, *arguments, **jobs):
+        config = {"cluster": jobs, "task": {"type": kind, "index": index}}
+        monkeypatch.setenv("TF_CONFIG", json.dumps(config))
+        return parse(*arguments)
+
+    jobs = {"ps": ["a:1"], "worker": ["b:1", "c:1"]}
+    assert with_config("worker", 0, **jobs) == (False, True, 0, 2)
+    assert with_config("worker", 0, chief=["d:1"], **jobs) == (False, False, 1, 3)
+    assert with_config("chief", 0, chief=["d:1"], **jobs) == (False, True, 0, 3)
+    assert with_config("ps", 0, **jobs) == (True, False, 0, 2)
+    assert with_config("ps", 0, *HOSTS, "--job_name=worker", **jobs) == (False, True, 0, 3)
+    for kind, index in (("evaluator", 0), ("worker", 2), ("chief", 0)):
+        with pytest.raises(HvpError, match="TF_CONFIG's task"):
+            with_config(kind, index, **jobs)
+    with pytest.raises(HvpError, match='no "ps" job'):
+        with_config("worker", 0, worker=jobs["worker"])
+    for text in ("{", "[]", '{"cluster": {"ps": 3}}'):
+        monkeypatch.setenv("TF_CONFIG", text)
+        with pytest.raises(HvpError, match="TF_CONFIG must be JSON"):
+            parse()
+    monkeypatch.setenv("TF_CONFIG", "{}")
+    assert parse() == (False, True, 0, 1)
+
+
+def test_importing_defines_nothing_and_foreign_arguments_are_left_alone():
+    program = (
+        "import sys, hvp_tf; assert 'tensorflow' not in sys.modules\n"
+        "from absl import flags; from hvp_tf import distributed\n"
+        "assert 'ps_hosts' not in flags.FLAGS\n"
+        "print(distributed.Cluster.from_flags().is_chief)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program, "-f", "kernel.json"])
+    assert output.strip() == b"True"

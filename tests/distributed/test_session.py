@@ -1,0 +1,144 @@
+"""The session with no cluster: checkpoints, hooks and scaffolds."""
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+from hvp_tf import HvpError, distributed
+from tests.distributed.problem import Problem
+
+
+def train(folder, until, sizes, **options):
+    """Adds 1 to each variable in each iteration."""
+    cluster = distributed.Cluster()
+    with tf.Graph().as_default():
+        with cluster.shared():
+            tf.train.get_or_create_global_step()
+            split = {
+                "partitioner": tf.fixed_size_partitioner(2),
+                "initializer": tf.ones_initializer,
+            }
+            named = {name: tf.get_variable(name, [size], **split) for name, size in sizes.items()}
+        with cluster.local():
+            named["own"] = tf.get_variable("own", initializer=[0.0])
+        add = [variable.assign_add(tf.ones_like(variable)) for variable in tf.trainable_variables()]
+        values = {name: tf.convert_to_tensor(variable)[-1] for name, variable in named.items()}
+        with cluster.session(checkpoint_dir=folder, **options) as session:
+            session.repeat(lambda _: session.run(add), until=until)
+            return session.run(values)
+
+
+def test_resumes_and_names_the_variables_that_are_new(tmp_path, caplog):
+    assert train(tmp_path, 3, {"old": 4}) == {"old": 4, "own": 3}
+    assert train(tmp_path, 5, {"old": 4, "new": 2}) == {"old": 6, "new": 3, "own": 2}
+    assert "lacks new/part_0, new/part_1" in caplog.text
+    assert "at step 3" in caplog.text
+    assert train(tmp_path, 5, {"old": 4, "new": 2}) == {"old": 6, "new": 3, "own": 0}
+    assert dict(tf.train.list_variables(str(tmp_path))).keys() == {"global_step", "old", "new"}
+
+
+def test_few_checkpoints_are_kept_and_each_has_its_graph(tmp_path):
+    for until in (4, 9):
+        train(tmp_path, until, {"w": 2}, save_seconds=0)
+    indices = sorted(path.stem for path in tmp_path.glob("*.index"))
+    assert len(indices) == 5
+    assert indices == sorted(path.stem for path in tmp_path.glob("*.meta"))
+
+
+def test_a_foreign_or_damaged_checkpoint_is_refused_and_left_alone(tmp_path):
+    train(tmp_path, 1, {"w": 2})
+    latest = tmp_path / tf.train.latest_checkpoint(str(tmp_path))
+    with pytest.raises(HvpError, match=r"w is float32 \[4\] here, but float32 \[2\]"):
+        train(tmp_path, 2, {"w": 4})
+    for suffix, message in ((".data-00000-of-00001", "damaged"), (".index", "damaged")):
+        path = latest.with_name(latest.name + suffix)
+        path.write_bytes(path.read_bytes()[:9])
+        with pytest.raises(HvpError, match=message):
+            train(tmp_path, 2, {"w": 2})
+    path.unlink()
+    with pytest.raises(HvpError, match="is missing"):
+        train(tmp_path, 2, {"w": 2})
+
+
+def test_hooks_count_only_the_users_runs_and_can_stop_the_loop(session, tmp_path):
+    class Counter(tf.train.SessionRunHook):
+        runs = 0
+
+        def after_run(self, context, _):
+            self.runs += 1
+            if self.runs == 3:
+                context.request_stop()
+
+    step, problem, counter = tf.train.get_or_create_global_step(), Problem(exact=True), Counter()
+    problem.region.build()
+    seen = []
+    with distributed.Cluster().session(checkpoint_dir=tmp_path, hooks=[counter]) as monitored:
+
+        def iterate(number):
+            seen.append((number, problem.region.step(problem.feed(), monitored).accepted))
+            problem.params.set(problem.params.get(monitored), monitored)
+            monitored.save()
+            monitored.run(step)
+
+        monitored.repeat(iterate)
+    assert seen == [(0, True), (1, True), (2, True)]
+    assert tf.train.load_variable(str(tmp_path), "global_step") == 3
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, StopIteration])
+def test_an_iteration_that_raises_is_not_saved(session, tmp_path, error):
+    tf.train.get_or_create_global_step()
+    add = tf.Variable(0, name="value").assign_add(1)
+
+    def iterate(step):
+        monitored.run(add)
+        if step == 2:
+            raise error
+
+    monitored = distributed.Cluster().session(checkpoint_dir=tmp_path, save_seconds=0)
+    with monitored, pytest.raises((ZeroDivisionError, distributed.ClusterError)):
+        monitored.repeat(iterate)
+    assert tf.train.load_variable(str(tmp_path), "value") == 2
+
+
+def test_tensorflows_hooks_work_where_the_iterations_run_nothing(session, tmp_path):
+    tf.train.get_or_create_global_step()
+    hooks = [
+        tf.train.StopAtStepHook(last_step=4),
+        tf.train.CheckpointSaverHook(str(tmp_path), save_steps=9),
+    ]
+    seen = []
+    with distributed.Cluster().session(hooks=hooks) as monitored:
+        monitored.repeat(seen.append, until=9)
+    assert seen == [0, 1, 2, 3]
+    assert tf.train.load_variable(str(tmp_path), "global_step") == 4
+
+
+def test_a_scaffold_is_merged(session, tmp_path):
+    start = tf.placeholder(tf.int32, [])
+    shared, own = tf.Variable(start, name="shared"), tf.Variable(0, name="own")
+    double = shared.assign_add(shared)
+    scaffold = tf.train.Scaffold(
+        init_feed_dict={start: 4},
+        init_fn=lambda _, session: session.run(double),
+        local_init_op=own.assign_add(3).op,
+        saver=tf.train.Saver({"renamed": shared}),
+    )
+    cluster = distributed.Cluster()
+    roles = cluster.declare(saved=[shared], local=[own])
+    with cluster.session(checkpoint_dir=tmp_path, scaffold=scaffold, variables=roles) as monitored:
+        assert monitored.run([shared, own]) == [8, 3]
+        assert np.array_equal(monitored.mean([[1, 2]], weight=3), [[1, 2]])
+    assert tf.train.list_variables(str(tmp_path)) == [("renamed", [])]
+
+
+@pytest.mark.parametrize(
+    ("field", "message"),
+    [("init_op", "cannot be merged"), ("local_init_op", "would reset it"), ("saver", "leaves out")],
+)
+def test_a_scaffold_that_would_lose_state_is_refused(session, tmp_path, field, message):
+    first, _ = tf.Variable(1), tf.Variable(2)
+    value = tf.train.Saver([first]) if field == "saver" else first.initializer
+    scaffold = tf.train.Scaffold(**{field: value})
+    with pytest.raises(HvpError, match=message):
+        distributed.Cluster().session(checkpoint_dir=tmp_path, scaffold=scaffold)

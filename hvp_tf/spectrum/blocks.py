@@ -1,0 +1,86 @@
+"""Other views of a bound operator: its layers, its entries, and the loss around it."""
+
+from __future__ import annotations
+
+import collections
+import os
+import re
+from typing import Any, Iterable
+
+import numpy as np
+from scipy.sparse.linalg import LinearOperator
+
+from hvp_tf.compat import tf
+from hvp_tf.curvature.bound import BoundOperator, Symmetric
+from hvp_tf.errors import InputError, InputTypeError
+from hvp_tf.graph.layout import as_array
+from hvp_tf.graph.settings import check_count
+from hvp_tf.spectrum.products import Products
+
+
+def layers(bound: Any, *, by_variable: bool = False) -> dict[str, LinearOperator]:
+    """The diagonal block of each layer, by name. It adds no ops, and shares the kept passes.
+
+    A layer is the variables of one innermost scope. One outside any scope stands alone.
+    """
+    if not isinstance(bound, Symmetric) or not hasattr(bound, "params"):
+        raise InputTypeError("layers takes what an operator's bind returns.")
+    spans, start = collections.defaultdict(list), 0
+    for variable in bound.params:
+        name, size = variable.op.name, variable.shape.num_elements()
+        whole = re.sub(r"/part_\d+$", "", name)
+        name = name if by_variable else whole.rpartition("/")[0] or whole
+        spans[name].append(slice(start, start + size))
+        start += size
+    return {name: _Block(bound, each) for name, each in spans.items()}
+
+
+class _Block(Symmetric):
+    def __init__(self, whole: Symmetric, spans: list[slice]) -> None:
+        size = sum(span.stop - span.start for span in spans)
+        super().__init__(whole.dtype, (size, size))
+        self._whole, self._spans = whole, spans
+
+    def _multiply(self, rows: np.ndarray) -> np.ndarray:
+        places = np.r_[tuple(self._spans)]
+        results = np.empty_like(rows)
+        for start, stop in Products(self._whole).spans(len(rows)):
+            padded = np.zeros((stop - start, self._whole.shape[0]), self.dtype)
+            padded[:, places] = rows[start:stop]
+            results[start:stop] = self._whole._multiply(padded)[:, places]
+        return results
+
+
+def dense(bound: Any, *, max_bytes: int | None = None) -> np.ndarray:
+    """The whole matrix, unless it takes over `max_bytes`: by default, a quarter of the memory."""
+    products = Products(bound)
+    if max_bytes is None:
+        max_bytes = _memory() // 4
+    check_count(max_bytes, "max_bytes")
+    needed = products.size**2 * products.dtype.itemsize
+    if needed > max_bytes:
+        raise InputError(
+            f"A dense matrix of {products.size:,} rows takes {needed / 2**30:,.3g} GiB, "
+            f"and max_bytes allows {max_bytes / 2**30:,.3g}. Take a block, or use eigenpairs."
+        )
+    matrix = np.empty((products.size, products.size), products.dtype)
+    with products.working("dense", products.size):
+        for start, columns in products.columns():
+            matrix[:, start : start + len(columns)] = columns.T
+    return matrix
+
+
+def loss_along(bound: Any, vectors: Any, distances: Iterable[float]) -> np.ndarray:
+    """The loss at θ + distance·v: a row for each distance, and a column for each of `vectors`'."""
+    if not isinstance(bound, BoundOperator):
+        raise InputTypeError("loss_along takes what a curvature operator's bind returns.")
+    columns = np.reshape(vectors, (-1, 1)) if np.ndim(vectors) == 1 else vectors
+    rows = as_array(columns, "vectors", (bound.shape[0], None), tf.as_dtype(bound.dtype)).T
+    return bound._losses(float(d) * row for d in distances for row in rows).reshape(-1, len(rows))
+
+
+def _memory() -> int:
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError):  # Windows.
+        return 2**33

@@ -1,0 +1,101 @@
+"""Logs curvature to TensorBoard during training."""
+
+from __future__ import annotations
+
+import logging
+import os
+from typing import Any, Callable
+
+from hvp_tf.compat import tf
+from hvp_tf.curvature.operator import Operator
+from hvp_tf.errors import HvpError, InputError, InputTypeError
+from hvp_tf.graph import effects
+from hvp_tf.graph.settings import check_count
+from hvp_tf.graph.walk import needed
+from hvp_tf.runtime.feeds import Feeds
+from hvp_tf.spectrum.eigen import eigenpairs
+from hvp_tf.spectrum.traces import trace
+
+_logger = logging.getLogger("hvp_tf")
+
+
+class CurvatureHook(tf.train.SessionRunHook):
+    """Writes curvature/sharpness, curvature/trace and curvature/trace_error to `output_dir`.
+
+    It measures after the first run and then every `every_steps`, by the global step if there is
+    one. `feeds` may be a function that gives them. By default they are those of the run.
+    """
+
+    def __init__(
+        self,
+        operator: Operator,
+        output_dir: Any,
+        *,
+        feeds: Feeds | Callable[[], Feeds] = None,
+        every_steps: int = 100,
+        products: int = 30,
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(operator, Operator):
+            raise InputTypeError(f"Expected an operator, such as Hessian, got {operator!r}.")
+        check_count(every_steps, "every_steps", least=1)
+        check_count(products, "products", least=4)
+        self._operator, self._folder, self._feeds = operator, os.fspath(output_dir), feeds
+        self._every, self._products, self._seed = every_steps, products, seed
+
+    def begin(self) -> None:
+        self._operator.build()
+        self._global_step = tf.train.get_global_step(self._operator.params.graph)
+        self._writer = tf.summary.FileWriterCache.get(self._folder)
+        self._piped = [t for t in self._operator._fed().draws if effects.consumes_input(t.op)]
+        self._step, self._last = 0, -self._every
+
+    def before_run(self, run_context: Any) -> tf.train.SessionRunArgs | None:
+        """Asks for the run's own input batch: to take another would keep it from the training."""
+        if self._feeds or not self._piped or 0 <= self._step + 1 - self._last < self._every:
+            return None
+        graph = self._operator.params.graph
+        fetches = map(graph.as_graph_element, tf.nest.flatten(run_context.original_args.fetches))
+        running = set(needed(getattr(each, "op", each) for each in fetches))
+        is_training = all(tensor.op in running for tensor in self._piped)
+        return tf.train.SessionRunArgs(self._piped) if is_training else None
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        session, counter = run_context.session, self._global_step
+        self._step = self._step + 1 if counter is None else int(session.run(counter))
+        if 0 <= self._step - self._last < self._every:
+            return
+        if self._feeds:
+            feeds = self._feeds() if callable(self._feeds) else self._feeds
+            return self._log(self._operator.bind(feeds, session))
+        if self._piped and not run_values.results:
+            return
+        piped = dict(zip(self._piped, run_values.results or ()))
+        try:
+            bound = self._operator.bind(
+                {**(run_context.original_args.feed_dict or {}), **piped}, session
+            )
+        except tf.errors.InvalidArgumentError:
+            return  # This run is not a training step: it lacks the loss's inputs.
+        self._log(bound)
+
+    def end(self, session: Any) -> None:
+        if self._last < 0:
+            _logger.warning("CurvatureHook saw no run that fed the loss. Give it feeds=...")
+
+    def _log(self, bound: Any) -> None:
+        step = self._last = self._step
+        try:
+            (sharpness,), _ = eigenpairs(bound, tolerance=1e-2, seed=self._seed)
+            total = trace(bound, products=self._products, seed=self._seed)
+        except InputError:
+            raise
+        except HvpError as error:  # A diverged model is the training's to report.
+            _logger.warning("No curvature at step %d. %s", step, error)
+            return
+        scalars = {"sharpness": sharpness, "trace": total.value, "trace_error": total.error}
+        values = [
+            tf.Summary.Value(tag=f"curvature/{n}", simple_value=x) for n, x in scalars.items()
+        ]
+        self._writer.add_summary(tf.Summary(value=values), step)
+        self._writer.flush()

@@ -1,0 +1,87 @@
+"""What every estimator needs: checked products, seeded vectors and a progress bar."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Iterator
+
+import numpy as np
+import threadpoolctl
+from scipy.sparse.linalg import aslinearoperator
+from tqdm import tqdm
+
+from hvp_tf.errors import HvpError, InputError, InputTypeError
+from hvp_tf.graph.settings import check_count
+
+# Of the random vectors that are held at once.
+_PROBE_BYTES = 2**27
+
+
+class Products:
+    """Vectors are rows here."""
+
+    def __init__(self, bound: Any, seed: int | None = None) -> None:
+        try:
+            operator = None if hasattr(bound, "bind") else aslinearoperator(bound)
+        except (TypeError, ValueError):
+            operator = None
+        if operator is None:
+            raise InputTypeError(
+                f"Expected a bound operator, got {type(bound).__name__}. Pass operator.bind(feeds)."
+            )
+        if operator.shape[0] != operator.shape[1]:
+            raise InputError(f"The operator must be symmetric, but has shape {operator.shape}.")
+        if (
+            isinstance(bound, np.ndarray)
+            and np.abs(bound - bound.T).max() > 1e-4 * np.abs(bound).max()
+        ):
+            raise InputError(
+                "The matrix must be symmetric. For its symmetric part, pass (A + A.T) / 2."
+            )
+        if seed is not None:
+            check_count(seed, "seed")
+        self.operator: Any = operator
+        self.size: int = operator.shape[0]
+        self.dtype: Any = np.dtype(np.float32 if operator.dtype == np.float32 else np.float64)
+        self.epsilon = float(np.finfo(self.dtype).eps)
+        self.random = np.random.default_rng(seed)
+        self.count = 0
+        self._bar: Any = None
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        results = np.asarray(self.operator.matmat(rows.astype(self.dtype, copy=False).T)).T
+        if not np.isfinite(results).all():
+            raise HvpError("A product is not finite. hvp_tf.check(operator, feeds) tells where.")
+        self.count += len(rows)
+        if self._bar is not None:
+            self._bar.update(len(rows))
+        return np.array(results, self.dtype, order="C")
+
+    @contextlib.contextmanager
+    def working(self, name: str, total: int | None = None) -> Iterator[None]:
+        """A bar for long runs. BLAS gets one thread: idle ones spin against TensorFlow's."""
+        with _thread_pools().limit(limits=1, user_api="blas"), tqdm(
+            desc=name, total=total, unit=" products", delay=2, leave=False, disable=None
+        ) as self._bar:
+            yield
+
+    def signs(self, count: int) -> Iterator[np.ndarray]:
+        """`count` rows of ±1, a few at a time."""
+        for start, stop in self.spans(count):
+            bits = self.random.integers(2, size=(stop - start, self.size), dtype=np.int8)
+            yield (2 * bits - 1).astype(self.dtype)
+
+    def columns(self) -> Iterator[tuple[int, np.ndarray]]:
+        """The whole matrix, a few columns at a time, and the number of the first."""
+        for start, stop in self.spans(self.size):
+            yield start, self(np.eye(stop - start, self.size, start, self.dtype))
+
+    def spans(self, count: int) -> list[tuple[int, int]]:
+        most = max(_PROBE_BYTES // (8 * self.size), 1)
+        return [(start, min(start + most, count)) for start in range(0, count, most)]
+
+
+@functools.lru_cache(maxsize=None)
+def _thread_pools() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController()  # Finding the libraries is slow.

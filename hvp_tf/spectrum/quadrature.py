@@ -1,0 +1,88 @@
+"""The spectral density, by stochastic Lanczos quadrature."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from scipy.linalg import eigh_tridiagonal
+
+from hvp_tf.graph.settings import check_count, check_number
+from hvp_tf.spectrum.products import Products
+from hvp_tf.spectrum.traces import Estimate
+
+
+@dataclasses.dataclass(frozen=True)
+class Density:
+    """One quadrature rule a row. Each row of `weights` sums to 1."""
+
+    nodes: np.ndarray
+    weights: np.ndarray
+
+    def moment(self, order: int) -> Estimate:
+        """The mean of the eigenvalues to this power."""
+        samples = (self.weights * self.nodes**order).sum(axis=1)
+        error = samples.std(ddof=1) / np.sqrt(len(samples)) if len(samples) > 1 else np.nan
+        return Estimate(float(samples.mean()), float(error))
+
+    def curve(
+        self, *, points: int = 1000, width: float | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Eigenvalues, and the density there, smoothed by a Gaussian of deviation `width`.
+
+        By default that is a two-hundredth of the spectrum's range.
+        """
+        check_count(points, "points", least=2)
+        low, high = self.nodes.min(), self.nodes.max()
+        if width is None:
+            width = max(high - low, 1e-3 * abs(high)) / 200 or 1.0
+        check_number(width, "width", positive=True)
+        grid = np.linspace(low - 6 * width, high + 6 * width, points)
+        bells = np.exp(-np.square((grid[:, None] - self.nodes.ravel()) / width) / 2)
+        return grid, bells @ self.weights.ravel() / (len(self.nodes) * width * np.sqrt(2 * np.pi))
+
+
+def density(bound: Any, *, steps: int = 60, probes: int = 8, seed: int | None = None) -> Density:
+    """Takes `steps` products for each random probe. A probe's moments are exact below 2·steps."""
+    products = Products(bound, seed)
+    check_count(steps, "steps", least=1)
+    check_count(probes, "probes", least=1)
+    steps = min(steps, products.size)
+    nodes, weights = np.zeros((2, probes, steps))
+    with products.working("density", steps * probes):
+        rules = (r for signs in products.signs(probes) for r in _rules(products, signs, steps))
+        for index, (values, shares) in enumerate(rules):
+            nodes[index] = np.pad(values, (0, steps - len(values)), "edge")
+            weights[index, : len(values)] = shares
+    return Density(nodes, weights)
+
+
+def _rules(
+    products: Products, signs: np.ndarray, steps: int
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """All the probes advance together. Quadrature needs no reorthogonalisation."""
+    vectors = signs.astype(np.float64) / np.sqrt(products.size)
+    previous = np.zeros_like(vectors)
+    centres, couplings = np.zeros((2, steps + 1, len(signs)))
+    lengths, going = np.zeros(len(signs), int), np.arange(len(signs))
+    for step in range(steps):
+        rest = products(vectors) - couplings[step, going, None] * previous
+        centres[step, going] = np.einsum("ij,ij->i", rest, vectors)
+        rest -= centres[step, going, None] * vectors
+        couplings[step + 1, going] = norms = np.sqrt(np.einsum("ij,ij->i", rest, rest))
+        lengths[going] += 1
+        # A probe that has met all its eigenvalues ends early.
+        scale = max(np.abs(centres).max(), couplings.max())
+        alive = norms > 10 * products.epsilon * scale
+        previous, vectors, going = vectors[alive], rest[alive] / norms[alive, None], going[alive]
+        if not len(going):
+            break
+    rules = []
+    for probe, length in enumerate(lengths):
+        values, mixes = centres[:1, probe], np.ones((1, 1))
+        if length > 1:
+            tridiagonal = centres[:length, probe], couplings[1:length, probe]
+            values, mixes = eigh_tridiagonal(*tridiagonal, lapack_driver="stev")
+        rules.append((values, mixes[0] ** 2))
+    return rules

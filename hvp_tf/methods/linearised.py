@@ -1,0 +1,76 @@
+"""Laplace's predictions: linearised, a network turns a Gaussian posterior into Gaussians."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Iterable
+
+from hvp_tf import compat
+from hvp_tf.compat import tf
+from hvp_tf.graph.layout import check_graph
+from hvp_tf.graph.point import Point
+from hvp_tf.graph.scopes import building
+from hvp_tf.graph.settings import check_count
+from hvp_tf.graph.template import Template
+from hvp_tf.methods.monte_carlo import gaussian
+from hvp_tf.methods.population import evaluate_population
+from hvp_tf.runtime.params import as_params
+
+
+@compat.fetchable
+@dataclasses.dataclass(frozen=True)
+class Prediction:
+    """Tensors in the outputs' shape, or their values once `session.run` has fetched it."""
+
+    mean: Any
+    variance: Any
+
+
+def linearised_predictions(
+    outputs: tf.Tensor,
+    params: Iterable[Any],
+    precision: Any,
+    *,
+    mean: Any = None,
+    samples: int = 0,
+    seed: int | None = None,
+) -> Prediction:
+    """f + J·μ − mean(Jₛ·θₛ), and the diagonal of J·diag(1/precision)·Jᵀ.
+
+    f and J are averaged over `samples` draws θₛ of the posterior, or with none are taken at μ. It
+    takes a backward pass for each output and draw, and never holds J.
+    """
+    params = as_params(params)
+    check_graph(outputs, "outputs", params.graph)
+    check_count(samples, "samples")
+    with building(params.graph, "linearised_predictions"):
+        centre, precision = gaussian(params, mean, precision)
+        noise = tf.random.normal([samples, params.size], dtype=params.dtype, seed=seed)
+        points = centre + noise * tf.rsqrt(precision) if samples else centre[None]
+        values = tf.reduce_mean(evaluate_population(outputs, params, points), axis=0)
+        point, size = Point(params, once=[outputs]), tf.size(values)
+        pull_back = Template(
+            lambda u: point.gradient(outputs, params, u), values.dtype, outputs.shape
+        )
+
+        def shift_and_variance(index: tf.Tensor) -> tf.Tensor:
+            chosen = tf.reshape(tf.one_hot(index, size, dtype=values.dtype), tf.shape(values))
+            chosen.set_shape(outputs.shape)
+            if samples or mean is not None:
+                slopes = tf.map_fn(
+                    lambda theta: pull_back(chosen, point.substitutes(params, theta)), points
+                )
+            else:  # Here the outputs share one forward pass.
+                slopes = pull_back(chosen)[None]
+            shift = tf.reduce_mean(tf.reduce_sum(slopes * (centre - points), axis=1))
+            return tf.stack([shift, tf.reduce_sum(tf.reduce_mean(slopes, axis=0) ** 2 / precision)])
+
+        with compat.light_control_flow():
+            found = tf.map_fn(
+                shift_and_variance, tf.range(size), params.dtype, parallel_iterations=2
+            )
+        shift, variance = (
+            tf.reshape(tf.cast(column, values.dtype), tf.shape(values))
+            for column in tf.unstack(found, 2, axis=1)
+        )
+        return Prediction(values + shift, variance)

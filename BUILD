@@ -15,12 +15,29 @@ py_library(
 )
 
 py_binary(
-    name = "trpo",
-    srcs = glob(["examples/*.py"]),
-    imports = ["examples"],
-    main = "examples/trpo.py",
-    deps = [":legacy_compat_lib"],
+    name = "hvp-tf",
+    srcs = ["hvp_tf/__main__.py"],
+    main = "hvp_tf/__main__.py",
+    deps = [":hvp_tf_lib"],
 )
+
+[
+    py_binary(
+        name = name,
+        srcs = glob(["examples/*.py"]),
+        imports = ["examples"],
+        main = "examples/%s.py" % name,
+        deps = [":legacy_compat_lib"],
+    )
+    for name in [
+        "distributed_trpo",
+        "export_graph",
+        "influence",
+        "play",
+        "spectrum",
+        "trpo",
+    ]
+]
 
 py_library(
     name = "test_support",

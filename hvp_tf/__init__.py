@@ -3,35 +3,31 @@
 The names in `__all__` are the public API. The modules behind them are private.
 """
 
-from hvp_tf.curvature.check import CheckReport, check
-from hvp_tf.curvature.finite_difference import FiniteDifference
-from hvp_tf.curvature.fisher import Fisher
-from hvp_tf.curvature.gauss_newton import GaussNewton
-from hvp_tf.curvature.hessian import Hessian
-from hvp_tf.curvature.product import Route
-from hvp_tf.errors import HvpError, UnsupportedOpError
-from hvp_tf.graph.derivatives import flat_gradient, hvp
-from hvp_tf.optimize.report import Reason, StepReport
-from hvp_tf.optimize.trust_region import TrustRegion
-from hvp_tf.runtime.feeds import Batches
-from hvp_tf.runtime.function import compile_function
-from hvp_tf.runtime.initialize import Initializer, initialize_uninitialized
-from hvp_tf.runtime.params import FlatParams
-from hvp_tf.solvers.cg import cg
-from hvp_tf.solvers.solution import Solution, Status
+import importlib
+from typing import TYPE_CHECKING, Any, List
+
+if TYPE_CHECKING:
+    from hvp_tf._api import *
 
 __version__ = "0.1.0"
+
+_PACKAGES = ("distributed", "export", "heads", "methods", "spectrum")
 
 __all__ = [  # noqa: RUF022 (grouped by purpose)
     # Flat views
     "FlatParams",
+    "Activations",
     "flat_gradient",
+    "per_example_gradients",
     "hvp",
     # Curvature
     "Hessian",
     "GaussNewton",
     "Fisher",
+    "EmpiricalFisher",
     "FiniteDifference",
+    "Jacobian",
+    "Inverse",
     "Route",
     "check",
     "CheckReport",
@@ -40,6 +36,7 @@ __all__ = [  # noqa: RUF022 (grouped by purpose)
     "Solution",
     "Status",
     "TrustRegion",
+    "HessianFree",
     "StepReport",
     "Reason",
     # Sessions
@@ -51,3 +48,16 @@ __all__ = [  # noqa: RUF022 (grouped by purpose)
     "HvpError",
     "UnsupportedOpError",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that the hvp-tf command decides whether and how TensorFlow starts.
+    if name in _PACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in __all__:
+        return getattr(importlib.import_module(f"{__name__}._api"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> List[str]:
+    return [*__all__, *_PACKAGES]

@@ -1,0 +1,28 @@
+"""Reads a .npz file, and never unpickles."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+
+import numpy as np
+
+from hvp_tf.errors import InputError
+
+
+def read_arrays(path: str) -> dict[str, np.ndarray]:
+    with open(path, "rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise InputError(
+                f"{path} is not a whole .npz file. Write it with np.savez(path, NAME=array)."
+            )
+        file.seek(0)
+        try:
+            with np.load(file, allow_pickle=False) as archive:
+                arrays = {name: archive[name] for name in archive.files}
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            cause = "holds Python objects" if "pickle" in str(error) else f"is damaged ({error})"
+            raise InputError(f"{path} {cause}. Save plain arrays, with np.savez.") from None
+    if not (arrays and all(isinstance(array, np.ndarray) for array in arrays.values())):
+        raise InputError(f"{path} is not an archive of arrays. Write it with np.savez.")
+    return arrays

@@ -1,0 +1,64 @@
+"""Exports a graph for inference from a checkpoint, with no model code."""
+
+from __future__ import annotations
+
+import argparse
+
+from hvp_tf.cli import options as shared
+from hvp_tf.errors import InputError
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    shared.add_checkpoint(parser)
+    parser.add_argument("path", help="ends in .pb, .pbtxt, .tflite or .onnx, or is a folder")
+    for role in ("input", "output"):
+        parser.add_argument(
+            f"--{role}",
+            f"--{role}s",
+            action="append",
+            default=[],
+            required=role == "output",
+            metavar="[NAME=]TENSOR",
+            help=f"an {role}, and its name in the file; repeat it, or use commas",
+        )
+    parser.add_argument("--format", choices=("frozen", "saved_model", "tflite", "onnx"))
+    parser.add_argument("--samples", metavar="FILE.npz", help="inputs to test the export on")
+
+
+def run(options: argparse.Namespace) -> int:
+    from hvp_tf import export
+    from hvp_tf.cli import arrays, checkpoint
+
+    constants = shared.constants(options)
+    samples = arrays.read_arrays(options.samples) if options.samples else None
+    with checkpoint.restore(options.checkpoint, options.meta_graph) as session:
+        inputs, outputs = (
+            {
+                name: checkpoint.find_tensor(session.graph, tensor)
+                for name, tensor in _named(each).items()
+            }
+            for each in (options.input, options.output)
+        )
+        export.save(
+            options.path,
+            inputs,
+            outputs,
+            format=options.format,
+            constants={checkpoint.find_tensor(session.graph, n): v for n, v in constants.items()},
+            samples=samples,
+        )
+    print(f"Wrote {options.path}: {', '.join(inputs) or 'no inputs'} -> {', '.join(outputs)}.")
+    return 0
+
+
+def _named(arguments: list[str]) -> dict[str, str]:
+    named = {}
+    for text in (part.strip() for argument in arguments for part in argument.split(",")):
+        name, _, tensor = text.rpartition("=")
+        name = name or tensor.partition(":")[0]
+        if name in named:
+            raise InputError(
+                f"The name {name!r} is given twice. Write NAME=TENSOR to choose another."
+            )
+        named[name] = tensor
+    return named

@@ -1,0 +1,51 @@
+"""Matches a file's arrays to a graph's placeholders, by name."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import numpy as np
+
+from hvp_tf.compat import tf
+from hvp_tf.errors import InputError
+from hvp_tf.runtime.feeds import Feed, prepare
+
+
+def match(arrays: dict[str, np.ndarray], placeholders: Sequence[tf.Operation]) -> dict[str, Any]:
+    """The placeholder's tensor for each array that names one: in full, or by its last parts."""
+    matched: dict[str, tf.Tensor] = {}
+    for given in arrays:
+        name = given[: -len(":0")] if given.endswith(":0") else given
+        choices = [op for op in placeholders if op.name == name]
+        choices = choices or [op for op in placeholders if op.name.endswith(f"/{name}")]
+        if len(choices) > 1:
+            raise InputError(
+                f"The array {given!r} could be for any of {[op.name for op in choices]}. Save it "
+                "under the full name."
+            )
+        for op in choices:
+            rivals = [other for other, tensor in matched.items() if tensor.op is op]
+            if rivals:
+                raise InputError(f"The arrays {[*rivals, given]} are all for {op.name}. Keep one.")
+            matched[given] = op.outputs[0]
+    return matched
+
+
+def cut(feed: Feed, size: int | None, graph: tf.Graph) -> tuple[list[Feed], list[int]]:
+    """`feed` in batches, and their rows. An array with no batch axis goes into each whole."""
+    if size is None:
+        return [prepare(feed, graph)], [1]
+    rows = {
+        tensor: len(value)
+        for tensor, value in feed.items()
+        if np.ndim(value) and tensor.shape[:1].is_compatible_with([size])
+    }
+    if len(set(rows.values())) != 1:
+        sizes = {tensor.op.name: count for tensor, count in rows.items()}
+        raise InputError(
+            f"--batch_size needs arrays with equally many rows, but they have {sizes}."
+        )
+    total = max(rows.values())
+    starts = range(0, total, size)
+    batches = [{t: v[i : i + size] if t in rows else v for t, v in feed.items()} for i in starts]
+    return [prepare(batch, graph) for batch in batches], [min(size, total - i) for i in starts]

@@ -1,0 +1,134 @@
+"""What `hvp-tf spectrum` measures, prints and writes."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import pathlib
+from typing import Any
+
+import hvp_tf
+from hvp_tf import compat, spectrum
+from hvp_tf.cli import arrays, checkpoint, matching
+from hvp_tf.cli import options as shared
+from hvp_tf.compat import tf
+from hvp_tf.errors import InputError, cause
+from hvp_tf.graph import effects
+from hvp_tf.graph.layout import check_scalar
+from hvp_tf.graph.settings import check_count
+from hvp_tf.graph.walk import ancestors
+from hvp_tf.spectrum.plots import new_figure
+
+
+def run(options: argparse.Namespace) -> None:
+    for name, least in (("top", 1), ("products", 4), ("seed", 0), ("batch_size", 1)):
+        if getattr(options, name) is not None:
+            check_count(getattr(options, name), f"--{name}", least=least)
+    constants = shared.constants(options)
+    data = arrays.read_arrays(options.data) if options.data else {}
+    stem = pathlib.Path(options.out).expanduser()
+    stem = stem.with_suffix("") if stem.suffix in (".json", ".png") else stem
+    stem.parent.mkdir(parents=True, exist_ok=True)
+
+    with checkpoint.restore(options.checkpoint, options.meta_graph) as session:
+        graph = session.graph
+        loss = checkpoint.find_tensor(graph, options.loss)
+        check_scalar(loss, "--loss", graph)
+        fixed = {checkpoint.find_tensor(graph, name): value for name, value in constants.items()}
+        ops = ancestors([loss], {(tensor.op, tensor.value_index) for tensor in fixed})
+        feeds = _feeds(options, data, fixed, ops, graph)
+        try:
+            session.run(tf.tables_initializer())
+            bound = hvp_tf.Hessian(loss, _variables(options.variables, ops, graph)).bind(feeds)
+            _report(options, bound, stem)
+        except tf.errors.OpError as error:
+            raise InputError(f"The loss does not run on this data: {cause(error)}") from None
+
+
+def _feeds(
+    options: argparse.Namespace,
+    data: dict[str, Any],
+    fixed: dict[Any, Any],
+    ops: list[Any],
+    graph: tf.Graph,
+) -> hvp_tf.Batches:
+    placeholders = [op for op in ops if op.type.startswith("Placeholder")]
+    # Where a pipeline fed the model, the file stands in for its outputs.
+    piped = [tensor for op in ops if effects.consumes_input(op) for tensor in op.outputs]
+    matched = {**matching.match(data, placeholders), **{t.name: t for t in piped if t.name in data}}
+    feed = {tensor: data[name] for name, tensor in matched.items()}
+    wanted = [*(op.outputs[0] for op in placeholders if op.type == "Placeholder"), *piped]
+    missing = [f"{tensor.name} {tensor.shape}" for tensor in wanted if tensor not in feed]
+    unused = [name for name in data if name not in matched]
+    if missing:
+        raise InputError(
+            f"The loss needs {', '.join(missing)}, and --data has {unused or 'nothing'} left. Save "
+            "arrays under those names, or give --constant NAME=VALUE."
+        )
+    if unused:
+        print(f"The loss does not use the arrays {', '.join(unused)}.\n")
+    batches, rows = matching.cut(feed, options.batch_size, graph)
+    weights = rows if options.reduction == "mean" else None
+    return hvp_tf.Batches(
+        [{**b, **fixed} for b in batches], weights=weights, reduction=options.reduction
+    )
+
+
+def _variables(scope: str, ops: list[tf.Operation], graph: tf.Graph) -> list[tf.Variable]:
+    trainable = graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
+    running = set(ops)
+    used = [v for v in trainable if compat.variable_source(v).op in running]
+    chosen = [variable for variable in used if variable.name.startswith(scope)]
+    if not chosen:
+        names = [variable.op.name for variable in used]
+        raise InputError(
+            f"No variable that the loss uses starts with {scope!r}. Choose from {names}."
+            if used
+            else "The loss uses no trainable variable. Choose another --loss."
+        )
+    return chosen
+
+
+def _report(options: argparse.Namespace, bound: Any, stem: pathlib.Path) -> None:
+    size, seed = bound.shape[0], options.seed
+    values, vectors = spectrum.eigenpairs(bound, min(options.top, size), seed=seed)
+    density = spectrum.density(bound, seed=seed)
+    total = spectrum.trace(bound, products=options.products, seed=seed)
+    layers = {
+        name: (
+            block.shape[0],
+            float(spectrum.eigenpairs(block, tolerance=1e-3, seed=seed)[0][0]),
+            spectrum.trace(block, products=options.products, seed=seed),
+        )
+        for name, block in ({} if options.no_layers else spectrum.layers(bound)).items()
+    }
+    results = {
+        "loss": float(spectrum.loss_along(bound, vectors[:, :1], [0])[0, 0]),
+        "parameters": size,
+        "eigenvalues": values[::-1].tolist(),
+        "trace": dataclasses.asdict(total),
+        "density": {"nodes": density.nodes.tolist(), "weights": density.weights.tolist()},
+        "layers": {
+            name: {"parameters": count, "eigenvalue": top, "trace": dataclasses.asdict(trace)}
+            for name, (count, top, trace) in layers.items()
+        },
+    }
+    largest = ", ".join(f"{value:.6g}" for value in values[::-1])
+    print(f"Loss {results['loss']:.6g}. Largest eigenvalues: {largest}.")
+    print(f"The density reaches down to {density.nodes.min():.3g}.\n")
+    rows = [(name, f"{n:,}", f"{top:.4g}", trace) for name, (n, top, trace) in layers.items()]
+    rows.append(("all", f"{size:,}", f"{values[-1]:.4g}", total))
+    print(shared.table([("Layer", "Parameters", "Top eigenvalue", "Trace"), *rows]))
+    pathlib.Path(f"{stem}.json").write_text(json.dumps(results, indent=1))
+    if not importlib.util.find_spec("matplotlib"):
+        print(f"\nWrote {stem}.json. For a picture, install hvp-tf's plots extra.")
+        return
+    figure = new_figure(3 if layers else 2)
+    spectrum.plot_density(density, axes=figure.axes[0])
+    spectrum.plot_loss(bound, vectors[:, :-4:-1], axes=figure.axes[1])
+    if layers:
+        spectrum.plot_layers({name: row[2] for name, row in layers.items()}, axes=figure.axes[2])
+    figure.savefig(f"{stem}.png", dpi=120)
+    print(f"\nWrote {stem}.json and {stem}.png.")

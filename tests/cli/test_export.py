@@ -1,0 +1,69 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from hvp_tf import export
+
+ENDS = ["--input", "rows=data/x", "--output=prediction:0", "--constant", "training=False"]
+
+
+@pytest.mark.parametrize("name", ["", "model-7", "model-7.meta", "model-7.data-00000-of-00001"])
+def test_exports_from_any_name_of_a_checkpoint(command, checkpoint, tmp_path, name):
+    np.savez(tmp_path / "samples.npz", rows=np.ones((3, 2)))
+    command(
+        "export", checkpoint / name, tmp_path / "a.pb", *ENDS, "--samples", tmp_path / "samples.npz"
+    )
+    assert export.load(tmp_path / "a.pb")(rows=[[3, 4]])["prediction"] == [11]
+
+
+def test_inspects_a_checkpoint_and_its_exports(command, checkpoint, tmp_path):
+    def lines(path):
+        return [" ".join(line.split()) for line in command("inspect", path).splitlines()]
+
+    expected = {"data/x [None, 2] float32", "loss [] float32", "prediction [None] float32"}
+    assert {*expected, "layer/w [2] float32", "Variables (8 values):"} <= set(lines(checkpoint))
+    for name, kind in (("a.pbtxt", "frozen graph"), ("folder", "SavedModel")):
+        command("export", checkpoint, tmp_path / name, *ENDS)
+        first, *rest = lines(tmp_path / name)
+        assert f"{kind}, " in first
+        assert [line for line in rest if "[" in line] == [
+            "rows [None, 2] float32",
+            "prediction [None] float32",
+            "layer/w [2] float32",
+        ]
+
+
+def test_mistakes_get_one_line(command, checkpoint, tmp_path):
+    def error(*options, source=checkpoint):
+        return command("export", source, tmp_path / "a.pb", *options, fails=True)
+
+    assert "Did you mean prediction" in error("--output=predictions")
+    assert "data/x" in error("--input=x", "--output=loss")
+    assert "['training']" in error(*ENDS[:3])
+    assert "TENSOR=VALUE" in error(*ENDS[:3], "--constant=training")
+    assert "no checkpoint" in error(*ENDS, source=tmp_path / "absent")
+    np.savez(tmp_path / "objects.npz", rows=np.array([{}], object))
+    assert "Python objects" in error(*ENDS, "--samples", tmp_path / "objects.npz")
+    assert "not a whole .npz" in error(*ENDS, "--samples", checkpoint / "checkpoint")
+    assert "is damaged, or is not" in command("inspect", checkpoint / "checkpoint", fails=True)
+    for suffix in ("data-00000-of-00001", "index", "meta"):
+        file = checkpoint / f"model-7.{suffix}"
+        whole = file.read_bytes()
+        file.write_bytes(whole[: len(whole) // 2])
+        assert "is damaged" in error(*ENDS)
+        assert "is damaged" in command("inspect", checkpoint, fails=True)
+        file.write_bytes(whole)
+    file.unlink()
+    assert "no .meta file" in error(*ENDS)
+    assert not (tmp_path / "a.pb").exists()
+
+
+def test_tensorflow_adds_nothing_to_the_line(checkpoint):
+    (checkpoint / "model-7.index").write_text("cut")
+    arguments = [sys.executable, "-m", "hvp_tf", "export", str(checkpoint), "a.pb", *ENDS]
+    result = subprocess.run(
+        ["env", "-u", "TF_CPP_MIN_LOG_LEVEL", *arguments], capture_output=True, check=False
+    )
+    assert (result.returncode, result.stderr.count(b"\n")) == (1, 1), result.stderr

@@ -1,0 +1,52 @@
+import json
+
+import numpy as np
+import pytest
+
+from tests.truth import assert_close, normal
+
+ROWS = normal(11, 2) * [1, 3]
+OPTIONS = ["--loss=loss", "--constant=training=false"]
+
+
+@pytest.fixture
+def measure(command, checkpoint, tmp_path):
+    def run(*options, fails=False, **arrays):
+        np.savez(tmp_path / "data.npz", **arrays)
+        files = [f"--data={tmp_path}/data.npz", f"--out={tmp_path}/out/result"]
+        return command("spectrum", checkpoint, *files, *options, fails=fails)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("x", []), ("data/x:0", ["--batch_size=4", "--no_layers"])]
+)
+def test_a_table_json_and_a_picture(measure, tmp_path, name, options):
+    printed = measure(*OPTIONS, *options, **{name: ROWS}, y=np.zeros(11, int), notes=np.ones(3))
+    truth, found = ROWS.T @ ROWS / 11, json.loads((tmp_path / "out" / "result.json").read_text())
+    assert_close(found["eigenvalues"], np.linalg.eigvalsh(truth)[::-1], 1e-5)
+    assert found["trace"]["value"] == pytest.approx(np.trace(truth), rel=1e-5)
+    assert found["loss"] == pytest.approx(np.mean((ROWS @ [1, 2]) ** 2) / 2, rel=1e-5)
+    assert list(found["layers"]) == ([] if options else ["layer"])
+    assert f"{found['eigenvalues'][0]:.4g}" in printed.splitlines()[-3]
+    assert "does not use the arrays notes" in printed
+    assert (tmp_path / "out" / "result.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_anything_ambiguous_or_wrong_gets_one_line(measure):
+    good = {"x": ROWS, "y": np.zeros(11)}
+    for message, options, arrays in (
+        ("needs y:0", OPTIONS, {"x": ROWS, "labels": np.zeros(11)}),
+        ("needs training:0", OPTIONS[:1], good),
+        ("are all for data/x", OPTIONS, {**good, "data/x": ROWS}),
+        ("has shape", OPTIONS, {**good, "x": ROWS.T}),
+        ("Incompatible shapes", OPTIONS, {**good, "y": np.zeros(5)}),
+        ("equally many rows", [*OPTIONS, "--batch_size=2"], {**good, "y": np.zeros(5)}),
+        ("not finite", OPTIONS, {**good, "x": ROWS * np.nan}),
+        ("Did you mean loss", ["--loss=los"], good),
+        ("must be one number", ["--loss=data/x"], good),
+        ("Choose from ['layer/w']", [*OPTIONS, "--variables=conv"], good),
+        ("Python objects", OPTIONS, {**good, "y": np.array([None])}),
+    ):
+        assert message in measure(*options, fails=True, **arrays)

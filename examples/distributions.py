@@ -19,6 +19,9 @@ class Categorical:
     def kl(self, other: Categorical) -> tf.Tensor:
         return tf.reduce_sum(tf.exp(self.log_p) * (self.log_p - other.log_p), axis=-1)
 
+    def mode(self) -> tf.Tensor:
+        return tf.argmax(self.log_p, axis=-1)
+
     def sample(self, seed: tf.Tensor) -> tf.Tensor:
         uniform = tf.random.stateless_uniform(tf.shape(self.log_p), seed)
         return tf.argmax(self.log_p - tf.log(-tf.log(uniform)), axis=-1)
@@ -39,6 +42,9 @@ class Gaussian:
         spread = tf.exp(2 * self.log_std) + tf.square(self.mean - other.mean)
         terms = other.log_std - self.log_std + (spread * tf.exp(-2 * other.log_std) - 1) / 2
         return tf.reduce_sum(terms, axis=-1)
+
+    def mode(self) -> tf.Tensor:
+        return self.mean
 
     def sample(self, seed: tf.Tensor) -> tf.Tensor:
         noise = tf.random.stateless_normal(tf.shape(self.mean), seed)

@@ -23,7 +23,8 @@ class Normalizer:
             self._mean = tf.get_variable("mean", initializer=tf.zeros(size), trainable=False)
             variance = tf.get_variable("variance", initializer=tf.ones(size), trainable=False)
         self._std = tf.sqrt(variance + 1e-8)
-        self._state = hvp_tf.FlatParams([count, self._mean, variance])
+        self.variables = [count, self._mean, variance]
+        self._state = hvp_tf.FlatParams(self.variables).build()
 
     def normalize(self, x: tf.Tensor) -> tf.Tensor:
         return tf.clip_by_value((x - self._mean) / self._std, -10, 10)
@@ -67,7 +68,7 @@ class Policy:
         inputs = self.normalizer.normalize(self.observations)
         steps_and_envs = tf.shape(inputs)[:2]
 
-        with tf.variable_scope("policy"):
+        with tf.variable_scope("policy") as scope:
             if recurrent:
                 states = _gru(inputs, self.starts, self.memory)
                 hidden, memory = tf.reshape(states, [-1, MEMORY]), states[-1]
@@ -83,7 +84,9 @@ class Policy:
             else:
                 log_std = tf.get_variable("log_std", initializer=tf.fill([width], -0.5))
                 self.distribution = Gaussian(outputs, log_std)
+        self.variables = scope.trainable_variables()
 
+        self.likeliest, self.next_memory = self.distribution.mode(), memory
         seed = tf.placeholder(tf.int64, [2], name="seed")
         sample = self.distribution.sample(seed)
         self.actions = tf.placeholder(sample.dtype, sample.shape, name="actions")
@@ -99,8 +102,9 @@ class ValueFunction:
         features = tf.placeholder(tf.float32, policy.features.shape, name="features")
         returns = tf.placeholder(tf.float32, [None], name="returns")
         self._scale = Normalizer("returns", 1)
-        with tf.variable_scope("value"):
+        with tf.variable_scope("value") as scope:
             scaled = slim.linear(_mlp(features), 1)[:, 0]
+        self.variables = [*self._scale.variables, *scope.trainable_variables()]
         error = tf.reduce_mean(tf.square(scaled - self._scale.normalize(returns)))
         self._predict = hvp_tf.compile_function([features], self._scale.denormalize(scaled))
         self._descend = hvp_tf.compile_function(

@@ -5,47 +5,16 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-import gymnasium
 import numpy as np
-from absl import app
-from gymnasium.spaces import Box, Discrete
 from networks import Policy
-
-
-class _PositionsOnly(gymnasium.ObservationWrapper):
-    """CartPole without its velocities, which a policy must then infer from memory."""
-
-    def __init__(self, env: gymnasium.Env) -> None:
-        super().__init__(env)
-        self.observation_space = Box(
-            env.observation_space.low[::2], env.observation_space.high[::2]
-        )
-
-    def observation(self, observation: np.ndarray) -> np.ndarray:
-        return observation[::2]
-
-
-def make_environments(name: str, count: int, *, hide_velocities: bool) -> Any:
-    def make() -> gymnasium.Env:
-        env = gymnasium.wrappers.FlattenObservation(gymnasium.make(name))
-        actions = env.action_space
-        if isinstance(actions, Box) and len(actions.shape) == 1:
-            env = gymnasium.wrappers.ClipAction(env)
-        elif not isinstance(actions, Discrete):
-            raise app.UsageError(f"--env needs discrete or vector actions; {name} has {actions}.")
-        return _PositionsOnly(env) if hide_velocities and name.startswith("CartPole") else env
-
-    # Older Gymnasium has no choice, and resets in the step that ends an episode.
-    mode = {"autoreset_mode": "SameStep"} if hasattr(gymnasium.vector, "AutoresetMode") else {}
-    try:
-        return gymnasium.vector.SyncVectorEnv([make] * count, **mode)
-    except gymnasium.error.Error as error:
-        raise app.UsageError(f"--env: {error}") from None
 
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    feed: dict[Any, np.ndarray]
+    observations: np.ndarray
+    starts: np.ndarray
+    actions: np.ndarray
+    first_memory: np.ndarray
     # The baseline's inputs, with one step more than the rest.
     features: np.ndarray
     rewards: np.ndarray
@@ -77,7 +46,7 @@ class Rollouts:
         self._finished: list[float] = []
 
     def collect(self, steps: int) -> Batch:
-        policy, first_memory, history, finished = self._policy, self._memory, [], []
+        first_memory, history, finished = self._memory, [], []
         for _ in range(steps):
             actions, self._memory, features = self._act()
             seen = (self._observations, self._starts, actions, features)
@@ -88,16 +57,11 @@ class Rollouts:
             finished.extend(self._returns[self._starts])
             self._returns[self._starts] = 0
         observations, starts, actions, features, *outcomes = map(np.array, zip(*history))
-        feed = {
-            policy.observations: observations,
-            policy.starts: starts,
-            policy.actions: actions,
-            policy.memory: first_memory,
-        }
         # Where no episode ended, the last ones that did stand in; at first, the unfinished ones.
         self._finished = finished or self._finished
         mean_return = float(np.mean(self._finished or self._returns))
-        return Batch(feed, np.concatenate([features, [self._act()[2]]]), *outcomes, mean_return)
+        features = np.concatenate([features, [self._act()[2]]])
+        return Batch(observations, starts, actions, first_memory, features, *outcomes, mean_return)
 
     def _act(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         seed = self.random.randint(2**31, size=2)

@@ -6,66 +6,52 @@ from typing import Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
-from absl import app, flags
-from networks import Policy, ValueFunction
+from absl import app
+from agent import FLAGS, Agent, check_arguments, environments, out_dir
 from progress import Progress
-from rollouts import Rollouts, make_environments
+from rollouts import Rollouts
 
 import hvp_tf
 
-flags.DEFINE_string("env", "CartPole-v1", "The Gymnasium task.")
-flags.DEFINE_enum("policy", "mlp", ["mlp", "gru"], "With gru, CartPole's velocities are hidden.")
-flags.DEFINE_integer("iterations", 40, "The iteration to stop at.", lower_bound=1)
-flags.DEFINE_integer("seed", 0, "Seeds the weights, actions and environments.", lower_bound=0)
-flags.DEFINE_integer("num_envs", 16, "Environments stepped together.", lower_bound=1)
-flags.DEFINE_integer("steps", 500, "Steps of each environment an iteration.", lower_bound=1)
-flags.DEFINE_float("max_kl", 0.01, "The bound on each step's mean KL.", lower_bound=0)
-flags.DEFINE_string("out_dir", None, "For the checkpoint, events and curve. [runs/ENV-POLICY-SEED]")
-flags.DEFINE_string("metrics", None, "A file for one JSON line an iteration.")
-FLAGS = flags.FLAGS
+
+def restore(session: tf.Session, saver: tf.train.Saver) -> None:
+    state = tf.train.get_checkpoint_state(out_dir())
+    if state:
+        checkpoint = state.model_checkpoint_path
+        wanted = {variable.op.name: variable.shape.as_list() for variable in tf.global_variables()}
+        if dict(tf.train.list_variables(checkpoint)) != wanted:
+            raise app.UsageError(
+                f"{checkpoint} is of another task or policy. Choose another --out_dir."
+            )
+        saver.restore(session, checkpoint)
+        saver.recover_last_checkpoints(state.all_model_checkpoint_paths)
 
 
 def train(session: tf.Session) -> None:
-    recurrent = FLAGS.policy == "gru"
-    envs = make_environments(FLAGS.env, FLAGS.num_envs, hide_velocities=recurrent)
-    policy = Policy(envs.single_observation_space, envs.single_action_space, recurrent=recurrent)
-    value = ValueFunction(policy)
-
-    # The old policy is the present one, held still: the line search leaves it where it was.
-    new, old = policy.distribution, policy.distribution.stopped()
-    advantages = tf.placeholder(tf.float32, [None, None], name="advantages")
-    ratio = tf.exp(new.log_probability(policy.actions) - old.log_probability(policy.actions))
-    trust_region = hvp_tf.TrustRegion(
-        loss=-tf.reduce_mean(ratio * advantages),
-        constraint=tf.reduce_mean(old.kl(new)),
-        params=tf.trainable_variables("policy"),
-        max_constraint=FLAGS.max_kl,
-    )
-
-    out_dir = FLAGS.out_dir or f"runs/{FLAGS.env}-{FLAGS.policy}-{FLAGS.seed}"
-    progress = Progress(session, out_dir, FLAGS.metrics)  # Restores the checkpoint, if any.
+    envs = environments(FLAGS.num_envs)
+    agent = Agent(envs)
+    progress = Progress(out_dir(), FLAGS.metrics)
+    saver = tf.train.Saver(max_to_keep=2, save_relative_paths=True)
+    restore(session, saver)
     hvp_tf.initialize_uninitialized()
-    rollouts = Rollouts(envs, policy, np.random.RandomState([FLAGS.seed, progress.iteration]))
 
-    for _ in progress.until(FLAGS.iterations):
-        batch = rollouts.collect(FLAGS.steps)
-        values = value.predict(batch.features)
-        estimates = batch.advantages(values, discount=0.99, smoothing=0.95)
-        standardised = (estimates - estimates.mean()) / (estimates.std() + 1e-8)
-
-        report = trust_region.step({**batch.feed, advantages: standardised})
-
-        value.fit(batch.features[:-1], estimates + values[:-1], rollouts.random)
-        policy.normalizer.update(batch.feed[policy.observations])
-        progress.record(
-            mean_return=batch.mean_return, kl=report.constraint, step=report.reason.name
-        )
+    with progress.until(FLAGS.iterations) as done:
+        saver.export_meta_graph(f"{out_dir()}/graph.meta")  # One graph for all the checkpoints.
+        rollouts = Rollouts(envs, agent.policy, np.random.RandomState([FLAGS.seed, done]))
+        for iteration in range(done, FLAGS.iterations):
+            batch = rollouts.collect(FLAGS.steps)
+            advantages, returns = agent.judge(batch)
+            standardised = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+            report = agent.improve_policy(batch, standardised)
+            agent.improve_estimates(batch, returns, rollouts.random)
+            progress.record(batch.mean_return, report)
+            saver.save(session, f"{out_dir()}/model", iteration + 1, write_meta_graph=False)
+    agent.export(f"{out_dir()}/policy.pb")
     envs.close()
 
 
 def main(arguments: Sequence[str]) -> None:
-    if arguments[1:]:
-        raise app.UsageError(f"Unexpected arguments {arguments[1:]}. Options look like --env=NAME.")
+    check_arguments(arguments)
     with tf.Graph().as_default(), tf.Session() as session:
         tf.set_random_seed(FLAGS.seed)
         train(session)

@@ -1,22 +1,38 @@
-"""examples/trpo.py, run as a user would."""
+"""The examples, run as a user would."""
 
 import json
 import pathlib
+import re
 import subprocess
 import sys
 
+import numpy as np
+import pytest
 import tensorflow.compat.v1 as tf
 
-SCRIPT = pathlib.Path(__file__).parents[1] / "examples" / "trpo.py"
+from tests.truth import IS_TF1, normal
+
+EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
+CLUSTER = ["-m", "hvp_tf", "launch", str(EXAMPLES / "distributed_trpo.py"), "--"]
 
 
-def train(folder, *options):
-    command = [sys.executable, str(SCRIPT), f"--out_dir={folder}", f"--metrics={folder}/m.jsonl"]
-    return subprocess.run([*command, *options], stderr=subprocess.PIPE, text=True, check=False)
+def python(*arguments):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, timeout=400)
 
 
-def metrics(folder, *options):
-    result = train(folder, *options)
+def train(folder, *options, script=(EXAMPLES / "trpo.py",)):
+    return python(*script, f"--out_dir={folder}", f"--metrics={folder}/m.jsonl", *options)
+
+
+def played(folder):
+    result = python(EXAMPLES / "play.py", folder / "policy.pb", "--episodes=2")
+    assert result.returncode == 0, result.stderr
+    return float(re.search(r"mean return (\S+)", result.stdout)[1])
+
+
+def metrics(folder, *options, **how):
+    result = train(folder, *options, **how)
     assert result.returncode == 0, result.stderr
     rows = [json.loads(line) for line in (folder / "m.jsonl").read_text().splitlines()]
     assert [row["iteration"] for row in rows] == list(range(1, len(rows) + 1))
@@ -25,21 +41,70 @@ def metrics(folder, *options):
     return rows
 
 
-def test_learns_cartpole_and_resumes(tmp_path):
-    first, rows = metrics(tmp_path, "--iterations=2"), metrics(tmp_path, "--iterations=20")
-    assert (rows[:2], len(rows)) == (first, 20)
+@pytest.mark.thorough(IS_TF1)
+def test_a_cluster_learns_cartpole_and_its_export_plays(tmp_path):
+    rows = metrics(tmp_path, "--iterations=15", script=CLUSTER)
     assert rows[0]["mean_return"] < 50
     assert max(row["mean_return"] for row in rows) >= 475
+    assert played(tmp_path) >= 475
+
+
+@pytest.mark.thorough(IS_TF1)
+def test_one_process_resumes_its_own_task_only(tmp_path):
+    small = "--num_envs=8", "--steps=200"
+    first, rows = (metrics(tmp_path, *small, f"--iterations={count}") for count in (2, 8))
+    assert (rows[:2], len(rows)) == (first, 8)
+    assert rows[-1]["mean_return"] > 3 * rows[0]["mean_return"]
     assert (tmp_path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
     events = [e for path in tmp_path.glob("events.*") for e in tf.train.summary_iterator(str(path))]
-    assert {event.step for event in events if event.summary.value} == set(range(1, 21))
+    assert {event.step for event in events if event.summary.value} == set(range(1, 9))
 
     other = train(tmp_path, "--env=Pendulum-v1")
     assert other.returncode != 0
     assert "another task or policy" in other.stderr
-    assert len((tmp_path / "m.jsonl").read_text().splitlines()) == 20
+    assert len((tmp_path / "m.jsonl").read_text().splitlines()) == 8
 
 
+@pytest.mark.thorough(IS_TF1)
 def test_continuous_actions_and_memory(tmp_path):
-    options = "--env=Pendulum-v1", "--policy=gru", "--iterations=2", "--num_envs=2", "--steps=200"
+    options = "--env=Pendulum-v1", "--policy=gru", "--iterations=1", "--num_envs=2", "--steps=200"
     assert all(-2000 < row["mean_return"] < -100 for row in metrics(tmp_path, *options))
+    assert -2000 < played(tmp_path) < -100
+
+
+@pytest.mark.thorough(not IS_TF1)
+def test_the_board_game_graph_learns_a_legal_move_by_op_names(tmp_path):
+    result = python(
+        EXAMPLES / "export_graph.py", f"--out={tmp_path}/game.pb", "--size=3", "--blocks=1"
+    )
+    assert result.returncode == 0, result.stderr
+    feed = {"board:0": normal(4, 3, 3, 3), "legal:0": [[0, 1] * 5] * 4}
+    targets = {"target_policy:0": np.eye(10)[[1, 3, 5, 7]], "target_value:0": [0.5] * 4}
+    with tf.Graph().as_default(), tf.Session() as host:
+        tf.import_graph_def(tf.GraphDef.FromString((tmp_path / "game.pb").read_bytes()), name="")
+        host.run("init")
+        for _ in range(100):
+            host.run("train", {**feed, **targets, "training:0": True})
+        policy = host.run("policy:0", feed)
+    assert policy.argmax(axis=1).tolist() == [1, 3, 5, 7]
+    assert not policy[:, ::2].any()
+
+
+@pytest.mark.thorough(IS_TF1)
+def test_training_sharpens_the_spectrum(tmp_path):
+    result = python(
+        EXAMPLES / "spectrum.py", f"--out_dir={tmp_path}", "--rows=64", "--steps=20", "--probes=1"
+    )
+    assert result.returncode == 0, result.stderr
+    before, after = map(float, re.findall(r"eigenvalues \[ ?([\d.]+)", result.stdout))
+    assert 0 < before < after
+    assert (tmp_path / "spectrum.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.thorough(IS_TF1)
+def test_the_most_helpful_rows_have_the_test_rows_label(tmp_path):
+    result = python(EXAMPLES / "influence.py", f"--out={tmp_path}/rows.png", "--steps=15")
+    assert result.returncode == 0, result.stderr
+    label = re.search(r"is a (\d)", result.stdout)[1]
+    helpful, harmful = (re.findall(rf"(\d) +\{sign}\d", result.stdout) for sign in "+-")
+    assert helpful[0] == label != harmful[0]

@@ -9,27 +9,37 @@ TF1 = tensorflow==1.15.5 'protobuf<3.21' 'numpy<1.19'
 GARAGE = .downloads/garage-2021.3.0
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-tf1 lint peers benchmark benchmark-tf1 real-garage ops-table
+.PHONY: demo test test-tf1 lint peers benchmark benchmark-tf1 real-garage ops-table soak learning
 
 demo: .venv/examples.done
 	.venv/bin/python examples/trpo.py $(ARGS)
 
 test: .venv/test.done peers
-	.venv/bin/python -m pytest $(or $(ARGS),--numprocesses=auto)
+	.venv/bin/python -m pytest $(or $(ARGS),--numprocesses=auto --dist=worksteal)
 
 test-tf1: .venv-tf1/test.done peers
-	.venv-tf1/bin/python -m pytest $(or $(ARGS),--numprocesses=auto)
+	.venv-tf1/bin/python -m pytest $(or $(ARGS),--numprocesses=auto --dist=worksteal)
 
 lint: .venv/lint.done
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-benchmark: .venv/examples.done peers
-	.venv/bin/python -m benchmarks.update $(ARGS)
+# BENCHMARK is update, curvature, methods, cluster or resnet.
+BENCHMARK ?= update
 
-benchmark-tf1: .venv-tf1/test.done peers
-	.venv-tf1/bin/python -m benchmarks.update $(ARGS)
+benchmark: .venv/test.done .venv-peers/peers.done peers
+	.venv/bin/python -m benchmarks.$(BENCHMARK) $(ARGS)
+
+benchmark-tf1: .venv-tf1/test.done .venv-peers/peers.done peers
+	.venv-tf1/bin/python -m benchmarks.$(BENCHMARK) $(ARGS)
+
+learning: .venv/mujoco.done
+	.venv/bin/python -m benchmarks.learning $(ARGS)
+
+soak: .venv/test.done .venv-tf1/test.done
+	.venv/bin/python -m tests.distributed.soak $(ARGS)
+	.venv-tf1/bin/python -m tests.distributed.soak $(ARGS)
 
 real-garage: .venv-garage/garage.done
 	.venv-garage/bin/python -m benchmarks.real_garage $(ARGS)
@@ -43,6 +53,15 @@ peers: $(GARAGE)
 $(GARAGE): | .venv/bin/python
 	.venv/bin/python -m pip download --quiet --no-deps --dest .downloads garage==2021.3.0
 	tar -xzf $(GARAGE).tar.gz -C .downloads
+
+# JAX and PyTorch live apart, so that both TensorFlow lines meet the same peers. curvlinops comes
+# without its requirements, which would bring a CUDA build and are not needed for a Hessian.
+.venv-peers/peers.done:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet torch==2.13.0 jax packaging tqdm
+	.venv-peers/bin/python -m pip install --quiet --no-deps curvlinops-for-pytorch==3.0.1 \
+		backpack-for-pytorch einconv einops linear_operator unfoldNd
+	touch $@
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv

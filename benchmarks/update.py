@@ -1,30 +1,38 @@
-"""Times a whole TRPO update beside garage's real optimizer, and checks that the steps agree."""
+"""Times a whole TRPO update beside garage, JAX and PyTorch, and checks that the steps agree."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import multiprocessing
-import resource
-import statistics
+import pathlib
 import time
 from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
-from absl import app, flags
+from absl import app, flags, logging
+from matplotlib.figure import Figure
 
 import hvp_tf
 import legacy_compat.garage
-from benchmarks import garage_peer
+from benchmarks import garage_peer, peer
+from benchmarks.settings import BOUND, DAMPING, ITERATIONS, gap, print_row, ratio, take_turns, timer
 from benchmarks.workloads import WORKLOADS, Problem
 
 flags.DEFINE_list("workloads", list(WORKLOADS), "Which workloads to run.")
-flags.DEFINE_float("seconds", 20, "How long to time each workload, after at least five rounds.")
+flags.DEFINE_float("seconds", 6, "How long to time each workload, after at least five rounds.")
 flags.DEFINE_bool("memory", True, "Whether to measure peak memory, in a process for each side.")
+flags.DEFINE_integer("scale", 1, "Multiplies the rows.", lower_bound=1)
+flags.DEFINE_string("chart", None, "A picture of the Gaussian workloads' ratios.")
+FLAGS = flags.FLAGS
 
-BOUND, DAMPING, ITERATIONS = 0.01, 0.01, 10
 # Ten float32 iterations amplify rounding, so that garage does not repeat its own step more closely.
 STEP_TOLERANCE = 1e-2
+# These also run in JAX and PyTorch.
+PLAIN_GAUSSIAN = ("small", "medium", "large")
+KFAC_ITERATIONS = 2
 
 
 def _old_style(module: Any, problem: Problem) -> Callable[[], Any]:
@@ -34,15 +42,9 @@ def _old_style(module: Any, problem: Problem) -> Callable[[], Any]:
     return lambda: optimizer.optimize(list(problem.feed.values()))
 
 
-def _trust_region(problem: Problem) -> Callable[[], Any]:
-    region = hvp_tf.TrustRegion(
-        problem.loss,
-        problem.kl,
-        problem.variables,
-        max_constraint=BOUND,
-        damping=DAMPING,
-        cg_iterations=ITERATIONS,
-    )
+def _trust_region(problem: Problem, cg_iterations: int = ITERATIONS, **options: Any) -> Any:
+    options.update(max_constraint=BOUND, damping=DAMPING, cg_iterations=cg_iterations)
+    region = hvp_tf.TrustRegion(problem.loss, problem.kl, problem.variables, **options)
     return lambda: region.step(problem.feed)
 
 
@@ -50,30 +52,32 @@ SIDES: dict[str, Callable[[Problem], Callable[[], Any]]] = {
     "garage": lambda problem: _old_style(garage_peer.load_optimizers(), problem),
     "TrustRegion": _trust_region,
     "drop-in": lambda problem: _old_style(legacy_compat.garage, problem),
+    "K-FAC": functools.partial(_trust_region, cg_iterations=KFAC_ITERATIONS, preconditioner="kfac"),
 }
 
 
 class Side:
     """One optimizer with its own graph and session. Each update starts from the same parameters."""
 
-    def __init__(self, name: str, workload: str) -> None:
-        self._session = tf.Session(graph=tf.Graph())
+    def __init__(self, name: str, workload: str, scale: int) -> None:
+        self._session = session = tf.Session(graph=tf.Graph())
+        scaled = dataclasses.replace(WORKLOADS[workload], rows=scale * WORKLOADS[workload].rows)
         with self._active():
-            problem = WORKLOADS[workload].build(self._session, unroll=name == "garage")
+            problem = scaled.build(session, unroll=name == "garage")
+            self.arrays = [*session.run(problem.variables), *problem.feed.values()]
             self._target = garage_peer.Target(problem.variables)
             self._start = self._target.get_param_values()
-            began = time.perf_counter()
+            before, began = session.run(problem.loss, problem.feed), time.perf_counter()
             self._update = SIDES[name](problem)
             self._update()
             self.first_call = time.perf_counter() - began
-            self.step = self._target.get_param_values() - self._start
+            self.result = self._target.get_param_values() - self._start
+            self.gain = before - session.run(problem.loss, problem.feed)
 
-    def time_update(self) -> float:
+    def time(self) -> float:
         with self._active():
             self._target.set_param_values(self._start)
-            began = time.perf_counter()
-            self._update()
-            return time.perf_counter() - began
+            return timer(self._update)()
 
     @contextlib.contextmanager
     def _active(self) -> Iterator[None]:
@@ -81,56 +85,104 @@ class Side:
             yield
 
 
-def _peak_mebibytes(name: str, workload: str) -> float:
-    side = Side(name, workload)
-    for _ in range(3):
-        side.time_update()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def _peak_mebibytes(name: str, workload: str, scale: int) -> float:
+    Side(name, workload, scale).time()
+    return peer.peak_mebibytes()
 
 
-def peak_memory(workloads: Sequence[str]) -> dict[tuple[str, str], float]:
-    """Call this first: a child process starts from its parent's peak."""
-    cases = [(name, workload) for workload in workloads for name in SIDES]
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        return dict(zip(cases, pool.starmap(_peak_mebibytes, cases, chunksize=1)))
-
-
-def compare(workload: str, seconds: float, peaks: dict[tuple[str, str], float]) -> Iterator[str]:
-    """A table row for each of our sides."""
-    sides = {name: Side(name, workload) for name in SIDES}
-    times: dict[str, list[float]] = {name: [] for name in SIDES}
-    deadline = time.monotonic() + seconds
-    while len(times["garage"]) < 5 or time.monotonic() < deadline:
-        for name, side in sides.items():
-            times[name].append(side.time_update())
-
-    peer = sides.pop("garage")
-    for name, side in sides.items():
-        gap = np.linalg.norm(side.step - peer.step) / np.linalg.norm(peer.step)
-        if not gap < STEP_TOLERANCE:
-            raise SystemExit(f"On {workload}, {name}'s step differs from garage's by {gap:.1e}.")
-        low, ratio, high = np.percentile(np.divide(times["garage"], times[name]), [25, 50, 75])
-        milliseconds = [1000 * statistics.median(times[each]) for each in ("garage", name)]
-        memory = [f"{peaks[each, workload]:.0f}" for each in ("garage", name) if peaks]
-        yield (
-            f"| {workload} | {name} | {milliseconds[0]:.0f} / {milliseconds[1]:.0f} "
-            f"| **{ratio:.2f}** ({low:.2f}–{high:.2f}) | {gap:.0e} "
-            f"| {peer.first_call:.1f} / {side.first_call:.1f} | {' / '.join(memory)} |"
+def _peaks(workload: str) -> dict[str, float]:
+    names = ("garage", "TrustRegion") if FLAGS.memory else ()
+    with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as pool:
+        return dict(
+            zip(
+                names, pool.starmap(_peak_mebibytes, [(n, workload, FLAGS.scale) for n in names], 1)
+            )
         )
 
 
+def _matmul_limit(arrays: Sequence[np.ndarray]) -> Callable[[], float]:
+    """The time that an update's matmuls would take at TensorFlow's rate on one ideal matmul."""
+    first, *others = (array.size for array in arrays[:-5] if array.ndim == 2)
+    # A product moves tangents forwards and cotangents back. The data itself has neither.
+    forward, product = first + sum(others), 2 * first + 4 * sum(others)
+    needed = len(arrays[-1]) * (2 * forward + (first + 2 * sum(others)) + ITERATIONS * product)
+    with tf.Graph().as_default():
+        left, right = (tf.Variable(tf.random.normal([rows, 256])) for rows in (8192, 256))
+        result, session = tf.matmul(left, right)[0, 0], tf.Session()
+        session.run(tf.global_variables_initializer())
+    once = timer(lambda: session.run(result))
+    return lambda: min(once() for _ in range(5)) * needed / (8192 * 256 * 256)
+
+
+def compare(workload: str) -> dict[str, float]:
+    """Prints a row for each side, and returns how many times faster than garage each is."""
+    peaks = _peaks(workload)
+    sides: dict[str, Any] = {name: Side(name, workload, FLAGS.scale) for name in SIDES}
+    garage, timers = sides["garage"], {}
+    if workload in PLAIN_GAUSSIAN:
+        for name, module in (("JAX", "jax_peer"), ("PyTorch", "torch_peer")):
+            sides[name] = peer.Peer(f"benchmarks.{module}", "update", workload, garage.arrays)
+            peaks[name] = sides[name].peak_mebibytes
+        timers["matmul limit"] = _matmul_limit(garage.arrays)
+    times = take_turns(
+        {**{name: side.time for name, side in sides.items()}, **timers}, FLAGS.seconds
+    )
+
+    for name, seconds in times.items():
+        side, step, first_call = sides.get(name), "", ""
+        if name == "K-FAC":
+            step = f"gain × {side.gain / garage.gain:.3f}"
+        elif side and side is not garage:
+            step = (
+                f"{gap(side.result, garage.result, STEP_TOLERANCE, f'On {workload}, {name}'):.0e}"
+            )
+        if side:
+            first_call = f"{side.first_call:.1f}"
+        speed = "" if side is garage else ratio(times["garage"], seconds)
+        memory = f"{peaks[name]:.0f}" if name in peaks else ""
+        print_row(
+            workload, name, f"{1e3 * np.median(seconds):.0f}", speed, step, first_call, memory
+        )
+        if isinstance(side, peer.Peer):
+            side.close()
+    return {name: float(np.median(times["garage"] / times[name])) for name in sides}
+
+
+def draw(speeds: dict[str, dict[str, float]], path: str) -> None:
+    figure = Figure(figsize=(8, 2.3), tight_layout=True)
+    bars = {"garage": "garage", "PyTorch": "PyTorch", "JAX": "JAX", "TrustRegion": "hvp_tf"}
+    bars["K-FAC"] = "hvp_tf, K-FAC*"
+    panels = figure.subplots(1, len(speeds), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, (workload, found) in zip(panels, speeds.items()):
+        colours = ["0.7", "0.7", "0.7", "C0", "C9"]
+        axes.bar_label(
+            axes.barh(list(bars.values()), [found[n] for n in bars], color=colours), fmt=" %.1f"
+        )
+        axes.set(title=workload, xticks=[], frame_on=False)
+    figure.supxlabel("Times faster than garage. *Another algorithm, at about equal gain.", size=9)
+    pathlib.Path(path).parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100)
+
+
 def main(_: Sequence[str]) -> None:
-    options = flags.FLAGS
-    unknown = set(options.workloads).difference(WORKLOADS)
+    unknown = set(FLAGS.workloads).difference(WORKLOADS)
     if unknown:
         raise app.UsageError(f"Unknown workloads {sorted(unknown)}; choose from {list(WORKLOADS)}.")
-    peaks = peak_memory(options.workloads) if options.memory else {}
-    print(f"TensorFlow {tf.__version__}. Pairs are garage / ours.\n")
-    print("| Workload | Ours | Update, ms | Times faster | Step gap | First call, s | Peak MiB |")
-    print("|---" * 7 + "|")
-    for workload in options.workloads:
-        for row in compare(workload, options.seconds, peaks):
-            print(row, flush=True)
+    logging.set_verbosity(logging.WARNING)
+    print(f"TensorFlow {tf.__version__}, rows × {FLAGS.scale}.")
+    columns = (
+        "Workload",
+        "Side",
+        "Update, ms",
+        "Times faster",
+        "Step gap",
+        "First call, s",
+        "Peak MiB",
+    )
+    print_row(*columns, is_header=True)
+    speeds = {workload: compare(workload) for workload in FLAGS.workloads}
+    if FLAGS.chart:
+        draw({name: speeds[name] for name in speeds if name in PLAIN_GAUSSIAN}, FLAGS.chart)
 
 
 if __name__ == "__main__":

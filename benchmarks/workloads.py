@@ -40,7 +40,7 @@ def _dense(x: tf.Tensor, width: int) -> tf.Tensor:
     return tf.nn.bias_add(tf.matmul(x, _weights(x.shape.as_list()[-1], width)), _weights(width))
 
 
-def _mlp(widths: Sequence[int], x: tf.Tensor, unroll: bool) -> tf.Tensor:
+def mlp(widths: Sequence[int], x: tf.Tensor, unroll: bool) -> tf.Tensor:
     for width in widths:
         x = tf.tanh(_dense(x, width))
     return x
@@ -78,8 +78,8 @@ class Workload:
     actions: int
     gaussian: bool = True
 
-    def build(self, session: tf.Session, *, unroll: bool = False) -> Problem:
-        """`unroll` is for a peer that cannot differentiate a loop twice."""
+    def build(self, session: tf.Session | None, *, unroll: bool = False) -> Problem:
+        """`unroll` is for a peer that cannot differentiate a loop twice. No session, no data."""
         random = np.random.RandomState(0)
         observations = tf.placeholder(tf.float32, [None, self.inputs])
         actions = tf.placeholder(tf.float32, [None, self.actions])
@@ -91,6 +91,9 @@ class Workload:
         log_ratio, kl = (_gaussian if self.gaussian else _categorical)(actions, *old, *new)
         loss, kl = -tf.reduce_mean(tf.exp(log_ratio) * advantages), tf.reduce_mean(kl)
 
+        if session is None:
+            inputs = dict.fromkeys([observations, *old, actions, advantages])
+            return Problem(loss, kl, tf.trainable_variables(), inputs)
         session.run(tf.global_variables_initializer())
         feed: dict[Any, Any] = {observations: correlated(self.rows, self.inputs, random)}
         feed.update(zip(old, session.run(new, feed)))
@@ -119,10 +122,10 @@ def _categorical(actions: tf.Tensor, *logits: tf.Tensor) -> tuple[tf.Tensor, tf.
 
 
 WORKLOADS = {
-    "small": Workload(4_000, 17, functools.partial(_mlp, (32, 32)), 6),
-    "medium": Workload(25_000, 17, functools.partial(_mlp, (64, 64)), 6),
-    "large": Workload(20_000, 376, functools.partial(_mlp, (256, 256)), 17),
-    "categorical": Workload(25_000, 17, functools.partial(_mlp, (64, 64)), 6, gaussian=False),
+    "small": Workload(4_000, 17, functools.partial(mlp, (32, 32)), 6),
+    "medium": Workload(25_000, 17, functools.partial(mlp, (64, 64)), 6),
+    "large": Workload(20_000, 376, functools.partial(mlp, (256, 256)), 17),
+    "categorical": Workload(25_000, 17, functools.partial(mlp, (64, 64)), 6, gaussian=False),
     "convolutional": Workload(2_000, 512, _convolutions, 6, gaussian=False),
     "recurrent": Workload(5_000, 17, _recurrence, 6),
 }

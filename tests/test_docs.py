@@ -17,7 +17,8 @@ CODE = {name: re.findall("```python\n(.*?)```", text, re.DOTALL) for name, text 
 
 
 @pytest.mark.parametrize("page", sorted(name for name, blocks in CODE.items() if blocks))
-def test_code_prints_what_its_comments_say(page, capsys):
+def test_code_prints_what_its_comments_say(page, capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["script.py"])
     source = "\n".join(CODE[page])
     with tf.Graph().as_default(), tf.Session():
         exec(compile(source, page, "exec"), {})
@@ -26,5 +27,14 @@ def test_code_prints_what_its_comments_say(page, capsys):
     assert capsys.readouterr().out.splitlines() == promised
 
 
-def test_the_guide_names_the_whole_api():
-    assert [name for name in hvp_tf.__all__ if f"`{name}" not in PAGES["guide.md"]] == []
+@pytest.mark.parametrize(
+    ("package", "page"),
+    [
+        ("", "guide"),
+        ("heads", "export"),
+        *((n, n) for n in ("distributed", "export", "spectrum", "methods")),
+    ],
+)
+def test_the_docs_name_the_whole_api(package, page):
+    names = (getattr(hvp_tf, package) if package else hvp_tf).__all__
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", PAGES[f"{page}.md"])] == []

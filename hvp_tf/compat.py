@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import types
 from typing import Any, Callable, ContextManager, Iterator, Sequence, TypeVar
 
 import tensorflow.compat.v1 as tf
+from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.framework import function_def_to_graph, ops
 from tensorflow.python.ops import (
     cond_v2,
@@ -160,6 +162,26 @@ def set_device(op: tf.Operation, device: str) -> None:
 def default_session(session: Any) -> ContextManager[Any]:
     """Makes any object with a `run` method the default session."""
     return stack.default_session(session)
+
+
+def is_local(session: tf.Session) -> bool:
+    """Whether the session is open, and runs its graph in this process."""
+    return not (session.sess_str or session._closed)
+
+
+def prepare_run(
+    session: tf.Session, feeds: Sequence[str], fetches: Sequence[str], targets: Sequence[str]
+) -> Callable[[tf.Session, Sequence[Any]], Sequence[Any]]:
+    """A function of that session and the feeds' values. It does not keep the session alive."""
+    options = config_pb2.CallableOptions(feed=feeds, fetch=fetches, target=targets)
+    made = session._do_call(session._make_callable_from_options, options)
+    call, handle, made._handle = type(made).__call__, made._handle, None
+
+    def run(session: tf.Session, values: Sequence[Any]) -> Sequence[Any]:
+        owner = types.SimpleNamespace(_session=session, _handle=handle)
+        return session._do_call(call, owner, *values)  # Its errors say where the op was made.
+
+    return run
 
 
 def past_hooks(monitored: Any, call: Callable[[tf.Session], _Result]) -> _Result:

@@ -16,6 +16,7 @@ from hvp_tf.graph.layout import Layout
 from hvp_tf.graph.network import last_layers
 from hvp_tf.graph.point import Point
 from hvp_tf.graph.template import VectorFunction
+from hvp_tf.graph.tuning import Tuning
 from hvp_tf.runtime.params import as_params
 
 # How far, in units of rounding, the outputs may lie from the KL's minimum.
@@ -56,10 +57,10 @@ class Fisher(Operator):
 
 class _EitherRoute(Product):
     def __init__(self, split: Split, layout: Layout, exact: Product, seed: tf.Tensor) -> None:
-        super().__init__(split.multiply, layout, Route.GAUSS_NEWTON)
+        super().__init__(split.multiply, layout, Route.GAUSS_NEWTON, Tuning.ASSUMING)
         self._exact = exact.template
         self._seed = seed
-        self._stationary = _is_stationary(split)
+        self._stationary = _is_stationary(split) & self.template.holds
         self.route = tf.where_v2(self._stationary, self.route, exact.route)
 
     def use(

@@ -13,7 +13,7 @@ from hvp_tf.graph.derivatives import central_difference
 from hvp_tf.graph.layout import Layout, check_graph
 from hvp_tf.graph.point import Point
 from hvp_tf.graph.tangents import push_forward
-from hvp_tf.graph.tiles import Tiling
+from hvp_tf.graph.tuning import Tuning
 from hvp_tf.graph.walk import differentiable_path, key
 from hvp_tf.runtime.params import as_params
 
@@ -32,14 +32,14 @@ class GaussNewton(Operator):
         super().__init__(loss, params, damping, checked_outputs(outputs, params))
 
     def _product(self, point: Point) -> Product:
-        return Product(self._split(point).multiply, self._params, Route.GAUSS_NEWTON)
+        return Product(self._split(point).multiply, self._params, Route.GAUSS_NEWTON, Tuning.TILES)
 
     def _differenced(self, point: Point, v: tf.Tensor, stretch: tf.Tensor) -> tf.Tensor:
         split = self._split(point)
         parts = zip(split.cut, split.head_gradient())
         slopes = [tf.zeros_like(z) if slope is None else slope for z, slope in parts]
         changes = central_difference(point, slopes, self._params, v, lambda step: stretch * step)
-        return split.pull_back(changes, split.outputs)
+        return split.pull_back(changes)
 
     def _split(self, point: Point) -> Split:
         loss = point.scalar(self._loss)
@@ -61,11 +61,8 @@ class Split:
 
     def multiply(self, v: tf.Tensor) -> tf.Tensor:
         direction = self._layout.unflatten(v)
-        tiling = Tiling(self.outputs, self._leaves)
-        seeds = self.head_product(
-            [*push_forward(tiling.results, self._leaves, direction), *direction]
-        )
-        return tiling.sharing_forward_pass(self.pull_back(seeds, tiling.results))
+        moves = push_forward(self.outputs, self._leaves, direction)
+        return self.pull_back(self.head_product([*moves, *direction]))
 
     def head_gradient(self) -> Parts:
         """One part for each tensor of the cut."""
@@ -75,9 +72,9 @@ class Split:
         """H·moves, with one part for each tensor of the cut."""
         return hessian_product(self._loss, self.cut, moves)
 
-    def pull_back(self, seeds: Parts, outputs: Sequence[tf.Tensor]) -> tf.Tensor:
-        """Jᵀ·seeds, through these tensors equal to the outputs."""
-        return join(self._layout, gradients([*outputs, *self._leaves], self._leaves, seeds))
+    def pull_back(self, seeds: Parts) -> tf.Tensor:
+        """Jᵀ·seeds."""
+        return join(self._layout, gradients(self.cut, self._leaves, seeds))
 
 
 def checked_outputs(outputs: Any, layout: Layout) -> list[tf.Tensor]:

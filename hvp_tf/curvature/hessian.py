@@ -9,6 +9,7 @@ from hvp_tf.curvature.operator import Operator
 from hvp_tf.curvature.product import Product, Route
 from hvp_tf.graph.derivatives import pearlmutter
 from hvp_tf.graph.point import Point
+from hvp_tf.graph.tuning import Tuning
 
 
 class Hessian(Operator):
@@ -19,4 +20,9 @@ class Hessian(Operator):
 
     def _product(self, point: Point) -> Product:
         params = self._params
-        return Product(lambda v: pearlmutter(point, self._loss, params, v), params, Route.HESSIAN)
+        return Product(
+            lambda v: pearlmutter(point, self._loss, params, v),
+            params,
+            Route.HESSIAN,
+            Tuning.KERNELS,
+        )

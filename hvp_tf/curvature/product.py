@@ -8,6 +8,7 @@ from typing import Callable, TypeVar
 from hvp_tf.compat import tf
 from hvp_tf.graph.layout import Layout
 from hvp_tf.graph.template import Template, VectorFunction
+from hvp_tf.graph.tuning import Tuning
 
 Result = TypeVar("Result")
 
@@ -25,8 +26,10 @@ class Route(enum.IntEnum):
 class Product:
     """Undamped products that all share one forward and one backward pass."""
 
-    def __init__(self, multiply: VectorFunction, layout: Layout, route: Route) -> None:
-        self.template = Template(multiply, layout.dtype, tf.TensorShape([layout.size]))
+    def __init__(
+        self, multiply: VectorFunction, layout: Layout, route: Route, tuning: Tuning = Tuning.NONE
+    ) -> None:
+        self.template = Template(multiply, layout.dtype, tf.TensorShape([layout.size]), tuning)
         self.route = tf.constant(int(route))
 
     def use(

@@ -34,10 +34,12 @@ def last_layers(loss: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]
         return [tensor.op for tensor in live[op] if tensor.op in live]
 
     network = set(post_order(filter(is_layer, live), feeders))
-    is_leaf = {leaf.op for leaf in leaves}.__contains__
+    reads = {leaf.op for leaf in leaves}
     for op, inputs in live.items():
         from_network = [tensor for tensor in inputs if tensor.op in network]
-        adds_bias = op.type in _BIASES and from_network and any(is_leaf(t.op) for t in inputs)
+        if op.type == "Identity" and inputs[0].op in reads:
+            reads.add(op)
+        adds_bias = op.type in _BIASES and from_network and any(t.op in reads for t in inputs)
         if adds_bias or any(tensor.dtype == tf.variant for tensor in from_network):
             network.update(post_order([op], feeders))
     handed_on = (t for op, inputs in live.items() if op not in network for t in inputs)

@@ -7,6 +7,8 @@ from typing import Any, Callable, Sequence
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.replay import Replay, Rules
+from hvp_tf.graph.tuning import Tuning, tuned
+from hvp_tf.graph.tuning.rewrite import can_rewrite
 from hvp_tf.graph.walk import frontier
 
 VectorFunction = Callable[[tf.Tensor], tf.Tensor]
@@ -18,13 +20,28 @@ class _Unshared(Rules):
 
 
 class Template:
-    """Each call copies only the ops that depend on the argument, and takes no gradients."""
+    """Each call copies only the ops that depend on the argument, and takes no gradients.
 
-    def __init__(self, function: VectorFunction, dtype: tf.DType, shape: tf.TensorShape) -> None:
-        draft, self._probe = (tf.placeholder(dtype, shape, name="never_fed") for _ in range(2))
-        # Gradient functions make ops wait for a vector that they do not read. A copy does not.
-        self._result = Replay([function(draft)], [(draft, self._probe)], _Unshared()).results[0]
-        self._fixed = [(tensor, tensor) for tensor in frontier([self._result], self._probe)]
+    With `Tuning.ASSUMING`, its results are right only in runs where `holds` is true.
+    """
+
+    def __init__(
+        self,
+        function: VectorFunction,
+        dtype: tf.DType,
+        shape: tf.TensorShape,
+        tuning: Tuning = Tuning.NONE,
+    ) -> None:
+        self._probe = probe = tf.placeholder(dtype, shape, name="never_fed")
+        result, self.holds = function(probe), True
+        if tuning and can_rewrite(result, probe):
+            result, self.holds = tuned(result, probe, tuning)
+        else:
+            # Gradient functions make ops wait for a vector that they do not read. A copy does not.
+            self._probe = tf.placeholder(dtype, shape, name="never_fed")
+            result = Replay([result], [(probe, self._probe)], _Unshared()).results[0]
+        self._result = result
+        self._fixed = [(tensor, tensor) for tensor in frontier([result], self._probe)]
 
     def __call__(
         self, vector: tf.Tensor, others: Sequence[tuple[tf.Tensor, Any]] = ()

@@ -43,6 +43,22 @@ def _compact(tensor: tf.Tensor, value: Any) -> Any:
     return value
 
 
+def _aligned(feed: Feed) -> Feed:
+    """TensorFlow copies an array in each run, unless it starts at a multiple of 64 bytes."""
+
+    def align(value: Any) -> Any:
+        if not isinstance(value, np.ndarray) or value.size <= 4096 or value.dtype.kind != "f":
+            return value
+        if value.flags.c_contiguous and value.ctypes.data % 64 == 0:
+            return value
+        raw = np.empty(value.nbytes + 64, np.uint8)
+        moved = np.ndarray(value.shape, value.dtype, raw, -raw.ctypes.data % 64)
+        moved[...] = value
+        return moved
+
+    return {tensor: align(value) for tensor, value in feed.items()}
+
+
 class Passes:
     """Evaluates tensors built on `point` over `feeds`.
 
@@ -61,6 +77,7 @@ class Passes:
         self._seen: list[tuple[float, Feed]] = []
         self._count: int | None = None
         self._held: Feed = {}
+        self._batch: Feed = {}
         self.is_single = is_single(self._batches)
 
     def pin(self, tensors: Sequence[tf.Tensor]) -> None:
@@ -85,7 +102,7 @@ class Passes:
 
     def hold(self, values: Feed) -> None:
         """Feeds `values` to every later run, unless its batch has its own."""
-        self._held = values
+        self._held = _aligned(values)
 
     def first(self, fetches: Any, extra: Feed | None = None) -> Any:
         """`fetches` on the first batch alone."""
@@ -115,6 +132,8 @@ class Passes:
             self._check_reachable(batch)
             if index == self._count:
                 raise InputError(_CHANGED)
+            if self.is_single:
+                batch = self._batch = self._batch or _aligned(batch)
             feed = {**self._held, **batch, **extra(index)}
             if index == len(self._seen):
                 # Several batches keep seeds for their noise, so their first run must use those.
@@ -123,7 +142,7 @@ class Passes:
                     self._session, (fetches if now else [], self._pinned), feed
                 )
                 kept = pins if now else map(_compact, self._pinned, pins)
-                self._seen.append((weight, dict(zip(self._pinned, kept))))
+                self._seen.append((weight, _aligned(dict(zip(self._pinned, kept)))))
                 if now:
                     yield values, weight
                     continue

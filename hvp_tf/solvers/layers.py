@@ -6,6 +6,7 @@ import dataclasses
 from typing import Callable, Sequence
 
 from hvp_tf.compat import tf
+from hvp_tf.graph.convolutions import is_plain_convolution, patches
 from hvp_tf.graph.walk import Key, key
 
 # Of the rows that a factor is made from.
@@ -82,22 +83,16 @@ def _sampler(term: tf.Tensor, leaf: tf.Tensor) -> Callable[[int], tuple[tf.Tenso
     op = term.op
     if op.type == "MatMul" and op.get_attr("transpose_a") and not op.get_attr("transpose_b"):
         return lambda count: (*_some_rows(op.inputs, count), tf.shape(op.inputs[0])[0])
-    if op.type != "Conv2DBackpropFilter" or op.get_attr("data_format") != b"NHWC":
+    if op.type != "Conv2DBackpropFilter" or not is_plain_convolution(op, leaf.shape):
         return None
     height, width, depth, filters = leaf.shape.as_list()
-    if op.get_attr("padding") == b"EXPLICIT" or not op.inputs[0].shape[-1:].is_compatible_with(
-        [depth]
-    ):
-        return None
 
     def sample(count: int) -> tuple[tf.Tensor, ...]:
         shape = tf.shape(op.inputs[2])
         enough = tf.maximum(count // (shape[1] * shape[2]), 16)
         images, deltas = _some_rows([op.inputs[0], op.inputs[2]], enough)
-        window = (op.get_attr(name) for name in ("strides", "dilations"))
-        padding = op.get_attr("padding").decode()
-        patches = tf.image.extract_patches(images, [1, height, width, 1], *window, padding)
-        rows = tf.reshape(patches, [-1, height * width * depth]), tf.reshape(deltas, [-1, filters])
+        seen = patches(op, images, leaf.shape)
+        rows = tf.reshape(seen, [-1, height * width * depth]), tf.reshape(deltas, [-1, filters])
         return (*_some_rows(rows, count), tf.reduce_prod(shape[:3]))
 
     return sample

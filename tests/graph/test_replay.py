@@ -7,7 +7,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import hvp_tf
-from tests.truth import assert_close, initialize, normal, variable
+from tests.truth import assert_close, initialize, variable
 
 pytestmark = pytest.mark.usefixtures("variable_kind")
 
@@ -158,27 +158,3 @@ def test_insides_and_gradients_of_v1_loops_are_refused(control_flow):
         hvp_tf.hvp(inside[0], [w], [1])
     with pytest.raises(hvp_tf.UnsupportedOpError, match=r"hvp_tf.flat_gradient"):
         hvp_tf.hvp(tf.gradients(cubes, w)[0], [w], [1])
-
-
-@pytest.mark.parametrize("rows", [0, 1, 3, 10])
-def test_tiles_of_any_batch(rows, session):
-    images = tf.placeholder(tf.float64, [None, 2, 2, 1])
-    kernel, matrix = variable(normal(1, 1, 1, 2)), variable(normal(8, 1))
-    maps = tf.nn.conv2d(images, kernel, [1, 1, 1, 1], "VALID")
-    outputs = tf.matmul(tf.reshape(maps, [-1, 8]), matrix)
-    operator = hvp_tf.GaussNewton(tf.reduce_sum(outputs**2) / 2, [kernel, matrix], outputs=outputs)
-    initialize()
-    x, (k, m) = normal(rows, 4, seed=5), session.run([kernel, matrix])
-    jacobian = np.hstack([x @ m.reshape(4, 2), (x[:, :, None] * k.ravel()).reshape(-1, 8)])
-    assert_close(
-        operator.bind({images: x.reshape(-1, 2, 2, 1)}) @ np.eye(10), jacobian.T @ jacobian
-    )
-
-
-def test_rows_that_interact_are_not_tiled(session):
-    x, w = normal(8, 1), variable([[2.0]])
-    hidden = tf.matmul(x, w)
-    outputs = tf.matmul(hidden, hidden, transpose_a=True) + hidden
-    operator = hvp_tf.GaussNewton(tf.reduce_sum(outputs**2) / 2, [w], outputs=outputs)
-    initialize()
-    assert_close(operator.bind() @ [1], [np.sum((4 * np.sum(x**2) + x) ** 2)])

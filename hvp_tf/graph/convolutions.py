@@ -1,0 +1,23 @@
+"""A convolution is a dense layer over its input's patches."""
+
+from __future__ import annotations
+
+from hvp_tf.compat import tf
+
+
+def is_plain_convolution(op: tf.Operation, filters: tf.TensorShape) -> bool:
+    """Whether `patches` serves for this Conv2D or Conv2DBackpropFilter."""
+    return bool(
+        op.get_attr("data_format") == b"NHWC"
+        and op.get_attr("padding") != b"EXPLICIT"
+        and filters.is_fully_defined()
+        and op.inputs[0].shape.rank == 4
+        and op.inputs[0].shape.as_list()[-1] == filters.as_list()[2]
+    )
+
+
+def patches(op: tf.Operation, images: tf.Tensor, filters: tf.TensorShape) -> tf.Tensor:
+    """What each of the op's windows sees of `images`: [image, row, column, pixels]."""
+    window = (op.get_attr(name) for name in ("strides", "dilations"))
+    size = [1, *filters.as_list()[:2], 1]
+    return tf.image.extract_patches(images, size, *window, op.get_attr("padding").decode())

@@ -1,0 +1,95 @@
+"""Lays out a layer's fixed operand, once, in the way that the CPU's kernels read fastest."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from hvp_tf.compat import tf
+from hvp_tf.graph.convolutions import is_plain_convolution, patches
+from hvp_tf.graph.replay import clone
+from hvp_tf.graph.walk import key
+
+# A matmul is slow by the width of the operand that it transposes. Below this it hardly matters.
+_NARROW = 32
+# Patches may take this many times the memory of their layer's input and output.
+_MOST_GROWTH = 4
+
+
+class Kernels:
+    """`tiles` hold the op's inputs for each part of the batch, and `moving` tells which move."""
+
+    def __init__(self) -> None:
+        self._prepared: dict[Any, tf.Tensor] = {}
+
+    def layer(self, op: tf.Operation, inputs: Sequence[tf.Tensor], moving: Sequence[bool]) -> Any:
+        """The result of an op that keeps rows apart."""
+        if op.type == "Conv2D" and not moving[0] and _is_matmul(op, inputs[1].shape):
+            filters, found = (
+                inputs[1].shape.as_list(),
+                self._patches(op, inputs[0], inputs[1].shape),
+            )
+            rows = tf.matmul(_matrix(found), _matrix(inputs[1]))
+            return tf.reshape(rows, tf.concat([tf.shape(found)[:3], filters[-1:]], 0))
+        return clone(op, inputs, keep_gradient=True)[0]
+
+    def total(
+        self, op: tf.Operation, tiles: Sequence[Sequence[tf.Tensor]], moving: Sequence[bool]
+    ) -> tf.Tensor:
+        """The result of an op that sums over rows."""
+        shape = op.outputs[0].shape
+        if op.type == "MatMul" and shape.is_fully_defined():
+            return self._contract(tiles, moving)
+        if op.type == "Conv2DBackpropFilter" and not moving[0] and _is_matmul(op, shape):
+            pairs = [(_matrix(self._patches(op, x, shape)), _matrix(d)) for x, _, d in tiles]
+            return tf.reshape(self._contract(pairs, [False, True]), shape)
+        return _add([clone(op, inputs, keep_gradient=True)[0] for inputs in tiles])
+
+    def _contract(self, pairs: Sequence[Sequence[tf.Tensor]], moving: Sequence[bool]) -> tf.Tensor:
+        """Σ aᵀ·b, as the transpose of Σ bᵀ·a where that is faster."""
+        widths = [_width(tensor) for tensor in pairs[0]]
+        narrow, wide = sorted(widths)
+        prepares = narrow >= _NARROW and wide < 4 * narrow and not all(moving)
+        left = int(moving[0] if prepares else widths[1] < widths[0])
+        total = _add(
+            [
+                tf.matmul(self._transposed(pair[left]), pair[1 - left])
+                if prepares
+                else tf.matmul(pair[left], pair[1 - left], transpose_a=True)
+                for pair in pairs
+            ]
+        )
+        return tf.transpose(total) if left else total
+
+    def _transposed(self, matrix: tf.Tensor) -> tf.Tensor:
+        if key(matrix) not in self._prepared:
+            # Grappler would fold a bare transpose back into the matmul.
+            self._prepared[key(matrix)] = tf.reshape(tf.transpose(matrix), [_width(matrix), -1])
+        return self._prepared[key(matrix)]
+
+    def _patches(self, op: tf.Operation, images: tf.Tensor, filters: tf.TensorShape) -> tf.Tensor:
+        window = [op.get_attr(name) for name in ("strides", "dilations", "padding")]
+        name = key(images), str([filters.as_list()[:2], window])
+        if name not in self._prepared:
+            self._prepared[name] = patches(op, images, filters)
+        return self._prepared[name]
+
+
+def _is_matmul(op: tf.Operation, filters: tf.TensorShape) -> bool:
+    """Whether to run the convolution as a matmul with its input's patches."""
+    if not is_plain_convolution(op, filters):
+        return False
+    height, width, depth, count = filters.as_list()
+    _, down, across, _ = op.get_attr("strides")
+    return bool(height * width * depth <= _MOST_GROWTH * (down * across * depth + count))
+
+
+def _width(tensor: tf.Tensor) -> int:
+    return int(tensor.shape.as_list()[-1])
+
+
+def _matrix(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(tensor, [-1, _width(tensor)])
+
+
+def _add(terms: Sequence[tf.Tensor]) -> tf.Tensor:
+    return tf.add_n(terms) if terms[1:] else terms[0]

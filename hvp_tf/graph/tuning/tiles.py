@@ -1,0 +1,164 @@
+"""Cuts the batch into tiles, for ops that keep its rows apart or only sum over them.
+
+A small layer is too little work to split among threads, but whole tiles can run side by side, and
+their intermediates stay in the cache.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Sequence
+
+from hvp_tf.compat import tf
+from hvp_tf.graph.tuning.kernels import Kernels
+from hvp_tf.graph.tuning.rewrite import Rewrite
+from hvp_tf.graph.walk import Key, key
+
+_TILES = 4
+# Each tile has its own weight gradients and ops, which a big or deep network would pay for.
+_MOST_PARAMETERS = 2**18
+_MOST_OPS = 128
+# Where an op needs the whole batch, the tiles are copied together.
+_MOST_JOINS = 2
+
+_LAYERS = ("MatMul", "Conv2D", "Conv2DBackpropInput", "DepthwiseConv2dNative")
+# The inputs of one shape, for ops that work on each element.
+_ELEMENTWISE = "AddN EluGrad LeakyReluGrad Relu6Grad ReluGrad SeluGrad SigmoidGrad SoftplusGrad"
+_ELEMENTWISE += " TanhGrad"
+
+
+class _Tiles(NamedTuple):
+    """Each part is [rows, *row]. If the whole has more leading axes than one, `shape` has them."""
+
+    parts: Sequence[tf.Tensor]
+    shape: tf.Tensor | None = None
+
+
+class Tiling(Rewrite[_Tiles]):
+    """Also chooses the layers' kernels, with or without tiles."""
+
+    def __init__(self, result: tf.Tensor, probe: tf.Tensor, *, cuts: bool) -> None:
+        super().__init__(result, probe)
+        self._kernels = Kernels()
+        self._splits: dict[Key, Sequence[tf.Tensor]] = {}
+        is_small = cuts and result.shape.num_elements() <= _MOST_PARAMETERS
+        self._tiled = self._worth_tiling() if is_small else set()
+
+    def visit(self, op: tf.Operation) -> None:
+        moving, result = list(map(self.moves, op.inputs)), op.outputs[0]
+        if op in self._tiled:
+            rows = _row_inputs(op)
+            columns = [
+                self._parts(tensor) if index in rows else [self.value(tensor)] * _TILES
+                for index, tensor in enumerate(op.inputs)
+            ]
+            tiles = list(zip(*columns))
+            if _sums_rows(op):
+                self.replace(result, self._kernels.total(op, tiles, moving))
+            else:
+                parts = [self._on_tile(op, inputs, moving) for inputs in tiles]
+                self.forms[key(result)] = _Tiles(parts, self._whole_shape(op))
+        elif _sums_rows(op):
+            self.replace(result, self._kernels.total(op, [[*map(self.value, op.inputs)]], moving))
+        elif op.type in _LAYERS:
+            self.replace(result, self._kernels.layer(op, [*map(self.value, op.inputs)], moving))
+        else:
+            self.copy(op)
+
+    def compute(self, tensor: tf.Tensor, form: _Tiles) -> tf.Tensor:
+        whole = tf.concat(form.parts, 0)
+        return whole if form.shape is None else tf.reshape(whole, form.shape)
+
+    def _worth_tiling(self) -> set[tf.Operation]:
+        tiled: set[tf.Operation] = set()
+        cut: set[Key] = set()
+        for op in self.ops:
+            rows = [op.inputs[index] for index in _row_inputs(op)]
+            if rows and (op.type in _LAYERS or _sums_rows(op) or cut.intersection(map(key, rows))):
+                tiled.add(op)
+                if not _sums_rows(op):
+                    cut.add(key(op.outputs[0]))
+        joins = sum(not tiled.issuperset(self.readers[each]) for each in cut)
+        return tiled if len(tiled) <= _MOST_OPS and joins <= _MOST_JOINS else set()
+
+    def _on_tile(
+        self, op: tf.Operation, inputs: Sequence[tf.Tensor], moving: list[bool]
+    ) -> tf.Tensor:
+        row = _row(op.outputs[0])
+        if op.type == "Reshape":
+            return inputs[0] if row == _row(op.inputs[0]) else tf.reshape(inputs[0], [-1, *row])
+        if op.type == "Conv2DBackpropInput":
+            inputs = [tf.concat([tf.shape(inputs[2])[:1], row], 0), *inputs[1:]]
+        part = self._kernels.layer(op, inputs, moving)
+        part.set_shape([None, *row])
+        return part
+
+    def _whole_shape(self, op: tf.Operation) -> tf.Tensor | None:
+        if _is_one_axis(op.outputs[0]):
+            return None
+        if op.type == "Reshape":
+            return self.value(op.inputs[1])
+        return next(self.forms[key(t)].shape for t in op.inputs if key(t) in self.forms)
+
+    def _parts(self, tensor: tf.Tensor) -> Sequence[tf.Tensor]:
+        if key(tensor) in self.forms:
+            return self.forms[key(tensor)].parts
+        if key(tensor) not in self._splits:
+            # A fixed tensor with the same rows lets the sizes be worked out once.
+            beside = [op.inputs[i] for op in self.readers[key(tensor)] for i in _row_inputs(op)]
+            fixed = [t for t in beside if not self.moves(t)] if self.moves(tensor) else []
+            whole = self._by_rows(tensor)
+            count = tf.shape(self._by_rows(fixed[0]) if fixed else whole)[0]
+            parts = tf.split(whole, (count + tf.range(_TILES)) // _TILES, num=_TILES)
+            for part in parts:
+                part.set_shape([None, *_row(tensor)])
+            self._splits[key(tensor)] = parts
+        return self._splits[key(tensor)]
+
+    def _by_rows(self, tensor: tf.Tensor) -> tf.Tensor:
+        value = self.value(tensor)
+        return value if _is_one_axis(tensor) else tf.reshape(value, [-1, *_row(tensor)])
+
+
+def _row(tensor: tf.Tensor) -> list[int]:
+    """The known sizes at the end of the shape, short of the first."""
+    sizes = tensor.shape.as_list()[1:] if tensor.shape.rank else []
+    while None in sizes:
+        sizes = sizes[1:]
+    return sizes
+
+
+def _is_one_axis(tensor: tf.Tensor) -> bool:
+    return bool(tensor.shape.rank == 1 + len(_row(tensor)))
+
+
+def _sums_rows(op: tf.Operation) -> bool:
+    if op.type == "MatMul":
+        return op.get_attr("transpose_a") and not op.get_attr("transpose_b")
+    return op.type in ("BiasAddGrad", "Conv2DBackpropFilter")
+
+
+def _row_inputs(op: tf.Operation) -> Sequence[int]:
+    """The inputs that have the batch's rows; none if the op may mix them."""
+    if op.type in _ELEMENTWISE.split():
+        rows: Sequence[int] = range(len(op.inputs))
+    elif op.type == "MatMul":
+        rows = (0, 1) if _sums_rows(op) else () if op.get_attr("transpose_a") else (0,)
+    elif op.type in ("Add", "AddV2", "Mul", "Sub"):  # The other must not broadcast along rows.
+        ranks = [tensor.shape.rank for tensor in op.inputs]
+        rows = [i for i in (0, 1) if ranks[1 - i] in range(len(_row(op.inputs[i])) + 1)]
+    else:
+        rows = {"Conv2DBackpropFilter": (0, 2), "Conv2DBackpropInput": (2,)}.get(op.type, ())
+        if op.type in ("BiasAdd", "BiasAddGrad", "Conv2D", "DepthwiseConv2dNative", "Reshape"):
+            rows = (0,)
+    ends = [op.inputs[index] for index in rows] + ([] if _sums_rows(op) else op.outputs[:1])
+    if not all(_row(tensor) and 0 not in _row(tensor) for tensor in ends):
+        return ()
+    if op.type == "Reshape":
+        sizes = {tf.TensorShape(_row(tensor)).num_elements() for tensor in ends}
+        return rows if len(sizes) == 1 else ()
+    if "Conv" in op.type or (
+        "data_format" in op.node_def.attr and op.get_attr("data_format") != b"NHWC"
+    ):
+        return rows if all(map(_is_one_axis, ends)) else ()
+    is_layer = op.type == "MatMul" or _sums_rows(op)
+    return rows if is_layer or all(_row(tensor) == _row(ends[0]) for tensor in ends) else ()

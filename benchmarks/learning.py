@@ -27,6 +27,8 @@ ENVS, STEPS, ITERATIONS = 16, 128, 488
 SOLVERS = {"plain": ["--preconditioner=none"], "kfac": ["--preconditioner=kfac"]}
 # Of iterations, about 50,000 steps.
 WINDOW = 25
+# With -1, TensorFlow runs ops on the caller's thread, which makes acting much faster.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "-1"}
 
 
 def train(seed: int, env: str, solver: str) -> np.ndarray:
@@ -35,10 +37,9 @@ def train(seed: int, env: str, solver: str) -> np.ndarray:
     if not (folder / "policy.pb").exists():
         options = {"env": env, "seed": seed, "num_envs": ENVS, "steps": STEPS, "damping": 0.1}
         options.update(iterations=ITERATIONS, out_dir=folder)
-        threads = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS")
         subprocess.run(
             [sys.executable, SCRIPT, *SOLVERS[solver], *(f"--{k}={v}" for k, v in options.items())],
-            env={**os.environ, **dict.fromkeys(threads, "1")},
+            env={**os.environ, **ONE_THREAD},
             stdout=subprocess.DEVNULL,
             check=True,
         )

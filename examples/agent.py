@@ -21,7 +21,7 @@ flags.DEFINE_integer("num_envs", 16, "Environments, over all the workers.", lowe
 flags.DEFINE_integer("steps", 500, "Steps of each environment an iteration.", lower_bound=1)
 flags.DEFINE_float("max_kl", 0.01, "The bound on each step's mean KL.", lower_bound=0)
 flags.DEFINE_float("damping", 0.01, "Added to the Fisher matrix.", lower_bound=0)
-flags.DEFINE_enum("preconditioner", "none", ["none", "kfac"], "With kfac, 3 iterations, not 10.")
+flags.DEFINE_enum("preconditioner", "none", ["none", "kfac"], "With kfac, 2 iterations, not 10.")
 flags.DEFINE_string("out_dir", None, "For the checkpoint, events and curve. [runs/ENV-POLICY-SEED]")
 flags.DEFINE_string("metrics", None, "A file for one JSON line an iteration.")
 FLAGS = flags.FLAGS
@@ -57,7 +57,7 @@ class Agent:
             max_constraint=FLAGS.max_kl,
             damping=FLAGS.damping,
             **(
-                {"preconditioner": "kfac", "cg_iterations": 3}
+                {"preconditioner": "kfac", "cg_iterations": 2}
                 if FLAGS.preconditioner == "kfac"
                 else {}
             ),

@@ -87,6 +87,8 @@ class Symmetric(LinearOperator):
             return self._matmat(x.real) + 1j * self._matmat(x.imag)
         columns = as_array(x, "The vectors", (self.shape[1], None), tf.as_dtype(self.dtype))
         rows = np.ascontiguousarray(columns.T)
+        if len(rows) == 1:
+            return self._multiply(rows).T
         return np.concatenate([rows[:0], *map(self._multiply, in_runs(rows))]).T
 
     def _matvec(self, x: np.ndarray) -> np.ndarray:

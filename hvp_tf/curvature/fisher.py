@@ -81,12 +81,12 @@ def _is_stationary(split: Split) -> tf.Tensor:
     |g| over the curvature along g is how far z lies from the minimum, whatever the KL's scale.
     """
     count = len(split.outputs)
-    slopes = split.head_gradient()[:count]
+    slopes = split.head.gradient()[:count]
     steepest = _largest(slopes)
     direction = [
         None if g is None else tf.div_no_nan(g, tf.cast(steepest, g.dtype)) for g in slopes
     ]
-    distance = steepest / _largest(split.head_product(direction)[:count])
+    distance = steepest / _largest(split.head.product(direction)[:count])
     tolerance = _ROUNDINGS * max(float(np.finfo(z.dtype.as_numpy_dtype).eps) for z in split.outputs)
     is_near = distance <= tolerance * (1 + _largest(split.outputs))
     # For a very narrow distribution, a small distance is still a real divergence.

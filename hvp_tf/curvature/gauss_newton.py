@@ -8,7 +8,7 @@ from hvp_tf.compat import tf
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.curvature.product import Product, Route
 from hvp_tf.errors import InputError
-from hvp_tf.graph.backprop import Parts, gradients, hessian_product, join
+from hvp_tf.graph.backprop import Expansion, Parts, gradients, join
 from hvp_tf.graph.derivatives import central_difference
 from hvp_tf.graph.layout import Layout, check_graph
 from hvp_tf.graph.point import Point
@@ -36,7 +36,7 @@ class GaussNewton(Operator):
 
     def _differenced(self, point: Point, v: tf.Tensor, stretch: tf.Tensor) -> tf.Tensor:
         split = self._split(point)
-        parts = zip(split.cut, split.head_gradient())
+        parts = zip(split.cut, split.head.gradient())
         slopes = [tf.zeros_like(z) if slope is None else slope for z, slope in parts]
         changes = central_difference(point, slopes, self._params, v, lambda step: stretch * step)
         return split.pull_back(changes)
@@ -54,23 +54,15 @@ class Split:
     ) -> None:
         self._layout = layout
         self._leaves = point.leaves_of(layout)
-        self._loss = loss
         self.outputs = list(outputs)
         # The head may read parameters too, and J is the identity for those.
         self.cut = [*outputs, *self._leaves]
+        self.head = Expansion(loss, self.cut)
 
     def multiply(self, v: tf.Tensor) -> tf.Tensor:
         direction = self._layout.unflatten(v)
         moves = push_forward(self.outputs, self._leaves, direction)
-        return self.pull_back(self.head_product([*moves, *direction]))
-
-    def head_gradient(self) -> Parts:
-        """One part for each tensor of the cut."""
-        return gradients([self._loss], self.cut)
-
-    def head_product(self, moves: Parts) -> Parts:
-        """H·moves, with one part for each tensor of the cut."""
-        return hessian_product(self._loss, self.cut, moves)
+        return self.pull_back(self.head.product([*moves, *direction]))
 
     def pull_back(self, seeds: Parts) -> tf.Tensor:
         """Jᵀ·seeds."""

@@ -13,7 +13,8 @@ from hvp_tf.compat import tf
 from hvp_tf.graph.layout import Layout, dense
 from hvp_tf.graph.refusal import explaining_refusals
 from hvp_tf.graph.replay import Replay, Rules
-from hvp_tf.graph.walk import differentiable_path, key
+from hvp_tf.graph.scopes import Once
+from hvp_tf.graph.walk import Link, differentiable_path, key
 
 Parts = Sequence[Optional[tf.Tensor]]
 
@@ -31,6 +32,20 @@ def hessian_product(
     """∂²y/∂xs²·direction. `seed`, a 1, is where the first backward pass starts."""
     ys, xs = _fresh([y], xs)
     return _backward(_backward(ys, xs, None if seed is None else [seed]), xs, direction)
+
+
+class Expansion:
+    """The first and second derivatives of `y` in `xs`, which share a backward pass if they can."""
+
+    def __init__(self, y: tf.Tensor, xs: Sequence[tf.Tensor]) -> None:
+        self._y, self._xs = y, xs
+        self._can_share = not _has_functions(differentiable_path(xs, [y]))
+        self.gradient = Once(lambda: gradients([y], xs))
+
+    def product(self, direction: Parts) -> list[tf.Tensor | None]:
+        if self._can_share:
+            return _backward(self.gradient(), self._xs, direction)
+        return hessian_product(self._y, self._xs, direction)
 
 
 def transposed_gradients(
@@ -55,11 +70,15 @@ class _Retracing(Rules):
         return True
 
 
+def _has_functions(path: Sequence[Link]) -> bool:
+    return any(compat.function_names(link.op) for link in path)
+
+
 def _fresh(
     ys: Sequence[tf.Tensor], xs: Sequence[tf.Tensor]
 ) -> tuple[Sequence[tf.Tensor], Sequence[tf.Tensor]]:
     path = differentiable_path(xs, ys)
-    if not any(compat.function_names(link.op) for link in path):
+    if not _has_functions(path):
         return ys, xs
     copies = [tf.identity(x) for x in xs]
     # What carries no derivative is shared, and so is out of the way of tf.gradients.

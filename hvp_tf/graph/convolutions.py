@@ -6,13 +6,14 @@ from hvp_tf.compat import tf
 
 
 def is_plain_convolution(op: tf.Operation, filters: tf.TensorShape) -> bool:
-    """Whether `patches` serves for this Conv2D or Conv2DBackpropFilter."""
+    """Whether a Conv2D, or a gradient of one, has channels last, one group and usual padding."""
+    images = op.outputs[0] if op.type == "Conv2DBackpropInput" else op.inputs[0]
     return bool(
         op.get_attr("data_format") == b"NHWC"
         and op.get_attr("padding") != b"EXPLICIT"
         and filters.is_fully_defined()
-        and op.inputs[0].shape.rank == 4
-        and op.inputs[0].shape.as_list()[-1] == filters.as_list()[2]
+        and images.shape.rank == 4
+        and images.shape.as_list()[-1] == filters.as_list()[2]
     )
 
 

@@ -29,19 +29,18 @@ def kfac(point: Point, operator: Operator, damping: tf.Tensor | None) -> VectorF
     outputs = output_copies(point, loss, operator._outputs) or last_layers(loss, leaves)
     split = Split(point, loss, params, outputs)
     # For signs s, |H·s| estimates H's diagonal, and is exactly that where H is diagonal.
-    bends = split.head_product([_signs(z, salt) for salt, z in enumerate(split.cut)])
+    signs = [_signs(z, salt) for salt, z in enumerate(split.cut)]
     bends = [
-        tf.zeros_like(z) if bend is None else tf.abs(bend) for z, bend in zip(split.cut, bends)
+        tf.zeros_like(z) if bend is None else tf.abs(bend)
+        for z, bend in zip(split.cut, split.head.product(signs))
     ]
-    noise = [
-        tf.sqrt(bend) * _signs(bend, -salt) for salt, bend in enumerate(bends[: len(outputs)], 1)
-    ]
+    noise = [tf.sqrt(bend) * sign for bend, sign in zip(bends[: len(outputs)], signs)]
     pulled = gradients(outputs, leaves, noise)
     own = [bend if damping is None else bend + damping for bend in bends[len(outputs) :]]
 
     blocks = [
         (layer, _block_inverse(layer, tf.reduce_mean(own[layer.weights])))
-        for layer in find_layers(leaves, pulled)
+        for layer in find_layers(leaves, pulled, noise)
     ]
     in_layers = {index for layer, _ in blocks for index in (layer.weights, layer.bias)}
     diagonals = {
@@ -102,4 +101,4 @@ def _positive(diagonal: tf.Tensor) -> tf.Tensor:
 
 def _signs(like: tf.Tensor, salt: int) -> tf.Tensor:
     uniform = tf.random.stateless_uniform(tf.shape(like), [salt, 0], dtype=like.dtype.base_dtype)
-    return 2 * tf.floor(2 * uniform) - 1
+    return tf.sign(uniform - 0.5)

@@ -8,6 +8,7 @@ from typing import Callable, Sequence
 from hvp_tf.compat import tf
 from hvp_tf.graph.convolutions import is_plain_convolution, patches
 from hvp_tf.graph.walk import Key, key
+from hvp_tf.solvers.samples import Samples, some_rows
 
 # Of the rows that a factor is made from.
 SAMPLE_ROWS = 2048
@@ -28,18 +29,24 @@ class Layer:
     rows: tf.Tensor
 
 
-def find_layers(leaves: Sequence[tf.Tensor], gradients: Sequence[tf.Tensor | None]) -> list[Layer]:
-    """The layers among the variables. A weight that is used several times pools its rows."""
+def find_layers(
+    leaves: Sequence[tf.Tensor], gradients: Sequence[tf.Tensor | None], seeds: Sequence[tf.Tensor]
+) -> list[Layer]:
+    """The layers among the variables. A weight that is used several times pools its rows.
+
+    The backward pass from the `seeds` is run on the sampled rows alone, as far as it can be.
+    """
+    samples = Samples(seeds, [gradient for gradient in gradients if gradient is not None])
     terms = [[] if gradient is None else _terms(gradient) for gradient in gradients]
     biases = {
         (frozenset(map(_origin, parts)), leaf.shape.num_elements()): index
         for index, (leaf, parts) in enumerate(zip(leaves, terms))
         if parts and leaf.shape.num_elements() == (leaf.shape.as_list() or [1])[-1]
-        if not any(_sampler(part, leaf) for part in parts)
+        if not any(_sampler(part, leaf, samples) for part in parts)
     }
     layers = []
     for index, (leaf, parts) in enumerate(zip(leaves, terms)):
-        samplers = [_sampler(part, leaf) for part in parts]
+        samplers = [_sampler(part, leaf, samples) for part in parts]
         width = (leaf.shape.as_list() or [1])[-1]
         if (
             not (parts and all(samplers))
@@ -79,10 +86,12 @@ def _origin(delta: tf.Tensor) -> Key:
     return key(delta)
 
 
-def _sampler(term: tf.Tensor, leaf: tf.Tensor) -> Callable[[int], tuple[tf.Tensor, ...]] | None:
+def _sampler(
+    term: tf.Tensor, leaf: tf.Tensor, samples: Samples
+) -> Callable[[int], tuple[tf.Tensor, ...]] | None:
     op = term.op
     if op.type == "MatMul" and op.get_attr("transpose_a") and not op.get_attr("transpose_b"):
-        return lambda count: (*_some_rows(op.inputs, count), tf.shape(op.inputs[0])[0])
+        return lambda count: (*samples.of(op.inputs, count), tf.shape(op.inputs[0])[0])
     if op.type != "Conv2DBackpropFilter" or not is_plain_convolution(op, leaf.shape):
         return None
     height, width, depth, filters = leaf.shape.as_list()
@@ -90,16 +99,9 @@ def _sampler(term: tf.Tensor, leaf: tf.Tensor) -> Callable[[int], tuple[tf.Tenso
     def sample(count: int) -> tuple[tf.Tensor, ...]:
         shape = tf.shape(op.inputs[2])
         enough = tf.maximum(count // (shape[1] * shape[2]), 16)
-        images, deltas = _some_rows([op.inputs[0], op.inputs[2]], enough)
+        images, deltas = some_rows([op.inputs[0], op.inputs[2]], enough)
         seen = patches(op, images, leaf.shape)
         rows = tf.reshape(seen, [-1, height * width * depth]), tf.reshape(deltas, [-1, filters])
-        return (*_some_rows(rows, count), tf.reduce_prod(shape[:3]))
+        return (*some_rows(rows, count), tf.reduce_prod(shape[:3]))
 
     return sample
-
-
-def _some_rows(tensors: Sequence[tf.Tensor], count: tf.Tensor | int) -> list[tf.Tensor]:
-    """The same in every run. A prime stride cannot fall into step with episodes or positions."""
-    total = tf.shape(tensors[0], out_type=tf.int64)[0]
-    chosen = tf.range(tf.minimum(tf.cast(count, tf.int64), total)) * 2_654_435_761 % total
-    return [tf.gather(tensor, chosen) for tensor in tensors]

@@ -18,8 +18,9 @@ def test_finds_layers_and_their_biases_however_they_are_written(session):
     hidden = tf.matmul(tf.tanh(tf.matmul(hidden, shared)), shared)
     outputs = tf.tensordot(hidden[None], weights(3, 2), 1) + weights(1, 2)
     variables = tf.global_variables()
-    slopes = tf.gradients(tf.tanh(outputs), variables)
-    found = find_layers(variables, slopes)
+    seed = tf.cos(outputs)
+    slopes = tf.gradients(outputs, variables, seed)
+    found = find_layers(variables, slopes, [seed])
     assert [(layer.weights, layer.bias) for layer in found] == [(0, 1), (2, 3), (5, None), (6, 7)]
     initialize()
     for layer in found:  # With so few rows, the sample is all of them.
@@ -28,6 +29,22 @@ def test_finds_layers_and_their_biases_however_they_are_written(session):
         )
         assert rows == len(inputs)
         assert_close((inputs.T @ deltas).reshape(slope.shape), slope)
+
+
+def test_a_backward_pass_on_the_sample_gives_the_same_rows(session):
+    x = tf.placeholder(tf.float64, [None, 2])
+    hidden = tf.tanh(models.dense(x, 3))
+    hidden = tf.tanh(models.dense(hidden - tf.reduce_mean(hidden, 0), 3))
+    outputs = models.dense(tf.tanh(models.dense(hidden, 3)) + hidden, 2)
+    variables, seed = tf.global_variables(), tf.cos(outputs)
+    slopes = tf.gradients(outputs, variables, seed)
+    initialize()
+    early, late = (
+        session.run([each.deltas for each in layers], {x: normal(3000, 2)})
+        for layers in (find_layers(variables, slopes, [seed]), find_layers(variables, slopes, []))
+    )
+    assert_close(np.hstack(early), np.hstack(late))
+    assert np.hstack(early).shape == (2048, 11)
 
 
 @pytest.mark.parametrize(

@@ -21,13 +21,12 @@ class Kernels:
     def __init__(self) -> None:
         self._prepared: dict[Any, tf.Tensor] = {}
 
-    def layer(self, op: tf.Operation, inputs: Sequence[tf.Tensor], moving: Sequence[bool]) -> Any:
-        """The result of an op that keeps rows apart."""
-        if op.type == "Conv2D" and not moving[0] and _is_matmul(op, inputs[1].shape):
-            filters, found = (
-                inputs[1].shape.as_list(),
-                self._patches(op, inputs[0], inputs[1].shape),
-            )
+    def convolution(
+        self, op: tf.Operation, inputs: Sequence[tf.Tensor], moving: Sequence[bool]
+    ) -> tf.Tensor:
+        if not moving[0] and _is_matmul(op, inputs[1].shape):
+            filters = inputs[1].shape.as_list()
+            found = self._patches(op, inputs[0], inputs[1].shape)
             rows = tf.matmul(_matrix(found), _matrix(inputs[1]))
             return tf.reshape(rows, tf.concat([tf.shape(found)[:3], filters[-1:]], 0))
         return clone(op, inputs, keep_gradient=True)[0]
@@ -42,7 +41,7 @@ class Kernels:
         if op.type == "Conv2DBackpropFilter" and not moving[0] and _is_matmul(op, shape):
             pairs = [(_matrix(self._patches(op, x, shape)), _matrix(d)) for x, _, d in tiles]
             return tf.reshape(self._contract(pairs, [False, True]), shape)
-        return _add([clone(op, inputs, keep_gradient=True)[0] for inputs in tiles])
+        return add([clone(op, inputs, keep_gradient=True)[0] for inputs in tiles])
 
     def _contract(self, pairs: Sequence[Sequence[tf.Tensor]], moving: Sequence[bool]) -> tf.Tensor:
         """Σ aᵀ·b, as the transpose of Σ bᵀ·a where that is faster."""
@@ -50,7 +49,7 @@ class Kernels:
         narrow, wide = sorted(widths)
         prepares = narrow >= _NARROW and wide < 4 * narrow and not all(moving)
         left = int(moving[0] if prepares else widths[1] < widths[0])
-        total = _add(
+        total = add(
             [
                 tf.matmul(self._transposed(pair[left]), pair[1 - left])
                 if prepares
@@ -67,11 +66,39 @@ class Kernels:
         return self._prepared[key(matrix)]
 
     def _patches(self, op: tf.Operation, images: tf.Tensor, filters: tf.TensorShape) -> tf.Tensor:
-        window = [op.get_attr(name) for name in ("strides", "dilations", "padding")]
-        name = key(images), str([filters.as_list()[:2], window])
+        name = key(images), _window(op, filters)
         if name not in self._prepared:
             self._prepared[name] = patches(op, images, filters)
         return self._prepared[name]
+
+
+def add(terms: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Transposed convolutions of one kind become one, over all their channels.
+
+    Most of such an op's time goes into scattering its result, however many channels it reads.
+    """
+    kinds: dict[Any, list[tf.Tensor]] = {}
+    for index, term in enumerate(terms):
+        kinds.setdefault(_kind_of_transposed(term.op) or index, []).append(term)
+    sums = [_joined([term.op for term in same]) if same[1:] else same[0] for same in kinds.values()]
+    return tf.add_n(sums) if sums[1:] else sums[0]
+
+
+def _kind_of_transposed(op: tf.Operation) -> str | None:
+    if op.type != "Conv2DBackpropInput":
+        return None
+    filters = op.inputs[1].shape
+    return _window(op, filters) if is_plain_convolution(op, filters) else None
+
+
+def _joined(ops: Sequence[tf.Operation]) -> tf.Tensor:
+    sizes, filters, deltas = zip(*(op.inputs for op in ops))
+    return clone(ops[0], [sizes[0], tf.concat(filters, 3), tf.concat(deltas, 3)])[0]
+
+
+def _window(op: tf.Operation, filters: tf.TensorShape) -> str:
+    settings = [op.get_attr(name) for name in ("strides", "dilations", "padding")]
+    return str([filters.as_list()[:2], settings])
 
 
 def _is_matmul(op: tf.Operation, filters: tf.TensorShape) -> bool:
@@ -89,7 +116,3 @@ def _width(tensor: tf.Tensor) -> int:
 
 def _matrix(tensor: tf.Tensor) -> tf.Tensor:
     return tf.reshape(tensor, [-1, _width(tensor)])
-
-
-def _add(terms: Sequence[tf.Tensor]) -> tf.Tensor:
-    return tf.add_n(terms) if terms[1:] else terms[0]

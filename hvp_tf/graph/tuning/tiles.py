@@ -9,7 +9,8 @@ from __future__ import annotations
 from typing import NamedTuple, Sequence
 
 from hvp_tf.compat import tf
-from hvp_tf.graph.tuning.kernels import Kernels
+from hvp_tf.graph.rows import is_one_axis, on_some_rows, row_inputs, row_shape, sums_rows
+from hvp_tf.graph.tuning.kernels import Kernels, add
 from hvp_tf.graph.tuning.rewrite import Rewrite
 from hvp_tf.graph.walk import Key, key
 
@@ -21,9 +22,6 @@ _MOST_OPS = 128
 _MOST_JOINS = 2
 
 _LAYERS = ("MatMul", "Conv2D", "Conv2DBackpropInput", "DepthwiseConv2dNative")
-# The inputs of one shape, for ops that work on each element.
-_ELEMENTWISE = "AddN EluGrad LeakyReluGrad Relu6Grad ReluGrad SeluGrad SigmoidGrad SoftplusGrad"
-_ELEMENTWISE += " TanhGrad"
 
 
 class _Tiles(NamedTuple):
@@ -46,21 +44,24 @@ class Tiling(Rewrite[_Tiles]):
     def visit(self, op: tf.Operation) -> None:
         moving, result = list(map(self.moves, op.inputs)), op.outputs[0]
         if op in self._tiled:
-            rows = _row_inputs(op)
+            rows = row_inputs(op)
             columns = [
                 self._parts(tensor) if index in rows else [self.value(tensor)] * _TILES
                 for index, tensor in enumerate(op.inputs)
             ]
             tiles = list(zip(*columns))
-            if _sums_rows(op):
+            if sums_rows(op):
                 self.replace(result, self._kernels.total(op, tiles, moving))
             else:
                 parts = [self._on_tile(op, inputs, moving) for inputs in tiles]
                 self.forms[key(result)] = _Tiles(parts, self._whole_shape(op))
-        elif _sums_rows(op):
+        elif sums_rows(op):
             self.replace(result, self._kernels.total(op, [[*map(self.value, op.inputs)]], moving))
-        elif op.type in _LAYERS:
-            self.replace(result, self._kernels.layer(op, [*map(self.value, op.inputs)], moving))
+        elif op.type == "Conv2D":
+            inputs = list(map(self.value, op.inputs))
+            self.replace(result, self._kernels.convolution(op, inputs, moving))
+        elif op.type == "AddN" and all(len(self.readers[key(t)]) == 1 for t in op.inputs):
+            self.replace(result, add(list(map(self.value, op.inputs))))
         else:
             self.copy(op)
 
@@ -72,10 +73,10 @@ class Tiling(Rewrite[_Tiles]):
         tiled: set[tf.Operation] = set()
         cut: set[Key] = set()
         for op in self.ops:
-            rows = [op.inputs[index] for index in _row_inputs(op)]
-            if rows and (op.type in _LAYERS or _sums_rows(op) or cut.intersection(map(key, rows))):
+            rows = [op.inputs[index] for index in row_inputs(op)]
+            if rows and (op.type in _LAYERS or sums_rows(op) or cut.intersection(map(key, rows))):
                 tiled.add(op)
-                if not _sums_rows(op):
+                if not sums_rows(op):
                     cut.add(key(op.outputs[0]))
         joins = sum(not tiled.issuperset(self.readers[each]) for each in cut)
         return tiled if len(tiled) <= _MOST_OPS and joins <= _MOST_JOINS else set()
@@ -83,17 +84,14 @@ class Tiling(Rewrite[_Tiles]):
     def _on_tile(
         self, op: tf.Operation, inputs: Sequence[tf.Tensor], moving: list[bool]
     ) -> tf.Tensor:
-        row = _row(op.outputs[0])
-        if op.type == "Reshape":
-            return inputs[0] if row == _row(op.inputs[0]) else tf.reshape(inputs[0], [-1, *row])
-        if op.type == "Conv2DBackpropInput":
-            inputs = [tf.concat([tf.shape(inputs[2])[:1], row], 0), *inputs[1:]]
-        part = self._kernels.layer(op, inputs, moving)
-        part.set_shape([None, *row])
+        if op.type != "Conv2D":
+            return on_some_rows(op, inputs)
+        part = self._kernels.convolution(op, inputs, moving)
+        part.set_shape([None, *row_shape(op.outputs[0])])
         return part
 
     def _whole_shape(self, op: tf.Operation) -> tf.Tensor | None:
-        if _is_one_axis(op.outputs[0]):
+        if is_one_axis(op.outputs[0]):
             return None
         if op.type == "Reshape":
             return self.value(op.inputs[1])
@@ -104,61 +102,16 @@ class Tiling(Rewrite[_Tiles]):
             return self.forms[key(tensor)].parts
         if key(tensor) not in self._splits:
             # A fixed tensor with the same rows lets the sizes be worked out once.
-            beside = [op.inputs[i] for op in self.readers[key(tensor)] for i in _row_inputs(op)]
+            beside = [op.inputs[i] for op in self.readers[key(tensor)] for i in row_inputs(op)]
             fixed = [t for t in beside if not self.moves(t)] if self.moves(tensor) else []
             whole = self._by_rows(tensor)
             count = tf.shape(self._by_rows(fixed[0]) if fixed else whole)[0]
             parts = tf.split(whole, (count + tf.range(_TILES)) // _TILES, num=_TILES)
             for part in parts:
-                part.set_shape([None, *_row(tensor)])
+                part.set_shape([None, *row_shape(tensor)])
             self._splits[key(tensor)] = parts
         return self._splits[key(tensor)]
 
     def _by_rows(self, tensor: tf.Tensor) -> tf.Tensor:
         value = self.value(tensor)
-        return value if _is_one_axis(tensor) else tf.reshape(value, [-1, *_row(tensor)])
-
-
-def _row(tensor: tf.Tensor) -> list[int]:
-    """The known sizes at the end of the shape, short of the first."""
-    sizes = tensor.shape.as_list()[1:] if tensor.shape.rank else []
-    while None in sizes:
-        sizes = sizes[1:]
-    return sizes
-
-
-def _is_one_axis(tensor: tf.Tensor) -> bool:
-    return bool(tensor.shape.rank == 1 + len(_row(tensor)))
-
-
-def _sums_rows(op: tf.Operation) -> bool:
-    if op.type == "MatMul":
-        return op.get_attr("transpose_a") and not op.get_attr("transpose_b")
-    return op.type in ("BiasAddGrad", "Conv2DBackpropFilter")
-
-
-def _row_inputs(op: tf.Operation) -> Sequence[int]:
-    """The inputs that have the batch's rows; none if the op may mix them."""
-    if op.type in _ELEMENTWISE.split():
-        rows: Sequence[int] = range(len(op.inputs))
-    elif op.type == "MatMul":
-        rows = (0, 1) if _sums_rows(op) else () if op.get_attr("transpose_a") else (0,)
-    elif op.type in ("Add", "AddV2", "Mul", "Sub"):  # The other must not broadcast along rows.
-        ranks = [tensor.shape.rank for tensor in op.inputs]
-        rows = [i for i in (0, 1) if ranks[1 - i] in range(len(_row(op.inputs[i])) + 1)]
-    else:
-        rows = {"Conv2DBackpropFilter": (0, 2), "Conv2DBackpropInput": (2,)}.get(op.type, ())
-        if op.type in ("BiasAdd", "BiasAddGrad", "Conv2D", "DepthwiseConv2dNative", "Reshape"):
-            rows = (0,)
-    ends = [op.inputs[index] for index in rows] + ([] if _sums_rows(op) else op.outputs[:1])
-    if not all(_row(tensor) and 0 not in _row(tensor) for tensor in ends):
-        return ()
-    if op.type == "Reshape":
-        sizes = {tf.TensorShape(_row(tensor)).num_elements() for tensor in ends}
-        return rows if len(sizes) == 1 else ()
-    if "Conv" in op.type or (
-        "data_format" in op.node_def.attr and op.get_attr("data_format") != b"NHWC"
-    ):
-        return rows if all(map(_is_one_axis, ends)) else ()
-    is_layer = op.type == "MatMul" or _sums_rows(op)
-    return rows if is_layer or all(_row(tensor) == _row(ends[0]) for tensor in ends) else ()
+        return value if is_one_axis(tensor) else tf.reshape(value, [-1, *row_shape(tensor)])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import multiprocessing
 import pathlib
 import time
@@ -24,6 +23,7 @@ from benchmarks.workloads import WORKLOADS, Problem
 flags.DEFINE_list("workloads", list(WORKLOADS), "Which workloads to run.")
 flags.DEFINE_float("seconds", 6, "How long to time each workload, after at least five rounds.")
 flags.DEFINE_bool("memory", True, "Whether to measure peak memory, in a process for each side.")
+flags.DEFINE_bool("kfac", True, "Whether to find and time a K-FAC step of equal gain.")
 flags.DEFINE_integer("scale", 1, "Multiplies the rows.", lower_bound=1)
 flags.DEFINE_string("chart", None, "A picture of the Gaussian workloads' ratios.")
 FLAGS = flags.FLAGS
@@ -32,7 +32,7 @@ FLAGS = flags.FLAGS
 STEP_TOLERANCE = 1e-2
 # These also run in JAX and PyTorch.
 PLAIN_GAUSSIAN = ("small", "medium", "large")
-KFAC_ITERATIONS = 2
+SLICE_ROWS = 2000
 
 
 def _old_style(module: Any, problem: Problem) -> Callable[[], Any]:
@@ -42,24 +42,30 @@ def _old_style(module: Any, problem: Problem) -> Callable[[], Any]:
     return lambda: optimizer.optimize(list(problem.feed.values()))
 
 
-def _trust_region(problem: Problem, cg_iterations: int = ITERATIONS, **options: Any) -> Any:
-    options.update(max_constraint=BOUND, damping=DAMPING, cg_iterations=cg_iterations)
+def _trust_region(problem: Problem, feeds: Any = None, **options: Any) -> Any:
+    options = {"max_constraint": BOUND, "damping": DAMPING, "cg_iterations": ITERATIONS, **options}
     region = hvp_tf.TrustRegion(problem.loss, problem.kl, problem.variables, **options)
-    return lambda: region.step(problem.feed)
+    return lambda: region.step(feeds or problem.feed)
 
 
-SIDES: dict[str, Callable[[Problem], Callable[[], Any]]] = {
+def _sliced(problem: Problem) -> Any:
+    starts = range(0, len(next(iter(problem.feed.values()))), SLICE_ROWS)
+    feeds = [{t: x[i : i + SLICE_ROWS] for t, x in problem.feed.items()} for i in starts]
+    return _trust_region(problem, feeds=feeds)
+
+
+SIDES: dict[str, Callable[..., Callable[[], Any]]] = {
     "garage": lambda problem: _old_style(garage_peer.load_optimizers(), problem),
     "TrustRegion": _trust_region,
     "drop-in": lambda problem: _old_style(legacy_compat.garage, problem),
-    "K-FAC": functools.partial(_trust_region, cg_iterations=KFAC_ITERATIONS, preconditioner="kfac"),
+    "sliced": _sliced,
 }
 
 
 class Side:
     """One optimizer with its own graph and session. Each update starts from the same parameters."""
 
-    def __init__(self, name: str, workload: str, scale: int) -> None:
+    def __init__(self, name: str, workload: str, scale: int, **options: Any) -> None:
         self._session = session = tf.Session(graph=tf.Graph())
         scaled = dataclasses.replace(WORKLOADS[workload], rows=scale * WORKLOADS[workload].rows)
         with self._active():
@@ -68,7 +74,7 @@ class Side:
             self._target = garage_peer.Target(problem.variables)
             self._start = self._target.get_param_values()
             before, began = session.run(problem.loss, problem.feed), time.perf_counter()
-            self._update = SIDES[name](problem)
+            self._update = SIDES[name](problem, **options)
             self._update()
             self.first_call = time.perf_counter() - began
             self.result = self._target.get_param_values() - self._start
@@ -90,14 +96,20 @@ def _peak_mebibytes(name: str, workload: str, scale: int) -> float:
     return peer.peak_mebibytes()
 
 
-def _peaks(workload: str) -> dict[str, float]:
-    names = ("garage", "TrustRegion") if FLAGS.memory else ()
+def _peaks(workload: str, names: Sequence[str]) -> dict[str, float]:
+    jobs = [(name, workload, FLAGS.scale) for name in names if FLAGS.memory and name != "drop-in"]
     with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as pool:
-        return dict(
-            zip(
-                names, pool.starmap(_peak_mebibytes, [(n, workload, FLAGS.scale) for n in names], 1)
-            )
-        )
+        return {job[0]: peak for job, peak in zip(jobs, pool.starmap(_peak_mebibytes, jobs, 1))}
+
+
+def _of_equal_gain(workload: str, gain: float) -> tuple[Side, int]:
+    """K-FAC with the fewest iterations that lower the loss as much."""
+    for count in range(1, ITERATIONS + 1):
+        options = {"preconditioner": "kfac", "cg_iterations": count}
+        side = Side("TrustRegion", workload, FLAGS.scale, **options)
+        if side.gain >= gain:
+            break
+    return side, count
 
 
 def _matmul_limit(arrays: Sequence[np.ndarray]) -> Callable[[], float]:
@@ -116,9 +128,13 @@ def _matmul_limit(arrays: Sequence[np.ndarray]) -> Callable[[], float]:
 
 def compare(workload: str) -> dict[str, float]:
     """Prints a row for each side, and returns how many times faster than garage each is."""
-    peaks = _peaks(workload)
-    sides: dict[str, Any] = {name: Side(name, workload, FLAGS.scale) for name in SIDES}
+    # A slice of a recurrent policy's rows would cut through its sequences.
+    names = [name for name in SIDES if name != "sliced" or workload in PLAIN_GAUSSIAN]
+    peaks = _peaks(workload, names)
+    sides: dict[str, Any] = {name: Side(name, workload, FLAGS.scale) for name in names}
     garage, timers = sides["garage"], {}
+    if FLAGS.kfac:
+        sides["K-FAC"], iterations = _of_equal_gain(workload, garage.gain)
     if workload in PLAIN_GAUSSIAN:
         for name, module in (("JAX", "jax_peer"), ("PyTorch", "torch_peer")):
             sides[name] = peer.Peer(f"benchmarks.{module}", "update", workload, garage.arrays)
@@ -131,7 +147,7 @@ def compare(workload: str) -> dict[str, float]:
     for name, seconds in times.items():
         side, step, first_call = sides.get(name), "", ""
         if name == "K-FAC":
-            step = f"gain × {side.gain / garage.gain:.3f}"
+            step = f"{iterations} iterations, gain × {side.gain / garage.gain:.3f}"
         elif side and side is not garage:
             step = (
                 f"{gap(side.result, garage.result, STEP_TOLERANCE, f'On {workload}, {name}'):.0e}"
@@ -151,7 +167,8 @@ def compare(workload: str) -> dict[str, float]:
 def draw(speeds: dict[str, dict[str, float]], path: str) -> None:
     figure = Figure(figsize=(8, 2.3), tight_layout=True)
     bars = {"garage": "garage", "PyTorch": "PyTorch", "JAX": "JAX", "TrustRegion": "hvp_tf"}
-    bars["K-FAC"] = "hvp_tf, K-FAC*"
+    if FLAGS.kfac:
+        bars["K-FAC"] = "hvp_tf, K-FAC*"
     panels = figure.subplots(1, len(speeds), sharex=True, sharey=True, squeeze=False)[0]
     for axes, (workload, found) in zip(panels, speeds.items()):
         colours = ["0.7", "0.7", "0.7", "C0", "C9"]
@@ -159,7 +176,7 @@ def draw(speeds: dict[str, dict[str, float]], path: str) -> None:
             axes.barh(list(bars.values()), [found[n] for n in bars], color=colours), fmt=" %.1f"
         )
         axes.set(title=workload, xticks=[], frame_on=False)
-    figure.supxlabel("Times faster than garage. *Another algorithm, at about equal gain.", size=9)
+    figure.supxlabel("Times faster than garage. *Another algorithm, of equal gain.", size=9)
     pathlib.Path(path).parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -26,7 +26,15 @@ def run(session: Any, fetches: Any, feed: Mapping[Any, Any]) -> Any:
         known[signature] = _Prepared(session, wanted, list(feed))
     if signature not in known or not known[signature].accepts(feed):
         return session.run(fetches, feed)
-    return tf.nest.pack_sequence_as(fetches, known[signature](session, list(feed.values())))
+    return _packed(fetches, known[signature](session, list(feed.values())))
+
+
+def _packed(like: Any, values: Iterator[Any]) -> Any:
+    if type(like) in (list, tuple):  # tf.nest would take as long as a small run.
+        return type(like)([_packed(each, values) for each in like])
+    if tf.nest.is_nested(like):
+        return tf.nest.map_structure(lambda _: next(values), like)
+    return next(values)
 
 
 class _Prepared:
@@ -46,8 +54,8 @@ class _Prepared:
         self._accepted = kinds
         return True
 
-    def __call__(self, session: tf.Session, values: Sequence[np.ndarray]) -> Sequence[Any]:
-        return list(map(dict(zip(self._tensors, self._call(session, values))).get, self._names))
+    def __call__(self, session: tf.Session, values: Sequence[np.ndarray]) -> Iterator[Any]:
+        return map(dict(zip(self._tensors, self._call(session, values))).get, self._names)
 
 
 def _is_exact(tensor: tf.Tensor, value: np.ndarray) -> bool:

@@ -77,7 +77,7 @@ class Passes:
         self._seen: list[tuple[float, Feed]] = []
         self._count: int | None = None
         self._held: Feed = {}
-        self._batch: Feed = {}
+        self._single: list[tuple[Feed, float]] = []
         self.is_single = is_single(self._batches)
 
     def pin(self, tensors: Sequence[tf.Tensor]) -> None:
@@ -128,12 +128,9 @@ class Passes:
         ]
 
     def _runs(self, fetches: Any, extra: Callable[[int], Feed]) -> Iterator[tuple[Any, float]]:
-        for index, (batch, weight) in enumerate(weighted(self._batches, self._graph)):
-            self._check_reachable(batch)
+        for index, (batch, weight) in enumerate(self._single or self._checked_batches()):
             if index == self._count:
                 raise InputError(_CHANGED)
-            if self.is_single:
-                batch = self._batch = self._batch or _aligned(batch)
             feed = {**self._held, **batch, **extra(index)}
             if index == len(self._seen):
                 # Several batches keep seeds for their noise, so their first run must use those.
@@ -155,6 +152,13 @@ class Passes:
         if index + 1 != len(self._seen):
             raise InputError(_CHANGED)
         self._count = index + 1
+
+    def _checked_batches(self) -> Iterator[tuple[Feed, float]]:
+        for batch, weight in weighted(self._batches, self._graph):
+            self._check_reachable(batch)
+            if self.is_single:  # It is held anyway, so later runs need not check it again.
+                self._single = [(_aligned(batch), weight)]
+            yield self._single[0] if self._single else (batch, weight)
 
     def _check_reachable(self, feed: Feed) -> None:
         for tensor in feed:

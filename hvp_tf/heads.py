@@ -16,7 +16,7 @@ import numpy as np
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, InputTypeError
-from hvp_tf.graph.scopes import building
+from hvp_tf.graph.scopes import building_on
 
 __all__ = ["masked_entropy", "masked_kl", "masked_log_softmax", "masked_sample", "masked_softmax"]
 
@@ -66,8 +66,7 @@ def masked_sample(logits: Any, legal: Any, *, seed: Any = None) -> tf.Tensor:
 
 @contextlib.contextmanager
 def _masking(name: str, logits: Any, legal: Any, *others: Any) -> Iterator[tuple[Any, Any]]:
-    graphs = [each.graph for each in (logits, legal, *others) if hasattr(each, "graph")]
-    with building(graphs[0] if graphs else tf.get_default_graph(), name):
+    with building_on(name, logits, legal, *others):
         logits, legal = tf.convert_to_tensor(logits), tf.convert_to_tensor(legal)
         dtype = logits.dtype.base_dtype
         if dtype not in (tf.float32, tf.float64):

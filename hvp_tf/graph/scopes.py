@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from typing import Callable, Generic, Iterator, TypeVar
+from typing import Any, Callable, Generic, Iterator, TypeVar
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
@@ -24,6 +24,18 @@ def building(graph: tf.Graph, name: str) -> Iterator[None]:
     default = tf.get_default_graph()
     target = default if graph in compat.enclosing_graphs(default) else graph
     with target.as_default(), tf.name_scope(name):
+        yield
+
+
+@contextlib.contextmanager
+def building_on(name: str, *values: Any) -> Iterator[None]:
+    """In the graph of whichever of `values` has one."""
+    graphs = [
+        each.graph
+        for each in tf.nest.flatten(values)
+        if compat.is_tensor(each) and not compat.is_eager(each)
+    ]
+    with building(graphs[0] if graphs else tf.get_default_graph(), name):
         yield
 
 

@@ -10,8 +10,9 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import as_array, as_tensor
+from hvp_tf.graph.scopes import building_on
 from hvp_tf.graph.settings import check_number
-from hvp_tf.methods.parts import as_matrix, building_on, stacked
+from hvp_tf.methods.parts import as_matrix, stacked
 
 _NOT_FINITE = "A client's update is not finite. Leave that client out."
 _BAD_WEIGHTS = "weights must be one for each client, finite, not negative, and not all 0."

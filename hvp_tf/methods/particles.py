@@ -10,8 +10,9 @@ from typing import Any, Callable
 
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
+from hvp_tf.graph.scopes import building_on
 from hvp_tf.graph.settings import check_setting, setting_tensor
-from hvp_tf.methods.parts import as_matrix, building_on
+from hvp_tf.methods.parts import as_matrix
 
 _RIDGE = 1e-5
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any, Iterator, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -11,7 +10,6 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import Layout, as_array, as_tensor
-from hvp_tf.graph.scopes import building
 from hvp_tf.graph.settings import check_count
 
 
@@ -74,18 +72,6 @@ class Noise:
     @staticmethod
     def advanced(state: tf.Tensor, count: Any) -> tf.Tensor:
         return state + tf.cast(count, tf.int64) * tf.constant([0, 1], tf.int64)
-
-
-@contextlib.contextmanager
-def building_on(name: str, *values: Any) -> Iterator[None]:
-    """In the graph of whichever of `values` has one."""
-    graphs = [
-        each.graph
-        for each in tf.nest.flatten(values)
-        if compat.is_tensor(each) and not compat.is_eager(each)
-    ]
-    with building(graphs[0] if graphs else tf.get_default_graph(), name):
-        yield
 
 
 def stacked(value: Any) -> Any:

@@ -14,6 +14,18 @@ def dense(x, width, bias=True):
     return product + weights(width) if bias else product
 
 
+def shapeless(x):
+    """The same tensor, of which only the rank is known."""
+    return tf.reshape(x, tf.placeholder_with_default(0, []) + tf.shape(x))
+
+
+def unknown_widths(x):
+    images = tf.reshape(tf.tile(x, [1, 2]), [-1, 2, 2, 2])
+    maps = tf.tanh(shapeless(tf.nn.conv2d(images, weights(1, 2, 2, 8), 1, "SAME")))
+    hidden = tf.matmul(shapeless(tf.reshape(maps, [-1, 32])), weights(32, 32))
+    return tf.matmul(tf.tanh(shapeless(hidden)) + weights(32), weights(32, 2))
+
+
 def convolved(x, size, stride, padding, **options):
     images = tf.reshape(tf.tile(x, [1, 12]) * normal(48), [-1, 4, 6, 2])
     maps = tf.nn.conv2d(images, weights(*size, 2, 3), stride, padding, **options)
@@ -37,6 +49,7 @@ def gated(x):
 NETWORKS = {
     "wide": lambda x: dense(tf.tanh(dense(tf.tanh(dense(x, 33)), 40)), 2),
     "gated": gated,
+    "unknown_widths": unknown_widths,
     "centred": lambda x: dense((lambda h: h - tf.reduce_mean(h, 0))(tf.tanh(dense(x, 3))), 2),
     "column": lambda x: tf.tanh(dense(x, 3)) * dense(x, 1) + weights(1),
     "through_time": through_time,

@@ -16,7 +16,7 @@ _MOST_GROWTH = 4
 
 
 class Kernels:
-    """`tiles` hold the op's inputs for each part of the batch, and `moving` tells which move."""
+    """`moving` tells which of an op's inputs move. Only the weights' shapes need be known."""
 
     def __init__(self) -> None:
         self._prepared: dict[Any, tf.Tensor] = {}
@@ -24,34 +24,39 @@ class Kernels:
     def convolution(
         self, op: tf.Operation, inputs: Sequence[tf.Tensor], moving: Sequence[bool]
     ) -> tf.Tensor:
-        if not moving[0] and _is_matmul(op, inputs[1].shape):
-            filters = inputs[1].shape.as_list()
-            found = self._patches(op, inputs[0], inputs[1].shape)
-            rows = tf.matmul(_matrix(found), _matrix(inputs[1]))
-            return tf.reshape(rows, tf.concat([tf.shape(found)[:3], filters[-1:]], 0))
-        return clone(op, inputs, keep_gradient=True)[0]
+        images, filters = inputs
+        if moving[0] or not _is_matmul(op, filters.shape):
+            return clone(op, inputs, keep_gradient=True)[0]
+        seen, (pixels, count) = self._patches(op, images, filters.shape), _widths(filters.shape)
+        rows = tf.matmul(tf.reshape(seen, [-1, pixels]), tf.reshape(filters, [pixels, count]))
+        return tf.reshape(rows, tf.concat([tf.shape(seen)[:3], [count]], 0))
 
     def total(
         self, op: tf.Operation, tiles: Sequence[Sequence[tf.Tensor]], moving: Sequence[bool]
     ) -> tf.Tensor:
-        """The result of an op that sums over rows."""
+        """The result of an op that sums over rows, from its inputs for each part of the batch."""
         shape = op.outputs[0].shape
         if op.type == "MatMul" and shape.is_fully_defined():
-            return self._contract(tiles, moving)
+            return self._contract(tiles, _widths(shape), moving)
         if op.type == "Conv2DBackpropFilter" and not moving[0] and _is_matmul(op, shape):
-            pairs = [(_matrix(self._patches(op, x, shape)), _matrix(d)) for x, _, d in tiles]
-            return tf.reshape(self._contract(pairs, [False, True]), shape)
+            pixels, count = widths = _widths(shape)
+            pairs = [
+                (tf.reshape(self._patches(op, x, shape), [-1, pixels]), tf.reshape(d, [-1, count]))
+                for x, _, d in tiles
+            ]
+            return tf.reshape(self._contract(pairs, widths, [False, True]), shape)
         return add([clone(op, inputs, keep_gradient=True)[0] for inputs in tiles])
 
-    def _contract(self, pairs: Sequence[Sequence[tf.Tensor]], moving: Sequence[bool]) -> tf.Tensor:
+    def _contract(
+        self, pairs: Sequence[Sequence[tf.Tensor]], widths: Sequence[int], moving: Sequence[bool]
+    ) -> tf.Tensor:
         """Σ aᵀ·b, as the transpose of Σ bᵀ·a where that is faster."""
-        widths = [_width(tensor) for tensor in pairs[0]]
         narrow, wide = sorted(widths)
         prepares = narrow >= _NARROW and wide < 4 * narrow and not all(moving)
         left = int(moving[0] if prepares else widths[1] < widths[0])
         total = add(
             [
-                tf.matmul(self._transposed(pair[left]), pair[1 - left])
+                tf.matmul(self._transposed(pair[left], widths[left]), pair[1 - left])
                 if prepares
                 else tf.matmul(pair[left], pair[1 - left], transpose_a=True)
                 for pair in pairs
@@ -59,10 +64,10 @@ class Kernels:
         )
         return tf.transpose(total) if left else total
 
-    def _transposed(self, matrix: tf.Tensor) -> tf.Tensor:
+    def _transposed(self, matrix: tf.Tensor, width: int) -> tf.Tensor:
         if key(matrix) not in self._prepared:
             # Grappler would fold a bare transpose back into the matmul.
-            self._prepared[key(matrix)] = tf.reshape(tf.transpose(matrix), [_width(matrix), -1])
+            self._prepared[key(matrix)] = tf.reshape(tf.transpose(matrix), [width, -1])
         return self._prepared[key(matrix)]
 
     def _patches(self, op: tf.Operation, images: tf.Tensor, filters: tf.TensorShape) -> tf.Tensor:
@@ -110,9 +115,6 @@ def _is_matmul(op: tf.Operation, filters: tf.TensorShape) -> bool:
     return bool(height * width * depth <= _MOST_GROWTH * (down * across * depth + count))
 
 
-def _width(tensor: tf.Tensor) -> int:
-    return int(tensor.shape.as_list()[-1])
-
-
-def _matrix(tensor: tf.Tensor) -> tf.Tensor:
-    return tf.reshape(tensor, [-1, _width(tensor)])
+def _widths(weights: tf.TensorShape) -> tuple[int, int]:
+    """Of a layer's input and output."""
+    return weights[:-1].num_elements(), weights.as_list()[-1]

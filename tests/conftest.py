@@ -1,4 +1,3 @@
-import collections
 import gc
 import os
 
@@ -16,31 +15,13 @@ def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the tests marked so")
 
 
-# Graphs build slowly on 1.15. Of these files, its usual run takes every fourth test.
-SAMPLED_ON_TF1 = {
-    "test_beside_garage.py",
-    "test_check.py",
-    "test_control_flow.py",
-    "test_fisher.py",
-    "test_garage.py",
-    "test_kfac.py",
-    "test_operators.py",
-    "test_replay.py",
-    "test_toolbox.py",
-    "test_trust_region.py",
-}
-
-
 def pytest_collection_modifyitems(config, items):
     """Tests that are picked with -k or by their id all run."""
     if config.getoption("thorough") or config.getoption("keyword") or "::" in str(config.args):
         return
-    kept, left_out, counts = [], [], collections.Counter()
+    kept, left_out = [], []
     for item in items:
         is_thorough = any(all(mark.args) for mark in item.iter_markers("thorough"))
-        if not is_thorough and tf.__version__ < "2" and item.path.name in SAMPLED_ON_TF1:
-            is_thorough = counts[item.path] % 4 > 0
-            counts[item.path] += 1
         (left_out if is_thorough else kept).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept

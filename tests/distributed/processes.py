@@ -8,7 +8,6 @@ import logging
 import multiprocessing
 import os
 import shlex
-import signal
 import sys
 import tempfile
 import time
@@ -79,8 +78,7 @@ class Task:
         theirs.close()
 
     def kill(self):
-        if self._process.is_alive():
-            os.kill(self._process.pid, signal.SIGKILL)
+        self._process.kill()
         self._process.join()
 
     def result(self, timeout=60):

@@ -147,7 +147,7 @@ def compare(workload: str) -> dict[str, float]:
     for name, seconds in times.items():
         side, step, first_call = sides.get(name), "", ""
         if name == "K-FAC":
-            step = f"{iterations} iterations, gain × {side.gain / garage.gain:.3f}"
+            step = f"gain × {side.gain / garage.gain:.3f} in {iterations}"
         elif side and side is not garage:
             step = (
                 f"{gap(side.result, garage.result, STEP_TOLERANCE, f'On {workload}, {name}'):.0e}"

@@ -46,7 +46,16 @@ def gated(x):
     return dense(hidden * tf.sigmoid(hidden) - 2 * hidden / (1 + x[:, :1] ** 2), 2)
 
 
+def with_positions(x):
+    steps = tf.reshape(dense(x, 12, bias=False), [tf.shape(x)[0], -1, 3, 4])
+    return tf.tanh(tf.matmul(normal(3, 2), weights(2, 4)) + steps)
+
+
 NETWORKS = {
+    "features_first": lambda x: tf.nn.bias_add(
+        tf.matmul(normal(3, 10), weights(3, 4), transpose_a=True), weights(4)
+    ),
+    "with_positions": with_positions,
     "wide": lambda x: dense(tf.tanh(dense(tf.tanh(dense(x, 33)), 40)), 2),
     "gated": gated,
     "unknown_widths": unknown_widths,
@@ -86,12 +95,36 @@ def test_an_unknown_size_that_turns_out_to_be_broadcast(session):
         assert_close(fisher.bind({x: a, scale: s}) @ np.eye(4), expected.reshape(4, 4))
 
 
-def test_a_quotient_that_would_overflow_if_taken_first(session):
-    w, small = variable([[1.0]], np.float32), tf.placeholder(tf.float32, [])
-    z = tf.matmul([[1e-20]], w)
-    kl = tf.reduce_sum(tf.square((z - tf.stop_gradient(z)) / small)) / 2
+def test_one_row_that_is_broadcast_to_two_batches(session):
+    x, a, b = (tf.placeholder(tf.float64, [None, 1]) for _ in range(3))
+    w = weights(1, 1)
+    z = tf.matmul(x, w)
+    move = z - tf.stop_gradient(z)
+    wide = tf.broadcast_to(move, tf.shape(b, out_type=tf.int32 if truth.IS_TF1 else tf.int64))
+    kl = tf.reduce_sum((move * a) ** 2) + tf.reduce_sum(tf.square(wide * b))
     initialize()
-    assert_close(hvp_tf.Fisher(kl, [w], outputs=z).bind({small: 5e-21}) @ [1], [4], 1e-5)
+    feed = {x: [[3]], a: np.ones((5, 1)), b: np.ones((7, 1))}
+    assert_close(hvp_tf.Fisher(kl, [w], outputs=z).bind(feed) @ [1], [2 * 9 * 12])
+
+
+@pytest.mark.parametrize("size", [1e-20, 1e20])
+def test_a_quotient_that_would_leave_the_range_if_taken_first(size, session):
+    w, scale = variable([[1.0]], np.float32), tf.placeholder(tf.float32, [])
+    z = tf.matmul([[size]], w)
+    kl = tf.reduce_sum(tf.square((z - tf.stop_gradient(z)) / scale)) / 2
+    initialize()
+    assert_close(hvp_tf.Fisher(kl, [w], outputs=z).bind({scale: size / 2}) @ [1], [4], 1e-5)
+
+
+def test_a_product_on_empty_tiles_can_be_differentiated(session):
+    x = tf.placeholder(tf.float64, [None, 4])
+    outputs, variables = NETWORKS["strided"](x), tf.trainable_variables()
+    operator = hvp_tf.GaussNewton(tf.reduce_sum(outputs**2), variables, outputs=outputs)
+    u, v = normal(2, operator.shape[0])
+    form, feed = tf.reduce_sum(u * operator.matvec(v)), {x: normal(3, 4)}
+    initialize()
+    expected = truth.slope(truth.as_function(form, variables, feed), operator.params.get(), u, 1e-4)
+    assert_close(session.run(hvp_tf.flat_gradient(form, variables), feed) @ u, expected)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 3, 10])

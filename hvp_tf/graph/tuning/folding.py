@@ -23,7 +23,7 @@ _SUMS = ("Add", "AddN", "AddV2", "Sub")
 class Folding(Rewrite[_Terms]):
     """It `may_assume` two things, which `holds` then tests.
 
-    No size that is unknown is a broadcast 1, and no quotient overflows when it is taken first.
+    No size that is unknown is a broadcast 1, and no quotient leaves the range when taken first.
     """
 
     def __init__(self, result: tf.Tensor, probe: tf.Tensor, *, may_assume: bool) -> None:
@@ -33,9 +33,11 @@ class Folding(Rewrite[_Terms]):
                 self.copy(op)
         self._may_assume = may_assume
         self._assumed: list[Broadcast] = []
-        self._divides = False
+        self._divisors: dict[Key, tf.Tensor] = {}
+        self._factors: dict[Key, tf.Tensor] = {}
         self._quotients: list[tf.Tensor] = []
         self._shortcuts = {op: found for op in self.ops for found in self._shortcut(op)}
+        self._fits = self._nothing_is_broadcast()
 
         def sources(op: tf.Operation) -> list[tf.Operation]:
             inputs = [self._shortcuts[op].source] if op in self._shortcuts else op.inputs
@@ -46,12 +48,9 @@ class Folding(Rewrite[_Terms]):
 
     def holds(self) -> tf.Tensor:
         checks = [tf.is_finite(tf.add_n(self._quotients))] if self._quotients else []
-        pairs = {_shapes_of(each): each for each in self._assumed}.values()
-        if pairs:
-            own = [self.value(each.own) for each in pairs]
-            both = map(tf.broadcast_dynamic_shape, own, [self.value(each.other) for each in pairs])
-            checks.append(tf.reduce_all(tf.equal(tf.concat(own, 0), tf.concat(list(both), 0))))
-        return tf.reduce_all(checks)
+        # An underflow leaves no trace, so large divisors are ruled out beforehand.
+        checks += [tf.reduce_max(tf.abs(d)) < d.dtype.max**0.25 for d in self._divisors.values()]
+        return tf.reduce_all([self._fits, *checks])
 
     def visit(self, op: tf.Operation) -> None:
         is_plain = len(op.outputs) == 1 and not compat.gradient_override(op)
@@ -66,10 +65,29 @@ class Folding(Rewrite[_Terms]):
     def compute(self, tensor: tf.Tensor, form: _Terms) -> tf.Tensor:
         bases = [self.value(op.outputs[index]) for op, index in form]
         parts = [x if scale is None else x * scale for x, scale in zip(bases, form.values())]
-        if self._divides:
+        if self._divisors:
             scales = [scale for scale in form.values() if scale is not None]
             self._quotients += [tf.cast(tf.reduce_sum(scale), tf.float32) for scale in scales]
         return functools.reduce(tf.add, parts)
+
+    def _nothing_is_broadcast(self) -> tf.Tensor:
+        pairs = {_shapes_of(each): (each.own, each.other) for each in self._assumed}.values()
+        if not pairs:
+            return tf.constant(True)
+        own, other = ([tf.cast(self.value(s), tf.int32) for s in side] for side in zip(*pairs))
+        both = list(map(tf.broadcast_dynamic_shape, own, other))
+        return tf.reduce_all(tf.equal(tf.concat(own, 0), tf.concat(both, 0)))
+
+    def _factor(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Coefficients are computed even where the assumed sizes are wrong, and must not raise."""
+        value = self.value(tensor)
+        if not (self._assumed and value.shape.rank) or value.shape.is_fully_defined():
+            return value
+        if key(tensor) not in self._factors:
+            end = tf.where_v2(self._fits, tf.int32.max, 1)
+            cut = tuple(slice(end if n is None else None) for n in value.shape.as_list())
+            self._factors[key(tensor)] = value[cut]
+        return self._factors[key(tensor)]
 
     def _shortcut(self, op: tf.Operation) -> list[Broadcast]:
         found = broadcast_at(op) if op.outputs and op.outputs[0].dtype in _EXACT_ENOUGH else None
@@ -94,11 +112,11 @@ class Folding(Rewrite[_Terms]):
         if op.type == "Neg":
             return self._negated(moving[0])
         if op.type == "Mul" and len(moving) == 1:
-            factor = self.value(op.inputs[self.moves(op.inputs[0])])
+            factor = self._factor(op.inputs[self.moves(op.inputs[0])])
             terms = self._terms(moving[0]).items()
             return {base: factor if scale is None else scale * factor for base, scale in terms}
         if op.type == "RealDiv" and self._may_assume and not self.moves(op.inputs[1]):
-            self._divides, divisor = True, self.value(op.inputs[1])
+            divisor = self._divisors[key(op.inputs[1])] = self._factor(op.inputs[1])
             terms = self._terms(moving[0]).items()
             return {base: _or_one(scale, divisor.dtype) / divisor for base, scale in terms}
         if op.type in _SUMS and len(moving) == len(op.inputs):

@@ -72,7 +72,14 @@ class Kernels:
 
     def _patches(self, op: tf.Operation, images: tf.Tensor, filters: tf.TensorShape) -> tf.Tensor:
         name = key(images), _window(op, filters)
-        if name not in self._prepared:
+        if name in self._prepared:
+            return self._prepared[name]
+        if images.op.type == "SplitV" and tf.get_static_value(images.op.inputs[2]) == 0:
+            # A tile may be empty, and then its own patches would have no gradient.
+            whole, sizes, _ = images.op.inputs
+            parts = tf.split(patches(op, whole, filters), sizes, num=len(images.op.outputs))
+            self._prepared.update(zip([(key(t), name[1]) for t in images.op.outputs], parts))
+        else:
             self._prepared[name] = patches(op, images, filters)
         return self._prepared[name]
 

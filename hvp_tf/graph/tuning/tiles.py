@@ -73,7 +73,7 @@ class Tiling(Rewrite[_Tiles]):
         tiled: set[tf.Operation] = set()
         cut: set[Key] = set()
         for op in self.ops:
-            rows = [op.inputs[index] for index in row_inputs(op)]
+            rows = _rows(op)
             if rows and (op.type in _LAYERS or sums_rows(op) or cut.intersection(map(key, rows))):
                 tiled.add(op)
                 if not sums_rows(op):
@@ -95,14 +95,15 @@ class Tiling(Rewrite[_Tiles]):
             return None
         if op.type == "Reshape":
             return self.value(op.inputs[1])
-        return next(self.forms[key(t)].shape for t in op.inputs if key(t) in self.forms)
+        return next(self.forms[key(t)].shape for t in _rows(op) if key(t) in self.forms)
 
     def _parts(self, tensor: tf.Tensor) -> Sequence[tf.Tensor]:
         if key(tensor) in self.forms:
             return self.forms[key(tensor)].parts
         if key(tensor) not in self._splits:
             # A fixed tensor with the same rows lets the sizes be worked out once.
-            beside = [op.inputs[i] for op in self.readers[key(tensor)] for i in row_inputs(op)]
+            rows = (_rows(op) for op in self.readers[key(tensor)])
+            beside = [t for each in rows if key(tensor) in map(key, each) for t in each]
             fixed = [t for t in beside if not self.moves(t)] if self.moves(tensor) else []
             whole = self._by_rows(tensor)
             count = tf.shape(self._by_rows(fixed[0]) if fixed else whole)[0]
@@ -115,3 +116,7 @@ class Tiling(Rewrite[_Tiles]):
     def _by_rows(self, tensor: tf.Tensor) -> tf.Tensor:
         value = self.value(tensor)
         return value if is_one_axis(tensor) else tf.reshape(value, [-1, *row_shape(tensor)])
+
+
+def _rows(op: tf.Operation) -> list[tf.Tensor]:
+    return [op.inputs[index] for index in row_inputs(op)]

@@ -57,6 +57,10 @@ def row_inputs(op: tf.Operation) -> Sequence[int]:
     return rows if is_layer or all(row_shape(t) == row_shape(ends[0]) for t in ends) else ()
 
 
+def row_tensors(op: tf.Operation) -> list[tf.Tensor]:
+    return [op.inputs[index] for index in row_inputs(op)]
+
+
 def on_some_rows(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
     """The result of an op that keeps rows apart, where its `row_inputs` have any number of rows."""
     row = row_shape(op.outputs[0])

@@ -7,6 +7,7 @@ from typing import Callable, Sequence
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.convolutions import is_plain_convolution, patches
+from hvp_tf.graph.rows import sums_rows
 from hvp_tf.graph.walk import Key, key
 from hvp_tf.solvers.samples import Samples, some_rows
 
@@ -90,7 +91,7 @@ def _sampler(
     term: tf.Tensor, leaf: tf.Tensor, samples: Samples
 ) -> Callable[[int], tuple[tf.Tensor, ...]] | None:
     op = term.op
-    if op.type == "MatMul" and op.get_attr("transpose_a") and not op.get_attr("transpose_b"):
+    if op.type == "MatMul" and sums_rows(op):
         return lambda count: (*samples.of(op.inputs, count), tf.shape(op.inputs[0])[0])
     if op.type != "Conv2DBackpropFilter" or not is_plain_convolution(op, leaf.shape):
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Sequence
 
 from hvp_tf.compat import tf
-from hvp_tf.graph.rows import is_one_axis, on_some_rows, row_inputs, sums_rows
+from hvp_tf.graph.rows import is_one_axis, on_some_rows, row_inputs, row_tensors, sums_rows
 from hvp_tf.graph.walk import Key, ancestors, descendants, key, post_order
 
 
@@ -30,7 +30,7 @@ class Samples:
         def sources(each: Key) -> list[Key]:
             op = each[0]
             is_open = op in self._by_rows and each not in found
-            return [key(op.inputs[index]) for index in row_inputs(op)] if is_open else []
+            return list(map(key, row_tensors(op))) if is_open else []
 
         missing = [each for each in post_order(map(key, tensors), sources) if each not in found]
         whole = [op.outputs[index] for op, index in missing if op not in self._by_rows]
@@ -45,5 +45,5 @@ class Samples:
 
 
 def _keeps_rows(op: tf.Operation) -> bool:
-    rows = [op.inputs[index] for index in row_inputs(op)]
+    rows = row_tensors(op)
     return bool(rows) and not sums_rows(op) and all(map(is_one_axis, [*rows, op.outputs[0]]))

@@ -8,7 +8,7 @@ from typing import Dict, Optional
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.tuning.broadcasts import Broadcast, broadcast_at
-from hvp_tf.graph.tuning.rewrite import Rewrite, waiting
+from hvp_tf.graph.tuning.rewrite import Rewrite
 from hvp_tf.graph.walk import Key, key, post_order
 
 # Σ coefficient·base, by base. Coefficients are fixed, and None is 1.
@@ -28,7 +28,7 @@ class Folding(Rewrite[_Terms]):
 
     def __init__(self, result: tf.Tensor, probe: tf.Tensor, *, may_assume: bool) -> None:
         super().__init__(result, probe)
-        for op in waiting(result, probe):
+        for op in self.waiting:
             if op.outputs and not self.moves(op.outputs[0]):
                 self.copy(op)
         self._may_assume = may_assume

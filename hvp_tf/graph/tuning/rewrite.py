@@ -22,11 +22,11 @@ def can_rewrite(result: tf.Tensor, probe: tf.Tensor) -> bool:
         or op.type in constructs.SWITCH
         or op.type in constructs.ENTER
         or any(map(effects.is_assertion, [op, *effects.awaited(op)]))
-        for op in waiting(result, probe)
+        for op in _waiting(result, probe)
     )
 
 
-def waiting(result: tf.Tensor, probe: tf.Tensor) -> list[tf.Operation]:
+def _waiting(result: tf.Tensor, probe: tf.Tensor) -> list[tf.Operation]:
     """The ops of `result` that cannot run before `probe` has, in order."""
     ops = ancestors([result])
     after = descendants([probe.op], ops)
@@ -47,7 +47,8 @@ class Rewrite(abc.ABC, Generic[_Form]):
         self.forms: dict[Key, _Form] = {}
         self.ops: list[tf.Operation] = []
         self.readers: dict[Key, list[tf.Operation]] = collections.defaultdict(list)
-        for op in waiting(result, probe):
+        self.waiting = _waiting(result, probe)
+        for op in self.waiting:
             if any(map(self.moves, op.inputs)):
                 self._moving.add(op)
                 self.ops.append(op)

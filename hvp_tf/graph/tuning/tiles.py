@@ -9,7 +9,14 @@ from __future__ import annotations
 from typing import NamedTuple, Sequence
 
 from hvp_tf.compat import tf
-from hvp_tf.graph.rows import is_one_axis, on_some_rows, row_inputs, row_shape, sums_rows
+from hvp_tf.graph.rows import (
+    is_one_axis,
+    on_some_rows,
+    row_inputs,
+    row_shape,
+    row_tensors,
+    sums_rows,
+)
 from hvp_tf.graph.tuning.kernels import Kernels, add
 from hvp_tf.graph.tuning.rewrite import Rewrite
 from hvp_tf.graph.walk import Key, key
@@ -73,7 +80,7 @@ class Tiling(Rewrite[_Tiles]):
         tiled: set[tf.Operation] = set()
         cut: set[Key] = set()
         for op in self.ops:
-            rows = _rows(op)
+            rows = row_tensors(op)
             if rows and (op.type in _LAYERS or sums_rows(op) or cut.intersection(map(key, rows))):
                 tiled.add(op)
                 if not sums_rows(op):
@@ -95,14 +102,14 @@ class Tiling(Rewrite[_Tiles]):
             return None
         if op.type == "Reshape":
             return self.value(op.inputs[1])
-        return next(self.forms[key(t)].shape for t in _rows(op) if key(t) in self.forms)
+        return next(self.forms[key(t)].shape for t in row_tensors(op) if key(t) in self.forms)
 
     def _parts(self, tensor: tf.Tensor) -> Sequence[tf.Tensor]:
         if key(tensor) in self.forms:
             return self.forms[key(tensor)].parts
         if key(tensor) not in self._splits:
             # A fixed tensor with the same rows lets the sizes be worked out once.
-            rows = (_rows(op) for op in self.readers[key(tensor)])
+            rows = (row_tensors(op) for op in self.readers[key(tensor)])
             beside = [t for each in rows if key(tensor) in map(key, each) for t in each]
             fixed = [t for t in beside if not self.moves(t)] if self.moves(tensor) else []
             whole = self._by_rows(tensor)
@@ -116,7 +123,3 @@ class Tiling(Rewrite[_Tiles]):
     def _by_rows(self, tensor: tf.Tensor) -> tf.Tensor:
         value = self.value(tensor)
         return value if is_one_axis(tensor) else tf.reshape(value, [-1, *row_shape(tensor)])
-
-
-def _rows(op: tf.Operation) -> list[tf.Tensor]:
-    return [op.inputs[index] for index in row_inputs(op)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Sequence
 
 import numpy as np
@@ -17,14 +18,18 @@ import hvp_tf
 def restore(session: tf.Session, saver: tf.train.Saver) -> None:
     state = tf.train.get_checkpoint_state(out_dir())
     if state:
-        checkpoint = state.model_checkpoint_path
+        # By their names alone: absolute paths in a copied folder would lead to the original.
+        kept = [
+            os.path.join(out_dir(), os.path.basename(p)) for p in state.all_model_checkpoint_paths
+        ]
+        checkpoint = os.path.join(out_dir(), os.path.basename(state.model_checkpoint_path))
         wanted = {variable.op.name: variable.shape.as_list() for variable in tf.global_variables()}
         if dict(tf.train.list_variables(checkpoint)) != wanted:
             raise app.UsageError(
                 f"{checkpoint} is of another task or policy. Choose another --out_dir."
             )
         saver.restore(session, checkpoint)
-        saver.recover_last_checkpoints(state.all_model_checkpoint_paths)
+        saver.recover_last_checkpoints(kept)
 
 
 def train(session: tf.Session) -> None:

@@ -11,6 +11,7 @@ from google.protobuf import message
 
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, cause
+from hvp_tf.runtime.folders import in_folder
 
 _PARTS = re.compile(r"\.(meta|index|data-\d+-of-\d+)$")
 _UNREADABLE = (message.DecodeError, tf.errors.OpError, KeyError, ValueError, RuntimeError, OSError)
@@ -30,8 +31,8 @@ def find_prefix(path: str) -> str | None:
         return find_prefix(str(given.parent)) if is_lone_graph else None
     prefixes = sorted(str(index)[: -len(".index")] for index in given.glob("*.index"))
     state = tf.train.get_checkpoint_state(str(given))
-    if state:  # By its last part, since the folder may have been moved or copied.
-        latest = str(given / re.split(r"[/\\]", state.model_checkpoint_path)[-1])
+    if state:
+        latest = str(pathlib.Path(in_folder(str(given), state.model_checkpoint_path)))
         if latest not in prefixes:
             raise InputError(
                 f"The latest checkpoint, {latest}, is missing. Name one of {prefixes}."

@@ -12,6 +12,7 @@ from hvp_tf.compat import tf
 from hvp_tf.distributed.faults import ClusterError, logger
 from hvp_tf.errors import InputError
 from hvp_tf.graph.walk import ancestors
+from hvp_tf.runtime.folders import in_folder, latest_checkpoint
 from hvp_tf.runtime.initialize import Initializer
 
 _WAY_OUT = "Choose another checkpoint_dir, or name an older checkpoint in its file `checkpoint`."
@@ -46,10 +47,10 @@ class Checkpoints:
     def latest(self) -> str | None:
         if not tf.io.gfile.exists(posixpath.join(self._folder, "checkpoint")):
             return None
-        path = tf.train.latest_checkpoint(self._folder)
+        path = latest_checkpoint(self._folder)
         if path is None:
             raise ClusterError(f"The latest checkpoint in {self._folder} is missing. {_WAY_OUT}")
-        return str(path)
+        return path
 
     def is_current(self) -> bool:
         """Whether there is a checkpoint, and it has all the variables."""
@@ -73,7 +74,9 @@ class Checkpoints:
         """Adds a checkpoint. The folder's `checkpoint` file names it only once it is whole."""
         tf.io.gfile.makedirs(self._folder)
         state = tf.train.get_checkpoint_state(self._folder)
-        kept = list(state.all_model_checkpoint_paths) if state else []
+        named = state.all_model_checkpoint_paths if state else []
+        # The saver deletes the oldest of these.
+        kept = list(dict.fromkeys(in_folder(self._folder, each) for each in named))
         self._saver.recover_last_checkpoints(kept)
         path = self._new_path(session, [posixpath.basename(each) for each in kept])
         if self._meta_graph is None:

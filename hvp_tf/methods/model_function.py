@@ -10,6 +10,7 @@ from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, cause
 from hvp_tf.graph.layout import collected_variables
 from hvp_tf.runtime import sessions
+from hvp_tf.runtime.folders import latest_checkpoint
 from hvp_tf.runtime.initialize import Initializer
 from hvp_tf.runtime.params import FlatParams
 
@@ -47,7 +48,7 @@ class SplitModel:
         if checkpoint is None:
             return self._all._reset(session)
         path = os.fspath(checkpoint)
-        path = (tf.io.gfile.isdir(path) and tf.train.latest_checkpoint(path)) or path
+        path = (tf.io.gfile.isdir(path) and latest_checkpoint(path)) or path
         try:
             shapes = dict(tf.train.list_variables(path))
         except (tf.errors.OpError, ValueError) as error:

@@ -1,5 +1,7 @@
 """The session with no cluster: checkpoints, hooks and scaffolds."""
 
+import shutil
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -43,6 +45,45 @@ def test_few_checkpoints_are_kept_and_each_has_its_graph(tmp_path):
     indices = sorted(path.stem for path in tmp_path.glob("*.index"))
     assert len(indices) == 5
     assert indices == sorted(path.stem for path in tmp_path.glob("*.meta"))
+
+
+def save_plainly(folder, steps):
+    """As a program without hvp_tf does: the `checkpoint` file gets absolute paths."""
+    with tf.Graph().as_default(), tf.Session() as session:
+        step = tf.train.get_or_create_global_step()
+        w = tf.get_variable("w", [2])
+        saver = tf.train.Saver()
+        for number in steps:
+            session.run([step.assign(number), w.assign([number] * 2)])
+            saver.save(session, str(folder / "model.ckpt"), number)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("original_goes_on", [False, True])
+def test_training_in_a_copied_folder_leaves_the_original_alone(original_goes_on, tmp_path):
+    original, copy = tmp_path / "original", tmp_path / "copy"
+    save_plainly(original, [1, 2])
+    shutil.copytree(original, copy)
+    if original_goes_on:
+        shutil.rmtree(original)
+        save_plainly(original, [7])
+    before = contents(original)
+    assert train(copy, 10, {"w": 2}, save_seconds=0)["w"] == 10
+    assert contents(original) == before
+    assert len(list(copy.glob("*.index"))) == 5
+
+
+def test_a_checkpoint_that_lies_elsewhere_is_only_read(tmp_path):
+    original, folder = tmp_path / "original", tmp_path / "run"
+    save_plainly(original, [2])
+    folder.mkdir()
+    shutil.copy(original / "checkpoint", folder)
+    before = contents(original)
+    assert train(folder, 10, {"w": 2}, save_seconds=0)["w"] == 10
+    assert contents(original) == before
 
 
 def test_a_foreign_or_damaged_checkpoint_is_refused_and_left_alone(tmp_path):

@@ -1,6 +1,8 @@
 """Where the top-level names come from."""
 
-from hvp_tf.curvature.check import CheckReport, check
+from hvp_tf.autodiff.derivatives import flat_gradient, hvp
+from hvp_tf.autodiff.examples import per_example_gradients
+from hvp_tf.checking.check import CheckReport, check
 from hvp_tf.curvature.empirical_fisher import EmpiricalFisher
 from hvp_tf.curvature.finite_difference import FiniteDifference
 from hvp_tf.curvature.fisher import Fisher
@@ -9,8 +11,6 @@ from hvp_tf.curvature.hessian import Hessian
 from hvp_tf.curvature.jacobian import Jacobian
 from hvp_tf.curvature.product import Route
 from hvp_tf.errors import HvpError, UnsupportedOpError
-from hvp_tf.graph.derivatives import flat_gradient, hvp
-from hvp_tf.graph.examples import per_example_gradients
 from hvp_tf.optimize.hessian_free import HessianFree
 from hvp_tf.optimize.report import Reason, StepReport
 from hvp_tf.optimize.trust_region import TrustRegion

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import types
-from typing import Any, Callable, ContextManager, Iterator, Sequence, TypeVar
+import uuid
+from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence, TypeVar
 
 import tensorflow.compat.v1 as tf
 from tensorflow.core.protobuf import config_pb2
-from tensorflow.python.framework import function_def_to_graph, ops
+from tensorflow.python.framework import func_graph, function_def_to_graph, kernels, ops
 from tensorflow.python.ops import (
     cond_v2,
     control_flow_util,
@@ -133,14 +135,20 @@ def creation_stack(op: tf.Operation) -> list[tuple[str, int]]:
 
 
 def create_like(
-    op: tf.Operation, inputs: Sequence[tf.Tensor], *, name: str, keep_gradient: bool
+    op: tf.Operation,
+    inputs: Sequence[tf.Tensor],
+    *,
+    name: str,
+    keep_gradient: bool = False,
+    changes: Mapping[str, tf.AttrValue] | None = None,
 ) -> tf.Operation:
     """An op of the same type, attributes and device in the default graph."""
     graph = tf.get_default_graph()
     attrs = {key: value for key, value in op.node_def.attr.items() if key not in _NOT_COPIED}
+    attrs.update(changes or {})
     if keep_gradient and gradient_override(op):
         attrs[_GRADIENT_OVERRIDE] = op.node_def.attr[_GRADIENT_OVERRIDE]
-    dtypes = [output.dtype for output in op.outputs]
+    dtypes = None if changes else [output.dtype for output in op.outputs]
     twin = graph.create_op(op.type, list(inputs), dtypes, name=name, attrs=attrs, op_def=op.op_def)
     # An op that was only put beside a variable would draw the local copy back to the server.
     if op.device and not is_colocated(op):
@@ -149,6 +157,27 @@ def create_like(
         if output.dtype == tf.variant and function_names(op):
             copy_handle_data(original, output)
     return twin
+
+
+def text_attribute(op: tf.Operation, name: str) -> str | None:
+    try:
+        return op.get_attr(name).decode()
+    except ValueError:
+        return None
+
+
+def set_text_attribute(op: tf.Operation, name: str, text: str) -> None:
+    op._set_attr(name, tf.AttrValue(s=text.encode()))
+
+
+@functools.lru_cache(maxsize=None)
+def cpu_kernels(op_type: str) -> list[dict[str, set[int]]]:
+    """For each of the op's kernels, the dtypes that it allows for the attributes that it limits."""
+    return [
+        {each.name: set(each.allowed_values.list.type) for each in kernel.constraint}
+        for kernel in kernels.get_registered_kernels_for_op(op_type).kernel
+        if kernel.device_type == "CPU" and not kernel.label
+    ]
 
 
 def is_colocated(op: tf.Operation) -> bool:
@@ -224,30 +253,49 @@ def gradient_function(op: tf.Operation) -> Callable[..., Any] | None:
 
 def gradient_override(op: tf.Operation) -> str | None:
     """The name under which `custom_gradient` or an override map replaced the op's gradient."""
+    return text_attribute(op, _GRADIENT_OVERRIDE)
+
+
+def custom_gradient_parts(op: tf.Operation) -> tuple[Callable[..., Any], int] | None:
+    """The function that was given to `custom_gradient`, and how many results `op` passes on.
+
+    None for an override of another kind, and in an imported graph, which has lost the function.
+    """
+
+    def closure(function: Any) -> dict[str, Any]:
+        cells = getattr(function, "__closure__", None)
+        return dict(zip(function.__code__.co_freevars, cells)) if cells else {}
+
     try:
-        return op.get_attr(_GRADIENT_OVERRIDE).decode()
-    except ValueError:
+        wrapper = closure(gradient_function(op))["tape_grad_fn"].cell_contents
+        return tuple(
+            closure(wrapper)[name].cell_contents for name in ("grad_fn", "flat_result_len")
+        )
+    except LookupError:
         return None
 
 
 def is_tensorflows_own_gradient(op: tf.Operation) -> bool:
-    """Whether an override is one of TensorFlow's rewordings of a true gradient (tanh, swish)."""
-    try:
-        function = gradient_function(op)
-    except LookupError:
-        # An imported graph has lost the function. Only float64 tanh is unmistakable without it.
-        result = op.inputs[0]
-        return len(op.inputs) == 2 and result.op.type == "Tanh" and result.dtype == tf.float64
-    for name in ("tape_grad_fn", "grad_fn"):
-        cells = getattr(function, "__closure__", None) or ()
-        cell = dict(zip(function.__code__.co_freevars, cells)).get(name) if function else None
-        if cell is None:
-            return False
-        function = cell.cell_contents
-    return getattr(function, "__module__", None) in (
-        "tensorflow.python.ops.math_ops",
-        "tensorflow.python.ops.nn_impl",
-    )
+    """Whether an override is one of TensorFlow's rewordings of a true gradient."""
+    function, _ = custom_gradient_parts(op) or (None, 0)
+    module = getattr(function, "__module__", "")
+    if module == "tensorflow.python.ops.custom_gradient":
+        return getattr(function, "__qualname__", "").startswith("recompute_grad")
+    return module in ("tensorflow.python.ops.math_ops", "tensorflow.python.ops.nn_impl")
+
+
+def with_gradient(tensors: Sequence[tf.Tensor], gradient: Callable[..., Any]) -> list[tf.Tensor]:
+    """`tensors`, through one op whose gradient, in copies too, is `gradient(op, *seeds)`."""
+    name = f"HvpTfGradient-{uuid.uuid4().hex}"
+    tf.RegisterGradient(name)(gradient)
+    results = tf.raw_ops.IdentityN(input=list(tensors))
+    set_text_attribute(results[0].op, _GRADIENT_OVERRIDE, name)
+    return results
+
+
+def scratch_function() -> tf.Graph:
+    """A graph whose ops may read the tensors of any other. Its `captures` lists those."""
+    return func_graph.FuncGraph("scratch")
 
 
 def function_names(op: tf.Operation) -> list[str]:
@@ -269,6 +317,17 @@ def _function(graph: tf.Graph, name: str) -> Any:
     return next(filter(None, (outer._get_function(name) for outer in enclosing_graphs(graph))))
 
 
+def op_types(op: tf.Operation) -> set[str]:
+    """The op's type, and those of all the ops in the functions that it runs."""
+    found, pending = {op.type}, function_names(op)
+    while pending:
+        for node in _definition(_function(op.graph, pending.pop())).node_def:
+            found.add(node.op)
+            for attr in node.attr.values():
+                pending += [each.name for each in (attr.func, *attr.list.func) if each.name]
+    return found
+
+
 def has_own_gradient(call: tf.Operation) -> bool:
     """Whether a `Defun` was given a gradient function."""
     if not call.graph._is_function(call.type):
@@ -277,10 +336,26 @@ def has_own_gradient(call: tf.Operation) -> bool:
     return any(getattr(function, name, None) for name in ("grad_func_name", "python_grad_func"))
 
 
+def _definition(function: Any) -> Any:
+    return getattr(function, "cached_definition", None) or function.definition
+
+
+def _has_closure(op: tf.Operation) -> bool:
+    if op.type != "IdentityN" or not gradient_override(op):
+        return False
+    return custom_gradient_parts(op) is not None and not is_tensorflows_own_gradient(op)
+
+
 def function_graph(op: tf.Operation, name: str, arguments: Sequence[tf.Tensor]) -> tf.Graph:
-    """A scratch graph that holds the body of one of `op`'s functions."""
+    """A graph that holds the body of one of `op`'s functions.
+
+    It is a scratch one, unless a custom gradient inside may read the tensors of the original.
+    """
     function = _function(op.graph, name)
-    definition = getattr(function, "cached_definition", None) or function.definition
+    traced = getattr(function, "cached_graph", None) or vars(function).get("graph")
+    if traced is not None and any(map(_has_closure, traced.get_operations())):
+        return traced
+    definition = _definition(function)
     with op.graph.as_default():
         return function_def_to_graph.function_def_to_graph(
             definition, input_shapes=[argument.shape for argument in arguments]

@@ -12,10 +12,10 @@ import numpy as np
 
 import hvp_tf
 from hvp_tf import Reason, StepReport
+from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import check_scalar
-from hvp_tf.graph.point import Point
 from hvp_tf.graph.scopes import Once, hoisted
 from hvp_tf.graph.settings import check_count, check_number, check_setting
 from hvp_tf.optimize.direction import Direction
@@ -25,7 +25,7 @@ from hvp_tf.optimize.update_ops import SolveOps, UpdateOps
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.team import team_for
 from legacy_compat._cg import logger, old_stopping
-from legacy_compat._products import HessianVectorProduct, PearlmutterHVP
+from legacy_compat._products import WAY_OUT, HessianVectorProduct, PearlmutterHVP
 from legacy_compat._shared import Reusable, alias, call_target
 from legacy_compat._tensors import LazyDict, as_tuple, row_count, sliced_fun, slices
 
@@ -132,7 +132,7 @@ class ConjugateGradientOptimizer(Reusable):
                     point = Point(params, once=[loss], values=[constraint])
                     return UpdateOps(point, params, loss, constraint, bound), None
                 fisher, stopping = hvp_tf.Fisher(constraint, params), old_stopping(self._cg_iters)
-                ops = UpdateOps(fisher._point(once=[loss]), params, loss, constraint, bound)
+                ops = UpdateOps(fisher._point([loss], WAY_OUT), params, loss, constraint, bound)
                 return ops, SolveOps(
                     ops.point, ops.gradient, fisher, self._reg_coeff, stopping, self._preconditioner
                 )

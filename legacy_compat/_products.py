@@ -7,15 +7,19 @@ from typing import Any, Callable, Iterable
 import numpy as np
 
 import hvp_tf
+from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.curvature.operator import Operator
-from hvp_tf.graph.point import Point
 from hvp_tf.graph.scopes import Once, hoisted
 from hvp_tf.graph.settings import check_count, check_number
 from legacy_compat._shared import Reusable, alias, call_target
 from legacy_compat._tensors import LazyDict, sliced_fun
 
 _DEFAULT_EPS = 1e-8
+WAY_OUT = (
+    "Use FiniteDifferenceHVP() as the hvp_approach, which needs only first derivatives, or write "
+    "this part of the model with plain ops."
+)
 
 
 class HessianVectorProduct(Reusable):
@@ -96,7 +100,11 @@ class PearlmutterHVP(HessianVectorProduct):
     """The exact product, also through loops."""
 
     def _operator(self, f: tf.Tensor, variables: list[tf.Variable]) -> Operator:
-        return hvp_tf.Fisher(f, variables)
+        return _Fisher(f, variables)
+
+
+class _Fisher(hvp_tf.Fisher):
+    _way_out = WAY_OUT
 
 
 class FiniteDifferenceHVP(HessianVectorProduct):

@@ -18,6 +18,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add("--top", type=int, default=5, help="how many of the largest eigenvalues (5)")
     add("--products", type=int, default=100, help="for each trace (100)")
     add("--no_layers", action="store_true", help="skips each layer's own figures")
+    add("--no_check", action="store_true", help="skips the test of the products against values")
     add("--seed", type=int, default=0)
     add("--out", default="spectrum", metavar="STEM", help="writes STEM.json and STEM.png")
 

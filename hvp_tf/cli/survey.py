@@ -11,15 +11,22 @@ from typing import Any
 
 import hvp_tf
 from hvp_tf import compat, spectrum
+from hvp_tf.autodiff.differentiable import PLAIN_OPS
+from hvp_tf.checking.check import check_one_draw
 from hvp_tf.cli import arrays, checkpoint, matching
 from hvp_tf.cli import options as shared
 from hvp_tf.compat import tf
-from hvp_tf.errors import InputError, cause
+from hvp_tf.errors import HvpError, InputError, cause
 from hvp_tf.graph import effects
 from hvp_tf.graph.layout import check_scalar
 from hvp_tf.graph.settings import check_count
 from hvp_tf.graph.walk import ancestors
+from hvp_tf.runtime.feeds import Feed, weighted
 from hvp_tf.spectrum.plots import new_figure
+
+
+class _Hessian(hvp_tf.Hessian):
+    _way_out = PLAIN_OPS
 
 
 def run(options: argparse.Namespace) -> None:
@@ -41,10 +48,19 @@ def run(options: argparse.Namespace) -> None:
         feeds = _feeds(options, data, fixed, ops, graph)
         try:
             session.run(tf.tables_initializer())
-            bound = hvp_tf.Hessian(loss, _variables(options.variables, ops, graph)).bind(feeds)
+            hessian = _Hessian(loss, _variables(options.variables, ops, graph))
+            bound = hessian.bind(feeds)
+            if not options.no_check:
+                _check(hessian, next(iter(weighted(feeds, graph)))[0])
             _report(options, bound, stem)
         except tf.errors.OpError as error:
             raise InputError(f"The loss does not run on this data: {cause(error)}") from None
+
+
+def _check(hessian: hvp_tf.Hessian, batch: Feed) -> None:
+    report = check_one_draw(hessian, batch)
+    if not report.ok:
+        raise HvpError(f"{' '.join(report.problems)} To measure all the same, pass --no_check.")
 
 
 def _feeds(

@@ -8,11 +8,11 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
 from hvp_tf import compat
+from hvp_tf.autodiff.point import Point
+from hvp_tf.autodiff.template import VectorFunction
 from hvp_tf.compat import tf
 from hvp_tf.curvature.product import Product
 from hvp_tf.graph.layout import Layout, as_array
-from hvp_tf.graph.point import Point
-from hvp_tf.graph.template import VectorFunction
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.passes import Passes
 from hvp_tf.runtime.pins import draws, fixed_part, variable_reads, with_whole_reads

@@ -6,15 +6,17 @@ import functools
 from typing import Any, Callable, Iterable, Sequence
 
 from hvp_tf import compat
+from hvp_tf.autodiff.differentiable import PLAIN_OPS
+from hvp_tf.autodiff.point import Point
+from hvp_tf.autodiff.survey import Demand
+from hvp_tf.autodiff.template import VectorFunction
 from hvp_tf.compat import tf
-from hvp_tf.curvature.operator import Needs, Operator
+from hvp_tf.curvature.operator import Form, Operator
 from hvp_tf.curvature.product import Product, Result, damped
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import same_variables
-from hvp_tf.graph.point import Point
 from hvp_tf.graph.scopes import hoisted
 from hvp_tf.graph.settings import setting_tensor
-from hvp_tf.graph.template import VectorFunction
 
 
 class Combination(Operator):
@@ -27,6 +29,8 @@ class Combination(Operator):
         self._terms = terms
         super().__init__(first._loss, first.params, 0.0, first._outputs)
         self._whole = first._whole
+        if any(term._way_out != self._way_out for _, term in terms):
+            self._way_out = PLAIN_OPS
         self._damping = 0.0
         with hoisted(first.params.graph, "Combination"):
             losses = [s * tf.cast(tf.reshape(t._users_loss(), []), self.dtype) for s, t in terms]
@@ -44,9 +48,18 @@ class Combination(Operator):
     def _users_loss(self) -> tf.Tensor:
         return self._total_loss
 
-    def _needs(self) -> Needs:
-        needs = [term._needs() for _, term in self._terms]
-        return Needs(*([tensor for part in column for tensor in part] for column in zip(*needs)))
+    def _demands(self) -> list[Demand]:
+        return [demand for _, term in self._terms for demand in term._demands()]
+
+    def _forms(self) -> list[Form]:
+        forms = [(scale, form) for scale, term in self._terms for form in term._forms()]
+        return [form._replace(scale=scale * form.scale) for scale, form in forms]
+
+    def _noise(self, point: Point) -> float:
+        return max(term._noise(point) for _, term in self._terms)
+
+    def _taps(self) -> list[tf.Tensor]:
+        return [tap for _, term in self._terms for tap in term._taps()]
 
     def _product(self, point: Point) -> Product:
         return _Sum([(scale, term._product(point)) for scale, term in self._terms])

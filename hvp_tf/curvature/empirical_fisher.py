@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Iterable
 
+from hvp_tf.autodiff.examples import checked_losses
 from hvp_tf.compat import tf
 from hvp_tf.curvature.gauss_newton import GaussNewton
-from hvp_tf.graph.examples import checked_losses
 from hvp_tf.graph.scopes import building
 from hvp_tf.runtime.params import as_params
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 from typing import Any, Iterable
 
+from hvp_tf.autodiff.derivatives import central_difference
+from hvp_tf.autodiff.point import Point
+from hvp_tf.autodiff.survey import Need
 from hvp_tf.compat import tf
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.curvature.product import Product, Route
-from hvp_tf.graph.derivatives import central_difference
-from hvp_tf.graph.point import Point
 from hvp_tf.graph.settings import check_number
 
 
@@ -20,7 +21,7 @@ class FiniteDifference(Operator):
     dtype and from the size of the parameters that v moves.
     """
 
-    _order = 1
+    _need = Need.GRADIENT
 
     def __init__(
         self,
@@ -43,6 +44,9 @@ class FiniteDifference(Operator):
             return central_difference(point, [gradient], self._params, v, choose)[0]
 
         return Product(multiply, self._params, Route.FINITE_DIFFERENCE)
+
+    def _noise(self, point: Point) -> float:
+        return float(32 * point.rounding(point[self._loss]) ** (2 / 3))
 
     def _choose_step(self, point: Point, v: tf.Tensor, default: tf.Tensor) -> Any:
         return default if self._step is None else self._step

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, Sequence
-
-import numpy as np
+from typing import Any, Callable, Iterable
 
 from hvp_tf import compat
+from hvp_tf.autodiff.derivatives import pearlmutter
+from hvp_tf.autodiff.network import last_layers
+from hvp_tf.autodiff.point import Point
+from hvp_tf.autodiff.template import VectorFunction
+from hvp_tf.autodiff.tuning import Tuning
 from hvp_tf.compat import tf
 from hvp_tf.curvature.gauss_newton import Split, checked_outputs, output_copies
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.curvature.product import Product, Result, Route, damped
-from hvp_tf.graph.derivatives import pearlmutter
+from hvp_tf.curvature.stationarity import is_stationary
 from hvp_tf.graph.layout import Layout
-from hvp_tf.graph.network import last_layers
-from hvp_tf.graph.point import Point
-from hvp_tf.graph.template import VectorFunction
-from hvp_tf.graph.tuning import Tuning
 from hvp_tf.runtime.params import as_params
-
-# How far, in units of rounding, the outputs may lie from the KL's minimum.
-_ROUNDINGS = 128
 
 
 class Fisher(Operator):
@@ -47,20 +43,27 @@ class Fisher(Operator):
         def multiply(v: tf.Tensor) -> tf.Tensor:
             return pearlmutter(point, self._loss, params, v, seed)
 
-        exact = Product(multiply, params, Route.HESSIAN)
-        return (
-            _EitherRoute(Split(point, kl, params, outputs), params, exact, seed)
-            if outputs
-            else exact
-        )
+        exact = Product(self._map(point, multiply), params, Route.HESSIAN)
+        if not outputs:
+            return exact
+        split = Split(point, kl, params, outputs)
+        fast = self._map(point, split.multiply)
+        return _EitherRoute(fast, is_stationary(split, kl), params, exact, seed)
 
 
 class _EitherRoute(Product):
-    def __init__(self, split: Split, layout: Layout, exact: Product, seed: tf.Tensor) -> None:
-        super().__init__(split.multiply, layout, Route.GAUSS_NEWTON, Tuning.ASSUMING)
+    def __init__(
+        self,
+        fast: VectorFunction,
+        is_equal: tf.Tensor,
+        layout: Layout,
+        exact: Product,
+        seed: tf.Tensor,
+    ) -> None:
+        super().__init__(fast, layout, Route.GAUSS_NEWTON, Tuning.ASSUMING)
         self._exact = exact.template
         self._seed = seed
-        self._stationary = _is_stationary(split) & self.template.holds
+        self._stationary = is_equal & self.template.holds
         self.route = tf.where_v2(self._stationary, self.route, exact.route)
 
     def use(
@@ -73,31 +76,3 @@ class _EitherRoute(Product):
                 lambda: consumer(damped(self._exact.localised(self._seed), damping)),
                 strict=True,
             )
-
-
-def _is_stationary(split: Split) -> tf.Tensor:
-    """Whether the head's gradient g is no more than rounding in the outputs z would cause.
-
-    |g| over the curvature along g is how far z lies from the minimum, whatever the KL's scale.
-    """
-    count = len(split.outputs)
-    slopes = split.head.gradient()[:count]
-    steepest = _largest(slopes)
-    direction = [
-        None if g is None else tf.div_no_nan(g, tf.cast(steepest, g.dtype)) for g in slopes
-    ]
-    distance = steepest / _largest(split.head.product(direction)[:count])
-    tolerance = _ROUNDINGS * max(float(np.finfo(z.dtype.as_numpy_dtype).eps) for z in split.outputs)
-    is_near = distance <= tolerance * (1 + _largest(split.outputs))
-    # For a very narrow distribution, a small distance is still a real divergence.
-    total = tf.add_n([_in_float64(tf.reduce_sum, g) for g in slopes if g is not None] or [steepest])
-    return tf.equal(steepest, 0) | (is_near & (distance * total <= tolerance))
-
-
-def _in_float64(reduce: VectorFunction, tensor: tf.Tensor) -> tf.Tensor:
-    return tf.cast(reduce(tf.abs(tensor)), tf.float64)
-
-
-def _largest(tensors: Sequence[tf.Tensor | None]) -> tf.Tensor:
-    sizes = [_in_float64(tf.reduce_max, tensor) for tensor in tensors if tensor is not None]
-    return tf.reduce_max([tf.zeros([], tf.float64), *sizes])

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from typing import Any, Iterable, Sequence
 
+from hvp_tf.autodiff.backprop import Expansion, Parts, gradients, join
+from hvp_tf.autodiff.derivatives import central_difference
+from hvp_tf.autodiff.differentiable import PLAIN_OPS
+from hvp_tf.autodiff.point import Point
+from hvp_tf.autodiff.survey import Demand, Need
+from hvp_tf.autodiff.tangents import push_forward
+from hvp_tf.autodiff.tuning import Tuning
 from hvp_tf.compat import tf
-from hvp_tf.curvature.operator import Operator
+from hvp_tf.curvature.operator import Form, Operator
 from hvp_tf.curvature.product import Product, Route
 from hvp_tf.errors import InputError
-from hvp_tf.graph.backprop import Expansion, Parts, gradients, join
-from hvp_tf.graph.derivatives import central_difference
 from hvp_tf.graph.layout import Layout, check_graph
-from hvp_tf.graph.point import Point
-from hvp_tf.graph.tangents import push_forward
-from hvp_tf.graph.tuning import Tuning
-from hvp_tf.graph.walk import differentiable_path, key
+from hvp_tf.graph.walk import key
+from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.runtime.params import as_params
 
 
@@ -25,14 +28,24 @@ class GaussNewton(Operator):
     decay, keeps its exact curvature: this is the Hessian of the loss with the outputs linearised.
     """
 
+    _way_out = PLAIN_OPS
+
     def __init__(
         self, loss: tf.Tensor, params: Iterable[Any], *, outputs: Any, damping: Any = 0.0
     ) -> None:
         params = as_params(params)
         super().__init__(loss, params, damping, checked_outputs(outputs, params))
 
+    def _demands(self) -> list[Demand]:
+        head = Demand(Need.CURVATURE, [self._loss], self._outputs)
+        return [head, Demand(Need.JACOBIAN, self._outputs)]
+
+    def _forms(self) -> list[Form]:
+        return [Form(1.0, self._loss, self._outputs)]
+
     def _product(self, point: Point) -> Product:
-        return Product(self._split(point).multiply, self._params, Route.GAUSS_NEWTON, Tuning.TILES)
+        multiply = self._map(point, self._split(point).multiply)
+        return Product(multiply, self._params, Route.GAUSS_NEWTON, Tuning.TILES)
 
     def _differenced(self, point: Point, v: tf.Tensor, stretch: tf.Tensor) -> tf.Tensor:
         split = self._split(point)
@@ -52,6 +65,7 @@ class Split:
     def __init__(
         self, point: Point, loss: tf.Tensor, layout: Layout, outputs: Sequence[tf.Tensor]
     ) -> None:
+        point.require_repeatable()
         self._layout = layout
         self._leaves = point.leaves_of(layout)
         self.outputs = list(outputs)

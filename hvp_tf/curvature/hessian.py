@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Iterable
 
+from hvp_tf.autodiff.derivatives import pearlmutter
+from hvp_tf.autodiff.point import Point
+from hvp_tf.autodiff.tuning import Tuning
 from hvp_tf.compat import tf
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.curvature.product import Product, Route
-from hvp_tf.graph.derivatives import pearlmutter
-from hvp_tf.graph.point import Point
-from hvp_tf.graph.tuning import Tuning
 
 
 class Hessian(Operator):
@@ -21,7 +21,7 @@ class Hessian(Operator):
     def _product(self, point: Point) -> Product:
         params = self._params
         return Product(
-            lambda v: pearlmutter(point, self._loss, params, v),
+            self._map(point, lambda v: pearlmutter(point, self._loss, params, v)),
             params,
             Route.HESSIAN,
             Tuning.KERNELS,

@@ -7,13 +7,15 @@ from typing import Any, Iterable
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
+from hvp_tf.autodiff.derivatives import at_unit_scale
+from hvp_tf.autodiff.point import Point
+from hvp_tf.autodiff.survey import Demand, Need
+from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import snapshot
 from hvp_tf.errors import InputTypeError
 from hvp_tf.graph.layout import as_array, as_tensor, check_graph
-from hvp_tf.graph.point import Point
 from hvp_tf.graph.scopes import Once, building, hoisted
-from hvp_tf.graph.tangents import push_forward
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params
 from hvp_tf.runtime.passes import Passes
@@ -45,10 +47,15 @@ class Jacobian:
     def matvec(self, v: Any) -> tf.Tensor:
         """J·v, in the shape of the outputs."""
         point, params = self._point(), self._params
+        copy = point[self._outputs]
+
+        def push(v: tf.Tensor) -> tf.Tensor:
+            (moved,) = push_forward([copy], point.leaves_of(params), params.unflatten(v))
+            return tf.zeros_like(copy) if moved is None else moved
+
         with building(params.graph, "matvec"):
-            direction = params.unflatten(as_tensor(v, "v", (params.size,), params.dtype))
-            (moved,) = push_forward([point[self._outputs]], point.leaves_of(params), direction)
-            return tf.zeros_like(point[self._outputs]) if moved is None else moved
+            v = as_tensor(v, "v", (params.size,), params.dtype)
+            return at_unit_scale(point, self._outputs, push)(v)
 
     def rmatvec(self, u: Any) -> tf.Tensor:
         """Jᵀ·u, a flat vector, for `u` in the shape of the outputs."""
@@ -58,7 +65,11 @@ class Jacobian:
             # A backward pass would broadcast a `u` that is too small.
             with tf.control_dependencies([tf.assert_equal(tf.shape(u), tf.shape(point[outputs]))]):
                 u = tf.identity(u)
-            return point.gradient(outputs, self._params, u)
+            return self._pull(u)
+
+    def _pull(self, u: tf.Tensor) -> tf.Tensor:
+        point, outputs = self._point(), self._outputs
+        return at_unit_scale(point, outputs, lambda u: point.gradient(outputs, self._params, u))(u)
 
     def bind(self, feeds: Feeds = None, session: Any = None) -> LinearOperator:
         """As a SciPy operator, whose `.T` is the transpose, with the variables as they are now.
@@ -69,7 +80,7 @@ class Jacobian:
 
     def _build_point(self) -> Point:
         with hoisted(self._params.graph, "Jacobian"):
-            return Point(self._params, twice=[self._outputs])
+            return Point(self._params, demands=[Demand(Need.JACOBIAN, [self._outputs])])
 
 
 class _FedJacobian:
@@ -79,7 +90,7 @@ class _FedJacobian:
             self.v = tf.placeholder(params.dtype, [params.size], name="v")
             self.u = tf.placeholder(outputs.dtype.base_dtype, outputs.shape, name="u")
             backward, shape = (
-                self.point.gradient(outputs, params, self.u),
+                jacobian._pull(self.u),
                 tf.shape(self.point[outputs]),
             )
             self.forward, self.backward, self.shape = with_whole_reads(

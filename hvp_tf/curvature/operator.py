@@ -12,28 +12,21 @@ from typing import Any, Callable, Iterable, NamedTuple, Sequence, TypeVar
 from scipy.sparse.linalg import LinearOperator
 
 from hvp_tf import compat
+from hvp_tf.autodiff.derivatives import at_unit_scale, central_difference
+from hvp_tf.autodiff.point import DIFFERENCES, Point
+from hvp_tf.autodiff.survey import Demand, Need
+from hvp_tf.autodiff.template import VectorFunction
 from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import BoundOperator, BoundOps, each_row
 from hvp_tf.curvature.product import Product, Result
 from hvp_tf.errors import InputError, InputTypeError
-from hvp_tf.graph.derivatives import central_difference
 from hvp_tf.graph.layout import as_tensor, check_scalar
-from hvp_tf.graph.point import Point
 from hvp_tf.graph.scopes import Once, building, hoisted
 from hvp_tf.graph.settings import check_setting, setting_tensor
-from hvp_tf.graph.template import VectorFunction
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params
 
 _Self = TypeVar("_Self", bound="Operator")
-
-
-class Needs(NamedTuple):
-    """What an operator differentiates once, twice, and cuts the model at."""
-
-    once: Sequence[tf.Tensor] = ()
-    twice: Sequence[tf.Tensor] = ()
-    taps: Sequence[tf.Tensor] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,11 +36,22 @@ class _Ops:
     damping: tf.Tensor | None
 
 
+class Form(NamedTuple):
+    """What a term of an operator is: `scale` times the Hessian of `loss`, with some tensors on the
+    way to it `linearised`."""
+
+    scale: float
+    loss: tf.Tensor
+    linearised: Sequence[tf.Tensor] = ()
+
+
 class Operator(abc.ABC):
     """A symmetric matrix over the flat parameters, plus `damping` times the identity."""
 
-    # How many times the product differentiates the loss.
-    _order = 2
+    # What the product asks of the loss's ops.
+    _need = Need.CURVATURE
+    # What to do about an op that cannot meet that need.
+    _way_out = DIFFERENCES
     # So that a NumPy number on the left defers to `__rmul__`.
     __array_ufunc__ = None
 
@@ -74,9 +78,8 @@ class Operator(abc.ABC):
     def _differenced(self, point: Point, v: tf.Tensor, stretch: tf.Tensor) -> tf.Tensor:
         """What the undamped product should be, by central differences, for `check`."""
         gradient = point.gradient(self._loss, self._params)
-        return central_difference(point, [gradient], self._params, v, lambda step: stretch * step)[
-            0
-        ]
+        (change,) = central_difference(point, [gradient], self._params, v, lambda h: stretch * h)
+        return change
 
     @property
     def params(self) -> FlatParams:
@@ -150,20 +153,39 @@ class Operator(abc.ABC):
     def _users_loss(self) -> tf.Tensor:
         return self._loss
 
-    def _needs(self) -> Needs:
-        own = [self._loss, *self._outputs]
-        return Needs(once=own) if self._order == 1 else Needs(twice=own, taps=self._outputs)
+    def _demands(self) -> list[Demand]:
+        return [Demand(self._need, [self._loss])]
 
-    def _point(self, once: Sequence[tf.Tensor] = ()) -> Point:
+    def _forms(self) -> list[Form]:
+        return [Form(1.0, self._loss)]
+
+    def _noise(self, point: Point) -> float:
+        """The relative error to expect of a product."""
+        rounding = point.rounding(point[self._loss])
+        return min(512 * rounding, max(4 * rounding, 1e-4))
+
+    def _taps(self) -> Sequence[tf.Tensor]:
+        return self._outputs
+
+    def _point(
+        self,
+        once: Sequence[tf.Tensor] = (),
+        way_out: str | None = None,
+        beside: Point | None = None,
+    ) -> Point:
         """A point for this operator, at which the tensors in `once` have gradients too."""
-        needs, values = self._needs(), [self._users_loss()]
         return Point(
             self._whole,
-            values=values,
-            once=[*once, *needs.once],
-            twice=needs.twice,
-            taps=needs.taps,
+            values=[self._users_loss()],
+            once=once,
+            demands=self._demands(),
+            taps=self._taps(),
+            way_out=way_out or self._way_out,
+            beside=beside,
         )
+
+    def _map(self, point: Point, multiply: VectorFunction) -> VectorFunction:
+        return at_unit_scale(point, self._loss, multiply)
 
     def _use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
         ops = self._ops()
@@ -172,16 +194,16 @@ class Operator(abc.ABC):
     def _forget_ops(self) -> None:
         self._ops = Once(self._build_ops)
         self._fed = Once(self._build_fed)
-        self._check_ops: Once[Any] | None = None
+        self._examination: Any = None
 
     def _build_ops(self) -> _Ops:
-        with hoisted(self._params.graph, type(self).__name__):
+        with hoisted(self._params.graph, type(self).__name__.lstrip("_")):
             point = self._point()
             return _Ops(point, self._product(point), setting_tensor(self._damping, self.dtype))
 
     def _build_fed(self) -> BoundOps:
         ops = self._ops()
-        with hoisted(self._params.graph, type(self).__name__):
+        with hoisted(self._params.graph, type(self).__name__.lstrip("_")):
             return BoundOps(ops.point, ops.product, self._params, ops.damping, self._users_loss())
 
 

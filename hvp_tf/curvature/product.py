@@ -5,10 +5,10 @@ from __future__ import annotations
 import enum
 from typing import Callable, TypeVar
 
+from hvp_tf.autodiff.template import Template, VectorFunction
+from hvp_tf.autodiff.tuning import Tuning
 from hvp_tf.compat import tf
 from hvp_tf.graph.layout import Layout
-from hvp_tf.graph.template import Template, VectorFunction
-from hvp_tf.graph.tuning import Tuning
 
 Result = TypeVar("Result")
 

@@ -1,4 +1,4 @@
-"""Replay rules that leave out what constants have made dead."""
+"""A copier that leaves out what constants have made dead."""
 
 from __future__ import annotations
 
@@ -9,19 +9,15 @@ import numpy as np
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.constructs import MERGE
-from hvp_tf.graph.replay import Rules, clone
+from hvp_tf.graph.copier import Copier, clone
+from hvp_tf.graph.frame import Frame
 from hvp_tf.graph.walk import Link, key, post_order
 
 _SHIFTS = ("Add", "AddV2", "Identity", "Mul")
 
 
-class Folding(Rules):
+class Folding(Copier):
     """Also inlines every call, and gives no thought to gradients."""
-
-    repeats_draws = False
-
-    def shares(self, op: tf.Operation) -> bool:
-        return False
 
     def opens(self, op: tf.Operation) -> bool:
         return True
@@ -29,7 +25,7 @@ class Folding(Rules):
     def known(self, tensor: tf.Tensor) -> Any:
         return _evaluate(tensor)
 
-    def copy(self, link: Link, inputs: Sequence[tf.Tensor], site: tf.Operation) -> list[tf.Tensor]:
+    def copy(self, link: Link, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
         kind = link.op.type
         if kind in ("StopGradient", "PreventGradient", "IdentityN"):
             return list(inputs)

@@ -15,6 +15,7 @@ from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.stand_ins import stand_in
 from hvp_tf.graph.walk import ancestors, key, needed
+from hvp_tf.rules.table import is_random
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feed
 
@@ -114,6 +115,4 @@ def _with_defaults(graph_def: tf.GraphDef) -> tf.GraphDef:
 
 def _is_random(tensor: tf.Tensor) -> bool:
     reader = Reader()
-    return any(
-        effects.is_random(op) for outer in ancestors([tensor]) for op in reader.nested_ops(outer)
-    )
+    return any(is_random(op) for outer in ancestors([tensor]) for op in reader.nested_ops(outer))

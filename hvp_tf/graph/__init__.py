@@ -1,1 +1,1 @@
-"""Tensors in, tensors out: flat layouts, replay, op repairs and derivatives."""
+"""Walking, replay and control flow: what a graph is, whatever its ops compute."""

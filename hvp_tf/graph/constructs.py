@@ -221,13 +221,17 @@ def _functional_loop(
         [*wanted, *reads(condition, condition.outputs[0])], lambda i: reads(body, body.outputs[i])
     )
     carried = sorted(filter(changes, needed))
+
+    def arguments(graph: tf.Graph) -> dict[Key, int]:
+        return {k: i for k, i in _numbered(graph.inputs).items() if i in needed or not changes(i)}
+
     return Loop(
         op=op,
         inputs=list(op.inputs),
         outputs=[output if i in wanted else None for i, output in enumerate(op.outputs)],
         bodies=[
-            Body(_numbered(condition.inputs), condition.outputs[:1]),
-            Body(_numbered(body.inputs), [body.outputs[i] for i in carried]),
+            Body(arguments(condition), condition.outputs[:1]),
+            Body(arguments(body), [body.outputs[i] for i in carried]),
         ],
         carried=carried,
         shapes=[op.outputs[i].shape for i in carried],

@@ -1,9 +1,8 @@
-"""What ops do besides computing: write variables, assert, draw random numbers, consume input."""
+"""What ops do besides computing: write variables, assert, consume input."""
 
 from __future__ import annotations
 
 import re
-from typing import Sequence
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
@@ -16,10 +15,6 @@ _GROUPS = ("NoOp", "Identity")
 
 VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
 
-# Random ops whose inputs give only a shape or a range.
-NOISE = frozenset({"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"})
-SAMPLERS = NOISE | {"Multinomial"}
-
 
 def writes_variable(op: tf.Operation) -> bool:
     if not _WRITES.match(op.type):
@@ -29,11 +24,6 @@ def writes_variable(op: tf.Operation) -> bool:
 
 def consumes_input(op: tf.Operation) -> bool:
     return bool(_CONSUMES.match(op.type))
-
-
-def is_random(op: tf.Operation) -> bool:
-    named = op.type in SAMPLERS or re.search("Random|Rng|Normal|CandidateSampler", op.type)
-    return bool(named) and compat.is_stateful(op)
 
 
 def is_assertion(op: tf.Operation) -> bool:
@@ -49,21 +39,6 @@ def awaited(op: tf.Operation) -> list[tf.Operation]:
         return [*group.control_inputs, *producers(group.inputs)] if group.type in _GROUPS else []
 
     return [each for each in post_order(op.control_inputs, members) if each.type not in _GROUPS]
-
-
-def draw_from_seed(op: tf.Operation, inputs: Sequence[tf.Tensor], seed: tf.Tensor) -> tf.Tensor:
-    """A draw like that of `op`, one of the `SAMPLERS`, that `seed` alone decides."""
-    dtype = op.outputs[0].dtype
-    if op.type == "Multinomial":
-        return tf.random.stateless_categorical(inputs[0], inputs[1], seed, dtype)
-    if op.type == "RandomUniformInt":
-        return tf.random.stateless_uniform(inputs[0], seed, inputs[1], inputs[2], dtype)
-    draw = {
-        "RandomUniform": tf.raw_ops.StatelessRandomUniform,
-        "RandomStandardNormal": tf.raw_ops.StatelessRandomNormal,
-        "TruncatedNormal": tf.raw_ops.StatelessTruncatedNormal,
-    }[op.type]
-    return draw(shape=inputs[0], seed=seed, dtype=dtype)
 
 
 def new_seed(previous: tf.Tensor | None = None, salt: int = 0) -> tf.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from typing import Container, Iterable, Sequence, Union
+from typing import Callable, Collection, Iterable, Sequence, Union
 
 from hvp_tf.compat import tf
 from hvp_tf.graph import constructs, effects
@@ -16,9 +16,15 @@ Step = Union[tf.Operation, Construct]
 class Plan:
     """The steps that compute `results` from the `given` tensors."""
 
-    def __init__(self, results: Sequence[tf.Tensor], given: Container[Key], reader: Reader) -> None:
-        self._given = given
-        self._reader = reader
+    def __init__(
+        self,
+        results: Sequence[tf.Tensor],
+        given: Collection[Key],
+        reader: Reader,
+        keeps: Callable[[tf.Operation], bool] = lambda assertion: True,
+    ) -> None:
+        self.results, self.given, self.reader = results, given, reader
+        self._keeps = keeps
         self.ops = ancestors(results, given, self.assertions)
         self.used = {key(t) for t in results} | {key(t) for op in self.ops for t in op.inputs}
         self._needed = set(self.ops)
@@ -43,20 +49,20 @@ class Plan:
                 self._constructs[condition] = constructs.v1_loop(condition, self._needed)
             return self._constructs[condition]
         if op.type in constructs.MERGE and op not in self._constructs:
-            predicate = self._reader.predicate(op)
+            predicate = self.reader.predicate(op)
             if predicate is not None:
                 # A cond and its gradient share a predicate, but not a name scope.
                 merges = [
-                    m for m in self._merges[_scope(op)] if self._reader.predicate(m) is predicate
+                    m for m in self._merges[_scope(op)] if self.reader.predicate(m) is predicate
                 ]
-                branch = self._reader.v1_branch(merges, predicate)
+                branch = self.reader.v1_branch(merges, predicate)
                 self._constructs.update(dict.fromkeys(merges, branch))
         return self._constructs.get(op, op)
 
     def sources(self, step: Step) -> list[Step]:
         """The steps whose results `step` reads."""
         inputs = [tensor for tensor in step.inputs if key(tensor) in self.used]
-        return [self.step_of(op) for op in producers(inputs, self._given)]
+        return [self.step_of(op) for op in producers(inputs, self.given)]
 
     def _parents(self, step: Step) -> Iterable[Step]:
         checks = [] if isinstance(step, Construct) else self.assertions(step)
@@ -66,8 +72,8 @@ class Plan:
         if op.type in constructs.MERGE:  # tf.Assert hides the op in a branch.
             inside = [each for tensor in op.inputs for each in effects.awaited(tensor.op)]
         else:
-            inside = self._reader.nested_ops(op)
-        return any(map(effects.is_assertion, inside))
+            inside = self.reader.nested_ops(op)
+        return any(effects.is_assertion(each) and self._keeps(each) for each in inside)
 
 
 def _scope(op: tf.Operation) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import codecs
 import contextlib
 import os
 import re
@@ -11,9 +12,20 @@ from typing import Iterator
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import UnsupportedOpError
+from hvp_tf.graph.marks import Mark, mark
 
 _MARK = "hvp_tf: "
-_LIBRARIES = frozenset({"hvp_tf", "keras", "tensorflow", "tensorflow_core", "tf_keras", "tf_slim"})
+_LIBRARIES = frozenset(
+    {
+        "hvp_tf",
+        "keras",
+        "tensorflow",
+        "tensorflow_core",
+        "tf_keras",
+        "tensorflow_probability",
+        "tf_slim",
+    }
+)
 
 
 def _is_library(path: str) -> bool:
@@ -44,6 +56,21 @@ def block_gradient(tensor: tf.Tensor, message: str) -> tf.Tensor:
     return tf.raw_ops.PreventGradient(input=tensor, message=_MARK + message)
 
 
+def guarded(tensor: tf.Tensor, is_sound: tf.Tensor, message: str) -> tf.Tensor:
+    """`tensor`, but raising `message` in a run where not all of `is_sound` is true."""
+    guard = tf.raw_ops.Assert(condition=tf.reduce_all(is_sound), data=[_MARK + message])
+    mark(guard, Mark.GUARD)
+    with tf.control_dependencies([guard]):
+        return tf.identity(tensor)
+
+
+def raise_if_guard(error: tf.errors.OpError) -> None:
+    """Raises a guard's message as a refusal, if that is what stopped a run."""
+    quoted = re.search(rf"\[{_MARK}(.*)\]", error.message)
+    if quoted:
+        raise UnsupportedOpError(codecs.escape_decode(quoted[1].encode())[0].decode()) from None
+
+
 @contextlib.contextmanager
 def explaining_refusals() -> Iterator[None]:
     """Turns TensorFlow's complaints about a missing gradient into ours."""
@@ -57,5 +84,5 @@ def explaining_refusals() -> Iterator[None]:
             raise
         raise UnsupportedOpError(
             f"TensorFlow lacks a derivative that this needs: {error} "
-            "hvp_tf.FiniteDifference needs only first derivatives."
+            "Write that part of the model with other ops."
         ) from error

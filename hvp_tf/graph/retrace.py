@@ -13,7 +13,7 @@ from hvp_tf.graph.stand_ins import detached
 from hvp_tf.graph.walk import can_vary, key
 
 if TYPE_CHECKING:
-    from hvp_tf.graph.replay import Frame
+    from hvp_tf.graph.frame import Frame
 
 
 def retrace(construct: Construct, frame: Frame, live: Sequence[int]) -> list[Any]:
@@ -23,41 +23,44 @@ def retrace(construct: Construct, frame: Frame, live: Sequence[int]) -> list[Any
         return tracer.loop(construct)
     if isinstance(construct, Branch):
         return tracer.branch(construct)
-    return tracer.results(construct.bodies[0], tracer.sides, frame.seed)[-1]
+    return tracer.results(construct.bodies[0], tracer.sides, tracer.seed)[-1]
 
 
 class _Tracer:
     """Where something inside is held at its original value, the original runs alongside."""
 
     def __init__(self, construct: Construct, frame: Frame, live: Sequence[int]) -> None:
-        self._frame = frame
+        self._construct, self._frame, copier = construct, frame, frame.copier
         self._live = set(live)
         contents = frame.contents(construct)
-        draws = any(op.type in effects.SAMPLERS for op in contents)
-        self._is_random = draws and frame.replay.rules.repeats_draws
-        holds = any(frame.replay.rules.held_inputs(op) for op in contents)
+        self.seed = None
+        if any(map(copier.seeds, contents)):
+            # Which Merge stands for a v1 branch depends on the results that are wanted.
+            self.seed = frame.seed_for(getattr(construct.bodies[0].predicate, "op", construct.op))
+        holds = any(copier.held_inputs(op) for op in contents)
         # The inputs of the original, if it is needed, and then those of the copy.
         self.sides = [
-            [detached(lookup(t)) if key(t) in frame.plan.used else None for t in construct.inputs]
+            [
+                copier.passed_in(detached(lookup(t))) if key(t) in frame.plan.used else None
+                for t in construct.inputs
+            ]
             for lookup in ([frame.held, frame.value] if holds else [frame.value])
         ]
 
     def results(self, body: Body, sides: list[list[Any]], seed: Any) -> list[list[Any]]:
         held, results = None, []
         for inputs in sides:
-            held = self._frame.enter(body, inputs, self._live, seed, held).value
+            held = self._frame.enter(self._construct, body, inputs, self._live, seed, held).value
             results.append([held(tensor) for tensor in body.results])
         return results
 
     def branch(self, branch: Branch) -> list[Any]:
-        seed = self._frame.new_seed() if self._is_random else None
-
         def run(body: Body) -> list[Any]:
-            return self.results(body, self.sides, seed)[-1]
+            return self.results(body, self.sides, self.seed)[-1]
 
         bodies = [functools.partial(run, body) for body in branch.bodies]
         selector = self.sides[-1][0]
-        is_case, known = branch.op.type.endswith("Case"), self._frame.replay.rules.known(selector)
+        is_case, known = branch.op.type.endswith("Case"), self._frame.copier.known(selector)
         if known is not None:
             index = int(known) if is_case else int(not known)
             return bodies[index if 0 <= index < len(bodies) else -1]()
@@ -70,8 +73,9 @@ class _Tracer:
             self._live.update(i for i in loop.carried if can_vary(loop.inputs[i]))
         start = [side[i] for side in self.sides for i in loop.carried]
         shapes = list(loop.shapes) * len(self.sides)
-        if self._is_random:
-            start.append(self._frame.new_seed())
+        is_random = self.seed is not None
+        if is_random:
+            start.append(self.seed)
             shapes.append(tf.TensorShape([2]))
 
         def sides_at(state: Sequence[Any]) -> list[list[Any]]:
@@ -83,17 +87,17 @@ class _Tracer:
             return sides
 
         def results_at(body: Body, state: Sequence[Any]) -> list[list[Any]]:
-            return self.results(body, sides_at(state), state[-1] if self._is_random else None)
+            return self.results(body, sides_at(state), state[-1] if is_random else None)
 
         def proceed(*state: Any) -> tf.Tensor:
             return results_at(loop.bodies[0], state)[-1][0]
 
         def advance(*state: Any) -> list[Any]:
             following = tf.nest.flatten(results_at(loop.bodies[1], state))
-            return [*following, effects.new_seed(state[-1])] if self._is_random else following
+            return [*following, effects.new_seed(state[-1])] if is_random else following
 
         final = sides_at(compat.functional_while(proceed, advance, start, shapes))[-1]
         if loop.passes_gradients:
             return final
-        stop = self._frame.replay.rules.stop
+        stop = self._frame.copier.stop
         return [stop(value) if i in loop.carried else value for i, value in enumerate(final)]

@@ -12,10 +12,7 @@ _Node = TypeVar("_Node", bound=Hashable)
 # Tensors inside functions are not hashable.
 Key = Tuple[tf.Operation, int]
 
-# Ops whose results, where they have a derivative at all, have a zero one.
-PIECEWISE_CONSTANT = frozenset(
-    {"Ceil", "Floor", "FloorDiv", "OnesLike", "Rint", "Round", "Sign", "ZerosLike"}
-)
+_READ_ONLY_SHAPES = ("OnesLike", "Rank", "Shape", "ShapeN", "Size", "VariableShape", "ZerosLike")
 
 
 def key(tensor: tf.Tensor) -> Key:
@@ -71,6 +68,16 @@ def descendants(roots: Iterable[tf.Operation], among: Iterable[tf.Operation]) ->
     return set(post_order(roots, children.__getitem__))
 
 
+def computed_from(sources: Container[Key], among: Iterable[tf.Operation]) -> set[tf.Operation]:
+    """The ops `among` those given that the values of `sources` reach, and not just their shapes."""
+    readers: dict[tf.Operation, list[tf.Operation]] = collections.defaultdict(list)
+    first: list[tf.Operation] = []
+    for op in among:
+        for tensor in () if op.type in _READ_ONLY_SHAPES else op.inputs:
+            (first if key(tensor) in sources else readers[tensor.op]).append(op)
+    return set(post_order(first, readers.__getitem__))
+
+
 def frontier(tensors: Sequence[tf.Tensor], source: tf.Tensor) -> list[tf.Tensor]:
     """What `tensors` are computed from, besides `source`: the last results that ignore it."""
     ops = ancestors(tensors)
@@ -85,34 +92,9 @@ def can_vary(tensor: tf.Tensor) -> bool:
     return dtype.is_floating or dtype.is_complex or dtype in (tf.variant, tf.resource)
 
 
-def passes_derivatives(op: tf.Operation) -> bool:
-    return op.type != "StopGradient" and op.type not in PIECEWISE_CONSTANT
-
-
 class Link(NamedTuple):
     """An op on a differentiable path, and which of its inputs and outputs lie on that path."""
 
     op: tf.Operation
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-
-
-def differentiable_path(sources: Sequence[tf.Tensor], results: Sequence[tf.Tensor]) -> list[Link]:
-    """The ops through which `results` change smoothly with `sources`, in order."""
-    starts = {key(source) for source in sources}
-
-    def varying(tensors: Iterable[tf.Tensor]) -> list[tf.Operation]:
-        return [op for op in producers(filter(can_vary, tensors), starts) if passes_derivatives(op)]
-
-    ops = post_order(varying(results), lambda op: varying(op.inputs))
-    on_path = descendants([op for op in ops if any(key(t) in starts for t in op.inputs)], ops)
-    used = {key(t) for t in results} | {key(t) for op in on_path for t in op.inputs}
-    live = set(starts)
-    path = []
-    for op in filter(on_path.__contains__, ops):
-        inputs = tuple(i for i, tensor in enumerate(op.inputs) if key(tensor) in live)
-        if inputs:
-            outputs = [t for t in op.outputs if can_vary(t) and key(t) in used]
-            live.update(map(key, outputs))
-            path.append(Link(op, inputs, tuple(t.value_index for t in outputs)))
-    return path

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any, Iterable
 
 from hvp_tf import compat
+from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.errors import HvpError, InputError
 from hvp_tf.graph.layout import check_scalar
-from hvp_tf.graph.point import Point
 from hvp_tf.graph.scopes import building, hoisted
 from hvp_tf.graph.settings import check_count, check_number, check_setting, setting_tensor
 from hvp_tf.methods.parts import Noise, assign_all, present_values, state_variable

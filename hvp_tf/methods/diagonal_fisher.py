@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Iterable
 
 from hvp_tf import compat
+from hvp_tf.autodiff.examples import checked_losses, row_gradient
 from hvp_tf.compat import tf
-from hvp_tf.graph.examples import checked_losses, row_gradient
 from hvp_tf.graph.layout import as_layout
 from hvp_tf.graph.scopes import building
 

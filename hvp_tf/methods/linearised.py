@@ -6,12 +6,12 @@ import dataclasses
 from typing import Any, Iterable
 
 from hvp_tf import compat
+from hvp_tf.autodiff.point import Point
+from hvp_tf.autodiff.template import Template
 from hvp_tf.compat import tf
 from hvp_tf.graph.layout import check_graph
-from hvp_tf.graph.point import Point
 from hvp_tf.graph.scopes import building
 from hvp_tf.graph.settings import check_count
-from hvp_tf.graph.template import Template
 from hvp_tf.methods.monte_carlo import gaussian
 from hvp_tf.methods.population import evaluate_population
 from hvp_tf.runtime.params import as_params

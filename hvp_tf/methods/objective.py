@@ -6,12 +6,13 @@ from typing import Any, Iterable
 
 import numpy as np
 
+from hvp_tf.autodiff.differentiable import PLAIN_OPS
+from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import snapshot
 from hvp_tf.curvature.hessian import Hessian
-from hvp_tf.errors import InputError
+from hvp_tf.errors import InputError, UnsupportedOpError
 from hvp_tf.graph.layout import as_array, check_scalar
-from hvp_tf.graph.point import Point
 from hvp_tf.graph.scopes import hoisted
 from hvp_tf.graph.settings import check_number
 from hvp_tf.runtime.feeds import Feed, Feeds
@@ -44,17 +45,24 @@ class Objective:
             check_number(max_constraint, "max_constraint")
         self._max_constraint = np.inf if max_constraint is None else max_constraint
         with hoisted(params.graph, "Objective"):
-            self._point = point = hessian._point()
+            self._point = point = Point(params, once=[hessian._loss])
             self._x = tf.placeholder(params.dtype, [params.size], name="x")
             values = [point.scalar(hessian._loss)]
             if constraint is not None:
                 start = Point(params, values=[constraint])
                 values += start.moved(params, self._x, [start.scalar(constraint)])
             self._v = tf.placeholder(params.dtype, [params.size], name="v")
-            product = hessian._product(point).template(self._v)
-            everything = with_whole_reads([product, point.gradient(hessian._loss, params), *values])
-        self._product, self._gradient, *self._values = everything
-        self._fixed = fixed_part([self._product], [self._v])
+            self._refusal, products = "", []
+            try:
+                curved = hessian._point(way_out=PLAIN_OPS, beside=point)
+                products.append(hessian._product(curved).template(self._v))
+            except UnsupportedOpError as error:  # Many methods never ask for a product.
+                self._refusal = str(error)
+            gradient = point.gradient(hessian._loss, params)
+            everything = with_whole_reads([gradient, *values, *products])
+        self._gradient, *self._values = everything[: 1 + len(values)]
+        self._products = everything[1 + len(values) :]
+        self._fixed = fixed_part(self._products, [self._v])
         self._draws, self._reads = draws(point, everything), variable_reads(everything)
 
     def bind(self, feeds: Feeds = None, session: Any = None) -> BoundObjective:
@@ -81,13 +89,15 @@ class BoundObjective:
     def hessp(self, x: Any, v: Any) -> np.ndarray:
         """On one batch, products at the same `x` share a forward and a backward pass."""
         ops, params = self._ops, self._ops.params
+        if ops._refusal:
+            raise UnsupportedOpError(ops._refusal)
         if self._kept is None or not np.array_equal(self._kept[0], x):
             feed = self._at(x)
             if self._passes.is_single:
                 feed.update(zip(ops._fixed, self._passes.first(ops._fixed, feed)))
             self._kept = np.array(x), feed
         feed = {**self._kept[1], ops._v: as_array(v, "v", (params.size,), params.dtype)}
-        return self._passes.combined([ops._product], feed)[0].astype(np.float64)
+        return self._passes.combined(ops._products, feed)[0].astype(np.float64)
 
     def _at(self, x: Any) -> Feed:
         params = self._ops.params

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any, Iterable
 
 from hvp_tf import compat
+from hvp_tf.autodiff.copiers import replayed
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputTypeError
 from hvp_tf.graph.layout import plain_variables
-from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.scopes import building
 from hvp_tf.graph.stand_ins import stand_in
 from hvp_tf.graph.walk import ancestors, post_order
@@ -25,7 +25,7 @@ def reset_variables(variables: Iterable[Any]) -> tf.Operation:
         for op in post_order(chosen, needs.__getitem__):
             if needs[op]:
                 fresh = [(n.outputs[0], stand_in(n.outputs[0], values[n])) for n in needs[op]]
-                (values[op],) = Replay([values[op]], fresh).results
+                (values[op],) = replayed([values[op]], fresh)
         return assign_all(list(chosen.values()), list(values.values()))
 
 

@@ -9,6 +9,7 @@ from typing import Any, Iterable
 
 import numpy as np
 
+from hvp_tf.autodiff.differentiable import PLAIN_OPS
 from hvp_tf.compat import tf
 from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.curvature.hessian import Hessian
@@ -68,7 +69,8 @@ class HessianFree:
         def build() -> tuple[UpdateOps, SolveOps]:
             with hoisted(params.graph, "HessianFree"):
                 params.build()
-                point, no_constraint = operator._point(), tf.zeros([], params.dtype)
+                point = operator._point(way_out=PLAIN_OPS)
+                no_constraint = tf.zeros([], params.dtype)
                 ops = UpdateOps(point, params, operator._loss, no_constraint, 0.0)
                 fed_damping = tf.placeholder(params.dtype, [], name="damping")
                 stopping = Stopping(cg_iterations, relative=tolerance)

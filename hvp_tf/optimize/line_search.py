@@ -32,13 +32,14 @@ def backtrack(
 ) -> Candidate | None:
     """The first acceptable one of start − ratioᵏ·step, or else the last; None if none is tried.
 
-    `evaluate` gives the loss and the constraint at a parameter vector.
+    `evaluate` gives the loss at a parameter vector, and then each reading of the constraint.
     """
     candidate = None
     for attempt in range(tries):
         fraction = ratio**attempt
         parameters = start - fraction * step
-        loss, constraint = map(float, evaluate(parameters))
+        loss, *readings = map(float, evaluate(parameters))
+        constraint = float(np.max(readings))
         if not (np.isfinite([loss, constraint]).all() and np.isfinite(parameters).all()):
             reason = Reason.NOT_FINITE
         elif constraint > bound:

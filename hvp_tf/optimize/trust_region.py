@@ -27,14 +27,21 @@ from hvp_tf.runtime.team import Result, team_for
 from hvp_tf.solvers.cg import check_preconditioner
 from hvp_tf.solvers.solution import Stopping
 
+_WAY_OUT = (
+    "Pass curvature=hvp_tf.FiniteDifference(constraint, params), which needs only first "
+    "derivatives, or write this part of the model with plain ops."
+)
+
 
 class TrustRegion:
     """Lowers `loss` while `constraint` stays at or below `max_constraint`.
 
     A step solves (A + damping·I)·x = g, scales x so that ½·xᵀ(A + damping·I)x = max_constraint,
     and tries θ − backtrack_ratioᵏ·x for k below `max_backtracks`. Candidates are evaluated on a
-    copy of the graph, in which results of `stop_gradient` keep their values at θ. The variables are
-    written once, if one is accepted.
+    copy of the graph, and the variables are written once, if one is accepted.
+
+    In that copy, results of `stop_gradient` keep their values at θ, unless `hold_stopped` is False.
+    The constraint must hold both so and as a run after the step would find it.
 
     `max_constraint` and `damping` may be tensors. `curvature` is A, an undamped operator, by
     default `Fisher(constraint, params)`. `preconditioner` is as for `cg`. `all_reduce` averages an
@@ -56,6 +63,7 @@ class TrustRegion:
         curvature: Operator | None = None,
         preconditioner: Any = None,
         all_reduce: Callable[[np.ndarray], np.ndarray] | None = None,
+        hold_stopped: bool = True,
     ) -> None:
         self._params = params = as_params(params)
         check_scalar(loss, "The loss", params.graph)
@@ -78,8 +86,8 @@ class TrustRegion:
             with hoisted(params.graph, "TrustRegion"):
                 params.build()
                 tensors = [tf.convert_to_tensor(each) for each in (loss, constraint)]
-                point = operator._point(once=tensors)
-                ops = UpdateOps(point, params, tensors[0], tensors[1], max_constraint)
+                point = operator._point(tensors, _WAY_OUT)
+                ops = UpdateOps(point, params, tensors[0], tensors[1], max_constraint, hold_stopped)
                 return ops, SolveOps(
                     point, ops.gradient, operator, damping, stopping, preconditioner
                 )

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import FedProduct
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.graph.layout import Layout
-from hvp_tf.graph.point import Point
 from hvp_tf.graph.settings import setting_tensor
 from hvp_tf.graph.walk import ancestors, descendants, frontier
 from hvp_tf.runtime.pins import can_pin, draws, fixed_part, variable_reads
@@ -49,13 +50,23 @@ class UpdateOps:
     """The loss, its gradient and the line search's candidates, on one copy of the model."""
 
     def __init__(
-        self, point: Point, params: Layout, loss: tf.Tensor, constraint: tf.Tensor, bound: Any
+        self,
+        point: Point,
+        params: Layout,
+        loss: tf.Tensor,
+        constraint: tf.Tensor,
+        bound: Any,
+        hold_stopped: bool = True,
     ) -> None:
         self.point = point
         self.values = [point.scalar(loss), point.scalar(constraint)]
         self.parameters = params.flatten(point.leaves_of(params))
         self.candidate = tf.placeholder(params.dtype, [params.size], name="candidate")
-        self.candidate_values = point.moved(params, self.candidate, self.values)
+        moved = functools.partial(point.moved, params, self.candidate)
+        # The loss, and then each reading of the constraint.
+        self.candidate_values = moved(self.values, hold_stopped=hold_stopped)
+        if hold_stopped and point.has_stops(self.values[1]):
+            self.candidate_values += moved(self.values[1:], hold_stopped=False)
         self.gradient = tf.identity(point.gradient(loss, params))
         bound = setting_tensor(bound, tf.float64)
         self.bound = tf.zeros([], tf.float64) if bound is None else bound

@@ -7,9 +7,9 @@ from typing import Any, Iterable
 import numpy as np
 
 from hvp_tf import compat
+from hvp_tf.autodiff.point import Point, substitute
 from hvp_tf.compat import tf
 from hvp_tf.graph.layout import Layout, as_array, as_tensor, check_graph
-from hvp_tf.graph.point import Point, substitute
 from hvp_tf.graph.scopes import Once, building, hoisted
 from hvp_tf.runtime import sessions
 

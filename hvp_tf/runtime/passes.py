@@ -9,9 +9,9 @@ from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 
+from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
-from hvp_tf.graph.point import Point
 from hvp_tf.graph.walk import key
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feed, Feeds, as_batches, is_single, weighted

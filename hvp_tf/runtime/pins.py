@@ -5,14 +5,15 @@ from __future__ import annotations
 from typing import Sequence
 
 from hvp_tf import compat
+from hvp_tf.autodiff.copiers import replayed
+from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.graph import effects
 from hvp_tf.graph.constructs import Construct, Reader
 from hvp_tf.graph.plan import Plan
-from hvp_tf.graph.point import Point
-from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.stand_ins import detached
 from hvp_tf.graph.walk import ancestors, descendants, key, post_order
+from hvp_tf.rules.table import is_random
 
 
 def can_pin(tensor: tf.Tensor) -> bool:
@@ -24,6 +25,7 @@ def can_pin(tensor: tf.Tensor) -> bool:
 
 def draws(point: Point, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """What `tensors` are computed from that changes from run to run."""
+    point.require_repeatable()
     reader = Reader()
     plan = Plan(tensors, (), reader)
     moving = descendants([leaf.op for leaf in point.leaves], plan.ops)
@@ -31,7 +33,7 @@ def draws(point: Point, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     def changes(op: tf.Operation) -> bool:
         if op.type in ("PyFunc", "EagerPyFunc"):  # It may load data, unless it is in the model.
             return op not in moving
-        return effects.is_random(op) or effects.consumes_input(op)
+        return is_random(op) or effects.consumes_input(op)
 
     found: list[tf.Tensor] = []
     for step in plan.steps:
@@ -81,4 +83,4 @@ def with_whole_reads(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     }
     if not handles:
         return list(tensors)
-    return Replay(tensors, [(handle, detached(handle)) for handle in handles.values()]).results
+    return replayed(tensors, [(handle, detached(handle)) for handle in handles.values()])

@@ -7,6 +7,7 @@ from typing import Any
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, InputTypeError
+from hvp_tf.graph.refusal import raise_if_guard
 from hvp_tf.runtime import callables
 
 
@@ -31,6 +32,12 @@ def resolve(session: Any, graph: tf.Graph | None = None) -> Any:
 
 def run(session: Any, fetches: Any, feed: dict[Any, Any] | None = None) -> Any:
     """Runs `fetches` past a monitored session's hooks, which would count it as a training step."""
-    if hasattr(session, "run_step_fn"):
-        return compat.past_hooks(session, lambda inner: callables.run(inner, fetches, feed or {}))
-    return callables.run(session, fetches, feed or {})
+    try:
+        if hasattr(session, "run_step_fn"):
+            return compat.past_hooks(
+                session, lambda inner: callables.run(inner, fetches, feed or {})
+            )
+        return callables.run(session, fetches, feed or {})
+    except tf.errors.InvalidArgumentError as error:
+        raise_if_guard(error)
+        raise

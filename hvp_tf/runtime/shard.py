@@ -7,8 +7,8 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
-from hvp_tf.graph.point import Point
 from hvp_tf.graph.walk import key
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feed, Feeds

@@ -12,6 +12,7 @@ from hvp_tf.errors import InputError
 from hvp_tf.graph import effects
 from hvp_tf.graph.layout import Layout
 from hvp_tf.graph.walk import ancestors, descendants, key
+from hvp_tf.rules.table import is_random
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.pins import can_pin
 
@@ -100,7 +101,7 @@ def server_reads(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     remote = {op for op in ops if op.device or op.type == "ReadVariableOp" if is_on_server(op)}
     if not remote:
         return []
-    inputs = (op for op in ops if op.type.startswith("Placeholder") or effects.is_random(op))
+    inputs = (op for op in ops if op.type.startswith("Placeholder") or is_random(op))
     steady = remote - descendants([*inputs, *filter(effects.consumes_input, ops)], ops)
     sent = [t for op in ops if op not in steady for t in op.inputs if t.op in steady]
     return list({key(tensor): tensor for tensor in sent if can_pin(tensor)}.values())

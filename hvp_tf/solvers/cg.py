@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hvp_tf import compat
+from hvp_tf.autodiff.template import Template, VectorFunction
 from hvp_tf.compat import tf
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import as_tensor
 from hvp_tf.graph.scopes import building
 from hvp_tf.graph.settings import check_count, check_setting
-from hvp_tf.graph.template import Template, VectorFunction
 from hvp_tf.solvers.kfac import kfac
 from hvp_tf.solvers.solution import Solution, Status, Stopping, least_tolerance
 

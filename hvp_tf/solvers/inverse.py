@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
+from hvp_tf import compat
+from hvp_tf.autodiff.template import VectorFunction
 from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import Symmetric
 from hvp_tf.curvature.operator import Operator
@@ -14,20 +17,27 @@ from hvp_tf.errors import HvpError, InputTypeError
 from hvp_tf.graph.layout import as_tensor
 from hvp_tf.graph.scopes import building
 from hvp_tf.graph.settings import check_count, check_number
+from hvp_tf.rules.rule import one, zero
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams
-from hvp_tf.solvers.cg import solve
+from hvp_tf.solvers.cg import dot, solve
+from hvp_tf.solvers.host_cg import dot as host_dot
 from hvp_tf.solvers.host_cg import solve_on_host
 from hvp_tf.solvers.solution import Status, Stopping
 
 _WAY_OUT = (
     "Raise the damping or max_iterations. A Hessian may be indefinite; GaussNewton and Fisher are "
-    "not."
+    "not. If rounding keeps the residual up, raise the tolerance or use float64."
 )
 
 
 class Inverse:
-    """(A + damping·I)⁻¹, by conjugate gradient. A solve that does not reach `tolerance` raises."""
+    """(A + damping·I)⁻¹, by conjugate gradient. A solve that does not reach `tolerance` raises.
+
+    The residual that the recurrence tracks drifts from b − A·x. So one more product measures the
+    true one, and the solve starts again from there for as long as that halves it. A tolerance
+    below a product's own rounding counts as that rounding.
+    """
 
     def __init__(
         self,
@@ -58,35 +68,77 @@ class Inverse:
         """The product with the flat vector `v`."""
         with building(self.params.graph, "Inverse"):
             b = as_tensor(v, "v", (self.params.size,), self.params.dtype)
-            solution = self._operator._use(
-                lambda A: solve(lambda x: A(x) + self._damping * x, b, self._stopping)[0]
-            )
-            converged = tf.equal(solution.status, int(Status.CONVERGED))
-            words = [f"Inverse did not converge. {_WAY_OUT} Its hvp_tf.Status:", solution.status]
-            with tf.control_dependencies([tf.Assert(converged, words)]):
-                return tf.identity(solution.x)
+            x, status, left = self._operator._use(lambda A: self._solve(A, b))
+            words = [f"Inverse did not converge. {_WAY_OUT} Its hvp_tf.Status and residual:"]
+            with tf.control_dependencies(
+                [tf.Assert(left <= self._enough(), [*words, status, left])]
+            ):
+                return tf.identity(x)
 
     def bind(self, feeds: Feeds = None, session: Any = None) -> LinearOperator:
         """As a SciPy operator: the inverse of the matrix over all the batches."""
-        return _BoundInverse(self._operator.bind(feeds, session), self._damping, self._stopping)
+        bound = self._operator.bind(feeds, session)
+        return _BoundInverse(bound, self._damping, self._stopping, self._enough())
+
+    def _enough(self) -> float:
+        noise = self._operator._noise(self._operator._ops().point)
+        return float(max(self._stopping.relative, noise))
+
+    def _solve(self, undamped: VectorFunction, b: tf.Tensor) -> list[tf.Tensor]:
+        """x, the last solve's status, and the true residual's size relative to b."""
+        largest, stopping, enough = tf.reduce_max(tf.abs(b)), self._stopping, self._enough()
+
+        def multiply(v: tf.Tensor) -> tf.Tensor:
+            return undamped(v) + self._damping * v
+
+        def size(r: tf.Tensor) -> tf.Tensor:
+            r, unit = (tf.div_no_nan(each, largest) for each in (r, b))
+            return tf.sqrt(tf.div_no_nan(dot(r, r), dot(unit, unit)))
+
+        def proceed(x: Any, status: Any, left: Any, before: Any, residual: Any, spent: Any) -> Any:
+            return tf.equal(status, int(Status.CONVERGED)) & (left > enough) & (2 * left < before)
+
+        def restart(x: Any, status: Any, left: Any, before: Any, residual: Any, spent: Any) -> Any:
+            rest = Stopping(stopping.max_iterations - spent, stopping.relative / size(residual))
+            solution, _ = solve(multiply, residual, rest)
+            x += solution.x
+            residual = tf.ensure_shape(b - multiply(x), b.shape)
+            return [x, solution.status, size(residual), left, residual, spent + solution.iterations]
+
+        # A b that is not finite must fail, and one of zeros is solved already.
+        left = tf.where_v2(tf.reduce_all(tf.equal(b, 0)), zero(b), 2 * enough + one(b))
+        start = [tf.zeros_like(b), int(Status.CONVERGED), left, 3 * left, b, 0]
+        with compat.light_control_flow():
+            return tf.while_loop(proceed, restart, start, parallel_iterations=1)[:3]
 
 
 class _BoundInverse(Symmetric):
-    def __init__(self, bound: Any, damping: float, stopping: Stopping) -> None:
+    def __init__(self, bound: Any, damping: float, stopping: Stopping, enough: float) -> None:
         super().__init__(bound.dtype, bound.shape)
         self.params = bound.params
         self._bound, self._damping, self._stopping = bound, damping, stopping
+        self._enough = enough
 
     def _multiply(self, rows: np.ndarray) -> np.ndarray:
         return np.stack([self._solve(row) for row in rows])
 
     def _solve(self, b: np.ndarray) -> np.ndarray:
-        solution, _ = solve_on_host(
-            lambda x: self._bound @ x + self._damping * x, b, self._stopping
-        )
-        if solution.status is not Status.CONVERGED:
-            raise HvpError(
-                f"Inverse did not converge: {solution.status.name} after {solution.iterations} "
-                f"iterations. {_WAY_OUT}"
-            )
-        return np.asarray(solution.x)
+        def multiply(v: np.ndarray) -> np.ndarray:
+            return self._bound @ v + self._damping * v
+
+        x, residual, left, spent = np.zeros_like(b), b, 1.0, 0
+        while b.any():
+            rest = Stopping(self._stopping.max_iterations - spent, self._stopping.relative / left)
+            solution, _ = solve_on_host(multiply, residual, rest)
+            x, spent = x + solution.x, spent + solution.iterations
+            residual = b - multiply(x)
+            before, left = left, math.sqrt(host_dot(residual, residual) / host_dot(b, b))
+            if left <= self._enough:
+                break
+            if solution.status is not Status.CONVERGED or not 2 * left < before:
+                cause = "rounding" if solution.status is Status.CONVERGED else solution.status.name
+                raise HvpError(
+                    f"Inverse did not converge: {cause} after {spent} iterations, with a relative "
+                    f"residual of {left:.1e}. {_WAY_OUT}"
+                )
+        return x

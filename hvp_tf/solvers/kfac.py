@@ -9,13 +9,13 @@ from __future__ import annotations
 
 from typing import Callable
 
+from hvp_tf.autodiff.backprop import gradients
+from hvp_tf.autodiff.network import last_layers
+from hvp_tf.autodiff.point import Point
+from hvp_tf.autodiff.template import VectorFunction
 from hvp_tf.compat import tf
 from hvp_tf.curvature.gauss_newton import Split, output_copies
 from hvp_tf.curvature.operator import Operator
-from hvp_tf.graph.backprop import gradients
-from hvp_tf.graph.network import last_layers
-from hvp_tf.graph.point import Point
-from hvp_tf.graph.template import VectorFunction
 from hvp_tf.solvers.layers import Layer, find_layers
 
 # Added to a factor, as a share of its mean eigenvalue, so that it has an inverse in float32.

@@ -7,8 +7,9 @@ from typing import Callable, Sequence
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.convolutions import is_plain_convolution, patches
-from hvp_tf.graph.rows import sums_rows
 from hvp_tf.graph.walk import Key, key
+from hvp_tf.rules.rows import sums_rows
+from hvp_tf.rules.rule import number
 from hvp_tf.solvers.samples import Samples, some_rows
 
 # Of the rows that a factor is made from.
@@ -68,6 +69,8 @@ def _terms(gradient: tf.Tensor) -> list[tf.Tensor]:
     op = gradient.op
     if op.type == "AddN":
         return [term for tensor in op.inputs for term in _terms(tensor)]
+    if op.type == "SelectV2" and op.inputs[0].shape.rank == 0 and number(op.inputs[2]) == 0:
+        return _terms(op.inputs[1])  # A repair, for an empty batch.
     return _terms(op.inputs[0]) if _changes_nothing(op) else [gradient]
 
 

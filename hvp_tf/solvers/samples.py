@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Sequence
 
 from hvp_tf.compat import tf
-from hvp_tf.graph.rows import is_one_axis, on_some_rows, row_inputs, row_tensors, sums_rows
 from hvp_tf.graph.walk import Key, ancestors, descendants, key, post_order
+from hvp_tf.rules.rows import on_some_rows, row_inputs, row_tensors, sums_rows
+from hvp_tf.rules.shapes import is_one_axis
 
 
 def some_rows(tensors: Sequence[tf.Tensor], count: tf.Tensor | int) -> list[tf.Tensor]:

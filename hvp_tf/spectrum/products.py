@@ -8,9 +8,11 @@ from typing import Any, Iterator
 
 import numpy as np
 import threadpoolctl
-from scipy.sparse.linalg import aslinearoperator
+from scipy import sparse
+from scipy.sparse.linalg import LinearOperator, aslinearoperator
 from tqdm import tqdm
 
+from hvp_tf.curvature.bound import Symmetric
 from hvp_tf.errors import HvpError, InputError, InputTypeError
 from hvp_tf.graph.settings import check_count
 
@@ -32,12 +34,10 @@ class Products:
             )
         if operator.shape[0] != operator.shape[1]:
             raise InputError(f"The operator must be symmetric, but has shape {operator.shape}.")
-        if (
-            isinstance(bound, np.ndarray)
-            and np.abs(bound - bound.T).max() > 1e-4 * np.abs(bound).max()
-        ):
+        if not (isinstance(bound, Symmetric) or _is_symmetric(bound, operator)):
             raise InputError(
-                "The matrix must be symmetric. For its symmetric part, pass (A + A.T) / 2."
+                "The matrix must be symmetric, and the same in every product. For its symmetric "
+                "part, pass (A + A.T) / 2."
             )
         if seed is not None:
             check_count(seed, "seed")
@@ -50,7 +50,7 @@ class Products:
         self._bar: Any = None
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        results = np.asarray(self.operator.matmat(rows.astype(self.dtype, copy=False).T)).T
+        results = _real(self.operator.matmat(rows.astype(self.dtype, copy=False).T)).T
         if not np.isfinite(results).all():
             raise HvpError("A product is not finite. hvp_tf.check(operator, feeds) tells where.")
         self.count += len(rows)
@@ -80,6 +80,27 @@ class Products:
     def spans(self, count: int) -> list[tuple[int, int]]:
         most = max(_PROBE_BYTES // (8 * self.size), 1)
         return [(start, min(start + most, count)) for start in range(0, count, most)]
+
+
+def _real(products: Any) -> np.ndarray:
+    if np.iscomplexobj(products) and np.imag(products).any():
+        raise InputError(
+            "The matrix must be real. For a Hermitian A, [[A.real, -A.imag], [A.imag, A.real]] has "
+            "the same eigenvalues, each twice."
+        )
+    return np.asarray(products).real
+
+
+def _is_symmetric(matrix: Any, operator: LinearOperator) -> bool:
+    dtype = np.float32 if operator.dtype == np.float32 else np.float64
+    probes = np.random.default_rng(0).standard_normal((operator.shape[0], 2)).astype(dtype)
+    products = _real(operator.matmat(probes)).astype(np.float64)
+    if isinstance(matrix, np.ndarray) or sparse.issparse(matrix):
+        entries = (sparse.csr_matrix(matrix) if sparse.issparse(matrix) else matrix) * 1.0
+        return not abs(entries - entries.T).max() > 1e-4 * abs(entries).max()
+    # Both sides of u·Av = v·Au are about ‖Av‖ in size, for these vectors.
+    pairs = np.dot(probes.T, products)
+    return not abs(pairs[0, 1] - pairs[1, 0]) > 1e-2 * np.linalg.norm(products)
 
 
 @functools.lru_cache(maxsize=None)

@@ -2,7 +2,9 @@ import json
 
 import numpy as np
 import pytest
+import tensorflow.compat.v1 as tf
 
+from hvp_tf.rules.table import RULES
 from tests.truth import assert_close, normal
 
 ROWS = normal(11, 2) * [1, 3]
@@ -50,3 +52,18 @@ def test_anything_ambiguous_or_wrong_gets_one_line(measure):
         ("Python objects", OPTIONS, {**good, "y": np.array([None])}),
     ):
         assert message in measure(*options, fails=True, **arrays)
+
+
+def test_no_number_is_printed_before_the_check_passes(command, tmp_path, monkeypatch):
+    with tf.Graph().as_default(), tf.Session() as session:
+        w, x = tf.Variable([[2.0, 0], [0.5, 3]]), tf.placeholder(tf.float32, [], "x")
+        tf.reduce_sum(tf.linalg.cholesky(x * w), name="loss")
+        session.run(w.initializer)
+        tf.train.Saver().save(session, str(tmp_path / "model"))
+    np.savez(tmp_path / "data.npz", x=1.0)
+    options = [tmp_path, "--loss=loss", f"--data={tmp_path}/data.npz", f"--out={tmp_path}/out"]
+    monkeypatch.delitem(RULES, "Cholesky")
+    assert "at fault is Cholesky op" in command("spectrum", *options, fails=True)
+    assert not (tmp_path / "out.json").exists()
+    command("spectrum", *options, "--no_check")
+    assert (tmp_path / "out.json").exists()

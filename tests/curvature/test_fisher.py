@@ -84,3 +84,20 @@ def test_zero_logits_and_a_softmax_head(session):
     assert route_finder(kl, [w])({x: [[1.0]]}) is Route.GAUSS_NEWTON
     dense = hvp_tf.Fisher(kl, [w]).bind({x: [[1.0]]}) @ np.eye(3)
     assert_close(dense, np.eye(3) / 3 - 1 / 9, 1e-5)
+
+
+def test_tiny_outputs_away_from_the_minimum(session):
+    a, b = (variable([[1.0]], np.float32) for _ in "ab")
+    z = tf.matmul(tf.matmul([[1e-6]], a), b)
+    initialize()
+    dense = hvp_tf.Fisher(tf.reduce_sum((z - 3e-6) ** 2) / 2, [a, b]).bind() @ np.eye(2)
+    assert_close(dense, 1e-12 * np.array([[1, -1], [-1, 1]]), 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_narrow_output_does_not_hide_a_wide_one(dtype, session):
+    w, spreads = variable([0.1, 0.5], dtype), dtype([1e-3, 1])
+    z, means = tf.tanh(w), dtype(np.tanh([0.1, 0.5]) + np.array([6e-8, 0.1]))
+    kl = tf.reduce_sum(((z - means) / spreads) ** 2) / 2
+    initialize()
+    assert_close(hvp_tf.Fisher(kl, [w], outputs=z).bind() @ [0, 1], [0, 0.6912], 1e-4)

@@ -73,9 +73,10 @@ def test_only_an_export_is_replaced(tmp_path):
 
 
 def test_an_export_that_disagrees_with_the_session_is_not_written(session, tmp_path):
-    count = variable(0.0)
-    with tf.control_dependencies([tf.group(count.assign_add(1.0))]):
-        after = count.read_value()
+    count = variable(0.0, use_resource=False)
+    with tf.control_dependencies([count.assign_add(1.0)]):
+        two = tf.constant(2.0, tf.float64)
+    after = count + two  # A ref variable's snapshot shares its memory, and so sees the write.
     initialize()
     with pytest.raises(export.ExportError, match="'count' is off by 1"):
         export.save(tmp_path / "a.pb", {}, {"count": after}, samples={})

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import sparse
 from scipy.sparse import diags
 from scipy.sparse.linalg import aslinearoperator
 
@@ -121,3 +122,15 @@ def test_what_cannot_be_answered_raises():
         with pytest.raises(hvp_tf.HvpError, match=message):
             call()
     assert_close(spectrum.dense(aslinearoperator(flat)), flat)
+
+
+HERMITIAN, LOPSIDED = np.array([[2, 1j], [-1j, 2]]), np.array([[2.0, 1], [0, 2]])
+
+
+@pytest.mark.parametrize("kind", [np.asarray, sparse.csr_matrix, aslinearoperator])
+def test_only_real_symmetric_matrices_are_taken(kind):
+    for matrix, message in ((HERMITIAN, "must be real"), (LOPSIDED, "must be symmetric")):
+        with pytest.raises(hvp_tf.HvpError, match=message):
+            spectrum.trace(kind(matrix))
+    doubled = np.block([[HERMITIAN.real, -HERMITIAN.imag], [HERMITIAN.imag, HERMITIAN.real]])
+    assert spectrum.trace(kind(doubled)).value == pytest.approx(8)

@@ -1,145 +1,189 @@
 """Compares the derivatives through one op with differences of its values."""
 
 import contextlib
-import inspect
+import os
+import zlib
 
 import numpy as np
 import tensorflow.compat.v1 as tf
-from tensorflow.python.framework import kernels, ops
+from tensorflow.python.framework import ops
 
 import hvp_tf
 from hvp_tf import compat
-from hvp_tf.graph import repairs
+from hvp_tf.graph.scopes import Once
+from hvp_tf.rules.table import RULES
 from tests import truth
-from tests.sweep.recipes import RECIPES
+from tests.sweep.differences import Differences
+from tests.sweep.points import points
+from tests.sweep.recipes import ORDER_STATISTICS, ROWS
+from tests.sweep.variants import Style, built, prepared, variants
 
-# The step and the tolerance. Float32 serves only where an op has no float64 kernel.
-_PRECISION = {tf.float64: (2e-4, 1e-5), tf.float32: (8e-3, 3e-2)}
+WITH_ONEDNN = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" and not truth.IS_TF1
+_STYLES = [Style(tf.float64, True), Style(tf.float32, False), Style(tf.complex128, True)]
+# oneDNN has no kernel in the other dtypes.
+_ONEDNN_STYLES = [Style(tf.float32, True), Style(tf.float32, False)]
+_DERIVATIVES = ("gradient", "Hessian", "Gauss-Newton")
 
 
 def differentiable_ops():
     """The ops that have a registered gradient and a CPU kernel, and those that we repair."""
     registry = ops._gradient_registry
     names = {name for name in registry.list() if registry.lookup(name) is not None}
-    return sorted(
-        name
-        for name in names.union(repairs.SECOND_ORDER)
-        if hasattr(tf.raw_ops, name)
-        and any(k.device_type == "CPU" for k in kernels.get_registered_kernels_for_op(name).kernel)
-    )
+    names.update(filter(_is_repaired, RULES))
+    return sorted(name for name in names if hasattr(tf.raw_ops, name) and compat.cpu_kernels(name))
 
 
-class _Op:
-    def __init__(self, name):
-        self.name = name
-        self.parameters = inspect.signature(getattr(tf.raw_ops, name)).parameters
-
-    def __call__(self, *values, **options):
-        return getattr(tf.raw_ops, self.name)(**dict(zip(self.parameters, values)), **options)
-
-
-class _Inputs:
-    def __init__(self, dtype):
-        self.dtype, self.variables = dtype, []
-
-    def variable(self, *shape):
-        size, index = int(np.prod(shape)), len(self.variables)
-        places = np.random.RandomState(index).permutation(size) + (0.37 + 0.29 * index) % 1
-        values = (0.15 + 0.7 * places / size).reshape(shape)
-        self.variables.append(truth.variable(values, self.dtype.as_numpy_dtype, use_resource=True))
-        return self.variables[-1]
-
-    def __call__(self, *shape):
-        return tf.identity(self.variable(*shape))
-
-    def v1_control_flow(self):
-        return compat.light_control_flow()
-
-
-def _default_recipe(op, x):
-    required = [p for p in op.parameters.values() if p.default is inspect.Parameter.empty]
-    return op(*(x(3, 3) for _ in required))
-
-
-@contextlib.contextmanager
-def _fresh_session():
-    before = tf.control_flow_v2_enabled()
-    tf.enable_control_flow_v2()
-    try:
-        with tf.Graph().as_default(), tf.Session() as session:
-            yield session
-    finally:
-        if not before:
-            tf.disable_control_flow_v2()
-
-
-def _run_forward(name, inputs):
-    """All the op's floating-point results as one float64 vector, or None if it cannot be fed."""
-    try:
-        parts = []
-        for y in tf.nest.flatten(RECIPES.get(name, _default_recipe)(_Op(name), inputs)):
-            parts += [tf.real(y), tf.imag(y)] if y.dtype.is_complex else [y] * y.dtype.is_floating
-        outputs = tf.concat([tf.cast(tf.reshape(y, [-1]), tf.float64) for y in parts], 0)
-        truth.initialize()
-        size = tf.get_default_session().run(outputs).size
-    except (tf.OpError, AttributeError, NotImplementedError, TypeError, ValueError):
-        return None
-    used = {op.type for op in tf.get_default_graph().get_operations()}
-    return tf.reshape(outputs, [size]) if name in used else None
+def _is_repaired(name):
+    return name in RULES and bool(RULES[name].repairs or RULES[name].rewrite)
 
 
 def measure(name):
     """The op's outcome, as docs/ops.md words it. Fails an assertion if a result is wrong."""
-    for dtype in _PRECISION:
-        with _fresh_session():
-            inputs = _Inputs(dtype)
-            outputs = _run_forward(name, inputs)
-            if outputs is None:
-                continue
-            # CTC's float64 kernel takes some of its logarithms in float32.
-            rounds = name == "CTCLoss" or any(t.dtype == tf.float32 for t in _results_of(name))
-            precision = _PRECISION[tf.float32 if rounds else dtype]
-            if _is_answered(outputs, inputs.variables, *precision):
-                repaired = name in repairs.FIRST_ORDER or name in repairs.SECOND_ORDER
-                return "repaired" if repaired else "right"
-            alone = inputs.variables if len(inputs.variables) > 1 else []
-            answered = [_is_answered(outputs, [variable], *precision) for variable in alone]
-            return "partly refused" if any(answered) else "refused"
-    return "not covered"
+    seen, faults = set(), []
+    styles = _ONEDNN_STYLES if WITH_ONEDNN else _STYLES[: 2 + _takes_complex(name)]
+    for style, picks in variants(name, styles):
+        with contextlib.ExitStack() as stack:
+            judge = stack.enter_context(built(name, style._replace(dtype=_wide(style)), picks))
+            variant = judge
+            if style.dtype == tf.float32:
+                variant = stack.enter_context(built(name, style, picks))
+            trial = _Trial(name, variant, judge)
+            if trial.places:
+                trial.run()
+            seen |= trial.seen
+            faults += [f"{style} {variant.x.chosen} {fault}" for fault in trial.faults]
+    assert not faults, "\n".join(faults)
+    if seen <= {"answered"}:
+        return "not covered" if not seen else "repaired" if _is_repaired(name) else "right"
+    if "answered" in seen:
+        return "partly refused"
+    return "gradient only" if "gradient only" in seen else "refused"
 
 
-def _results_of(name):
-    return [
-        t for op in tf.get_default_graph().get_operations() if op.type == name for t in op.outputs
-    ]
+def _wide(style):
+    return tf.float64 if style.dtype == tf.float32 else style.dtype
 
 
-def _is_answered(outputs, variables, step, tolerance):
-    """False if products are refused. Whatever is not refused must be right."""
-    session = tf.get_default_session()
-    targets = 0.5 * truth.normal(int(outputs.shape[0]), seed=1)
-    loss = tf.reduce_sum(tf.square(outputs - targets)) / 2
-    point = truth.values_of(variables).astype(np.float64)
-    u, v = truth.normal(2, len(point), seed=2)
-    # Partly along v, so that a product which is wrongly zero cannot hide.
-    u, v = (u + v) / np.abs(u + v).max(), v / np.abs(v).max()
-    function = truth.as_function(outputs, variables)
-    residual = function(point) - targets
-    ju, jv = (truth.slope(function, point, direction, step / 2) for direction in (u, v))
-    bend = residual @ truth.bend(function, point, u, v, step)
-    scale = np.linalg.norm(ju) * np.linalg.norm(jv) + abs(bend) + 1e-3
-    cases = [
-        (lambda: hvp_tf.flat_gradient(loss, variables), residual @ ju),
-        (lambda: hvp_tf.hvp(loss, variables, v), ju @ jv + bend),
-        (lambda: hvp_tf.GaussNewton(loss, variables, outputs=outputs).matvec(v), ju @ jv),
-    ]
-    tensors = []
-    with contextlib.suppress(hvp_tf.UnsupportedOpError):
-        for build, _ in cases:
-            tensors.append(build())
-    found = [u @ vector for vector in session.run(tensors)]
-    expected = [value for _, value in cases[: len(found)]]
-    np.testing.assert_allclose(
-        found, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=False
-    )
-    return len(found) == len(cases)
+def _takes_complex(name):
+    wanted = tf.complex128.as_datatype_enum
+    return any(wanted in kernel.get("T", ()) for kernel in compat.cpu_kernels(name))
+
+
+class _Trial:
+    """One variant at every point. The `judge` is its float64 twin, if the op has such a kernel."""
+
+    def __init__(self, name, variant, judge):
+        self._name, self._variant, self._judge = name, variant, judge
+        self.seen, self.faults, self.places = set(), [], []
+        if variant.outputs is None:
+            return
+        everywhere = list(points(variant.shapes, zlib.crc32(name.encode())))
+        places = [(*each, ROWS) for each in everywhere]
+        places += [(*everywhere[0], rows) for rows in (1, 0) if variant.x.has_rows]
+        self.places = [place for place in places if _is_finite(variant.values(*place[2:]))]
+        is_usable = judge.outputs is not None and self.places
+        if not (is_usable and any(_is_finite(judge.values(*p[2:])) for p in self.places[:5])):
+            self._judge = variant
+
+    def run(self):
+        variables = self._variant.x.variables
+        if self._try(variables) < 2 and len(variables) > 1:
+            for variable in variables:
+                self._try([variable])
+
+    def _try(self, variables):
+        """How many of the derivatives are given. Whatever is not refused must be right."""
+        variant = self._variant
+        y, x = variant.outputs, variant.x
+        # These ops' own derivatives are quick to build.
+        weights, offsets = (tf.placeholder(tf.float64, [n, None]) for n in (None, 1))
+        loss = tf.nn.l2_loss(tf.add_n([tf.matmul(y, weights), offsets]))
+        moving = np.concatenate(
+            [np.full(w.shape.num_elements(), any(w is v for v in variables)) for w in x.variables]
+        )
+        u, v = truth.normal(2, len(moving), seed=2) * moving
+        # Partly along v, so that a product which is wrongly zero cannot hide.
+        u, v = (u + v) / np.abs(u + v).max(), v / np.abs(v).max()
+        tensors = []
+        with contextlib.suppress(hvp_tf.UnsupportedOpError):
+            tensors.append(hvp_tf.flat_gradient(loss, variables))
+            tensors.append(hvp_tf.hvp(loss, variables, v[moving]))
+            # Without a rule, its ops are some of the Hessian's.
+            if self._name in RULES:
+                tensors.append(hvp_tf.GaussNewton(loss, variables, outputs=y).matvec(v[moving]))
+        outcome = ["refused", "gradient only", "answered", "answered"][len(tensors)]
+        if not tensors:
+            self.seen.add(outcome)
+            return 0
+        run = Once(lambda: prepared(tensors, [*x.parts, x.rows, weights, offsets]))
+        for family, scale, point, rows in self.places:
+            differences = self._differences(point, rows, u, v, scale)
+
+            def claims(linear, square, point=point, rows=rows):
+                """Along u, for the loss Σ linear·y + square·y²/2. Only `square` can switch y on."""
+                root = np.sqrt(square)
+                head = np.diag(root), [np.divide(linear, root, where=root > 0, out=0 * root)]
+                return [u[moving] @ vector for vector in run()(*variant.split(point), rows, *head)]
+
+            try:
+                found = [] if differences is None else self._compare(differences, claims)
+                self.faults += [f"at {family}, {rows} rows: {fault}" for fault in found]
+                if differences is not None and differences.is_smooth.any():
+                    self.seen.add(outcome)
+            except tf.OpError as error:
+                if "hvp_tf: Cannot differentiate" in error.message:
+                    self.seen.add("refused")
+                elif differences.is_smooth.all():
+                    self.faults.append(f"at {family}, {rows} rows: {error.message[:200]!r}")
+        return len(tensors)
+
+    def _differences(self, point, rows, u, v, scale):
+        judge = self._judge
+        rounds = judge.rounds or judge.x.real == tf.float32
+        value, own = judge.values(point, rows), self._variant.values(point, rows)
+        if not _is_finite(value) or (rounds and scale < 1):
+            return None
+        # Where float32 cannot even give the value, its derivatives mean nothing.
+        if own.shape != value.shape or np.any(abs(own - value) > 1e-4 * abs(value).max(initial=0)):
+            return None
+
+        def function(at):
+            found = judge.values(at, rows)
+            return value * np.nan if found is None or found.shape != value.shape else found
+
+        step, rounding = (8e-3, 6e-8) if rounds else (5e-4 * scale, 2e-16)
+        with np.errstate(all="ignore"):
+            return Differences(function, point, u, v, step, rounding)
+
+    def _compare(self, d, claims):
+        smooth = d.is_smooth
+        linear = truth.normal(len(smooth), seed=1) * smooth
+        square = smooth / max(np.abs(d.value).max(initial=0), 1)
+        seed = linear + square * d.value
+        slope_doubt, bend_doubt = (np.where(smooth, e, 0) for e in (d.slope_doubt, d.bend_doubt))
+        outer = square @ (d.along_u * d.along_v)
+        outer_doubt = square @ (slope_doubt * (abs(d.along_u) + abs(d.along_v) + slope_doubt))
+        expected = [seed @ d.along_u, outer + seed @ d.bend, outer]
+        doubts = [abs(seed) @ slope_doubt, outer_doubt + abs(seed) @ bend_doubt, outer_doubt]
+        # Terms of about these sizes cancel within the op's derivatives.
+        sizes = [abs(seed) @ abs(d.along_u), square @ abs(d.along_u * d.along_v)]
+        sizes.insert(1, sizes[1] + abs(seed) @ abs(d.bend))
+        share = 1e-3 if self._variant.x.real == tf.float32 or self._variant.rounds else 1e-7
+        for name, *figures in zip(_DERIVATIVES, claims(linear, square), expected, doubts, sizes):
+            found, value, doubt, size = figures
+            # Another result, with no derivative, may spoil them all. That is not silent.
+            is_excused = not (np.isfinite(found) or smooth.all())
+            if not (is_excused or abs(found - value) <= doubt + share * (size + 1e-2)):
+                yield f"{name} {found:.6g}, not {value:.6g}"
+        # At a kink, the slope lies between those of its sides.
+        for index in np.flatnonzero(d.is_kinked)[: 0 if self._name in ORDER_STATISTICS else 3]:
+            alone = np.eye(len(smooth))[index]
+            found = claims(alone * (1 - d.value), alone)[0]
+            low, high = np.sort(d.sides_along_u[:, index])
+            doubt = d.slope_doubt[index] + share * (abs(low) + abs(high) + 1e-2)
+            if np.isfinite(found) and not low - doubt <= found <= high + doubt:
+                yield f"slope {found:.6g} at a kink, not between {low:.6g} and {high:.6g}"
+
+
+def _is_finite(values):
+    return values is not None and bool(np.isfinite(values).all())

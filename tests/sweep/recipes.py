@@ -1,6 +1,7 @@
-"""How to feed each op. In a recipe, `op` is the raw op and `x(*shape)` a new floating-point input.
+"""How to feed each op.
 
-An op without a recipe gets a 3×3 matrix for each input. Values lie between 0 and 1, well apart.
+In a recipe, `op` is the raw op, `x(*shape)` a new floating-point input, and `x.choose(...)` one of
+some options. An op without a recipe gets a batch of rows of three for each input.
 """
 
 import numpy as np
@@ -8,34 +9,59 @@ import tensorflow.compat.v1 as tf
 
 from hvp_tf.compat import list_ops
 
+ROWS = 3
 IMAGE, VOLUME, ONES, WINDOW = (1, 3, 3, 2), (1, 2, 3, 2, 1), [1] * 4, [1, 2, 2, 1]
-POOL, POOL_3D = (WINDOW, ONES, "VALID"), ([1, 2, 2, 1, 1], [1] * 5, "VALID")
-POOLED, POOLED_3D = (1, 2, 2, 2), (1, 1, 2, 2, 1)
 INDICES, SHAPE = np.int64([[0, 0], [0, 2], [2, 1]]), np.int64([3, 3])
-IDS, ROWS, PADS = [0, 0, 1], [[2], [0]], [[1, 0], [1, 1]]
+IDS, PLACES, PADS = [0, 0, 2], [[2], [0]], [[1, 0], [1, 1]]
 SEED = [1, 2]
-
-
-def eye(x):
-    return tf.eye(3, dtype=x.dtype)
+# Where three entries tie, the slope of the middle one need not lie between those of a line's sides.
+ORDER_STATISTICS = {"ClipByValue", "IsotonicRegression", "NthElement", "TopKV2"}
 
 
 def zero(x):
     return tf.zeros([], x.dtype)
 
 
-def definite(x):
-    root = x(3, 3)
-    return tf.matmul(root, root, transpose_b=True) + eye(x)
+def square(x, *sizes):
+    size = x.choose(*sizes or (3,))
+    return x(None, size, size)
 
 
-def wide(x, *shape):
-    """Values of both signs, so far apart that no step in float32 reorders them."""
-    return 16 * x(*shape) - 8.1
+def matrix(x):
+    return x(*x.choose((3, 3), (4, 2), (2, 3)))
 
 
 def complex_(x, *shape):
-    return tf.complex(x(*shape), x(*shape))
+    return tf.complex(x.real_part(*shape), x.real_part(*shape))
+
+
+def projectors(vectors):
+    """What is left of a matrix's columns without their arbitrary signs and phases."""
+    return vectors[..., :, None, :] * tf.conj(vectors[..., None, :, :])
+
+
+def eigen(op, x, *dtype):
+    used = x.choose("values", "vectors", "values alone")
+    values, vectors = op(x(3, 3), *dtype, compute_v=used != "values alone")
+    return [values, projectors(vectors)] if used == "vectors" else values
+
+
+def svd(op, x):
+    used, is_full = x.choose("values", "vectors", "values alone"), x.choose(False, True)
+    values, u, v = op(matrix(x), used != "values alone", is_full)
+    count = tf.size(values)
+    both = u[:, None, :count] * tf.conj(v[None, :, :count]) if used == "vectors" else values
+    return [values, both]
+
+
+def least_squares(op, x):
+    a = matrix(x)
+    return op(a, like(x, a[:, :1]), x.choose(0.0, 0.5))
+
+
+def fourier(function, make, lengths):
+    """The lengths keep, crop or pad the input, and are even or odd."""
+    return lambda op, x: function(make(x), x.choose(*lengths))
 
 
 def sparse(x):
@@ -68,12 +94,92 @@ def v1(function):
     return recipe
 
 
-def max_pool_grad(pool, shape, pooled, settings):
-    def recipe(op, x):
-        images = wide(x, *shape)
-        return op(images, pool(images, *settings), x(*pooled), *settings)
+def laid_out(x, rank):
+    """A data format, and a function that orders a list for it."""
+    letters = "DHW"[-rank:]
+    if x.choose(False, True):
+        return f"NC{letters}", lambda n, middle, c: [n, c, *middle]
+    return f"N{letters}C", lambda n, middle, c: [n, *middle, c]
 
-    return recipe
+
+def convolution(op, x):
+    """Also for the ops of the backward pass."""
+    rank = 3 if "3D" in op.name else 2
+    data_format, order = laid_out(x, rank)
+    # The last leaves nothing of a VALID convolution.
+    size, window = x.choose((4, 2), (8, 1), (5, 3), (2, 3))
+    stride, dilation = x.choose((1, 1), (2, 1), (1, 2))
+    options = {
+        "strides": order(1, [stride] * rank, 1),
+        "dilations": order(1, [dilation] * rank, 1),
+        "padding": x.choose(
+            "VALID", "SAME", *["EXPLICIT"] * ("explicit_paddings" in op.parameters)
+        ),
+        "data_format": data_format,
+    }
+    if options["padding"] == "EXPLICIT":
+        options["explicit_paddings"] = np.ravel(order([0, 0], [[1, 2]] * 2, [0, 0])).tolist()
+    shape, filters = order(None, [size] * 2 + [window] * (rank - 2), 3), [window] * rank + [3, 2]
+    if "Backprop" not in op.name:
+        return op(x(*shape), x(*filters), **options)
+    images = x(*shape)
+    forward = getattr(tf.raw_ops, op.name.partition("Backprop")[0])
+    seeds = like(x, forward(input=images, filter=tf.zeros(filters, x.dtype), **options))
+    if "Input" in op.name:
+        return op(tf.shape(images), x(*filters), seeds, **options)
+    return op(images, filters, seeds, **options)
+
+
+def like(x, tensor):
+    """An input of this tensor's shape, which may be known only in a run."""
+    places = tf.range(tf.size(tensor)) % 23
+    values = tf.reshape(tf.gather(x(23), places), tf.shape(tensor))
+    return tf.ensure_shape(values, tensor.shape)
+
+
+def pool(op, x):
+    """Also for the ops of the backward pass, and of its own."""
+    rank = 3 if "3D" in op.name else 2
+    data_format, order = laid_out(x, rank)
+    size, window, stride, depth = x.choose((4, 2, 2, 1), (3, 3, 1, 1), (3, 2, 1, 1), (2, 1, 1, 2))
+    options = {
+        "ksize": order(1, [window] * rank, depth),
+        "strides": order(1, [stride] * rank, depth),
+        "padding": x.choose(
+            "VALID", "SAME", *["EXPLICIT"] * ("explicit_paddings" in op.parameters)
+        ),
+    }
+    if options["padding"] == "EXPLICIT":
+        options["explicit_paddings"] = np.ravel(order([0, 0], [[1, 0]] * 2, [0, 0])).tolist()
+    if "data_format" in op.parameters:
+        options["data_format"] = data_format
+    images = x(*order(None, [size] * rank, 2))
+    if "Grad" not in op.name:
+        return op(images, **options)
+    pooled = getattr(tf.raw_ops, op.name.replace("Grad", ""))(
+        **{"value" if op.name == "AvgPoolGrad" else "input": images}, **options
+    )
+    if op.name.startswith("Avg"):
+        return op(tf.shape(images), like(x, pooled), **options)
+    return op(images, pooled, like(x, images if "GradGrad" in op.name else pooled), **options)
+
+
+def batch_norm(op, x):
+    data_format, order = laid_out(x, 2)
+    is_training = x.choose(True, False)
+    moments = ([], []) if is_training else (x(2), 1 + x(2) ** 2)
+    options = {"epsilon": 0.5, "data_format": data_format, "is_training": is_training}
+    return op(x(*order(None, [2, 1], 2)), x(2), x(2), *moments, **options)[: 1 + 2 * is_training]
+
+
+def diagonals(op, x):
+    """The main diagonal, another, and a band."""
+    k, lengths = x.choose((0, [3]), (1, [2]), ([-1, 1], [3, 3]))
+    if "Part" in op.name:
+        return op(x(3, 3), k, x.choose(zero, lambda x: zero(x) + 1)(x))
+    if "Set" in op.name:
+        return op(x(3, 3), x(*lengths), k)
+    return op(x(*lengths), k, -1, -1, zero(x))
 
 
 def batch_norm_grad(op, x):
@@ -81,7 +187,9 @@ def batch_norm_grad(op, x):
     saved = tf.raw_ops.FusedBatchNormV3(
         x=images, scale=scale, offset=[0.0] * 2, mean=[], variance=[]
     )
-    return op(x(*IMAGE), images, scale, *saved[3 : 6 if op.name.endswith("3") else 5])[:3]
+    return op(
+        x(*IMAGE), images, scale, *saved[3 : 6 if op.name.endswith("3") else 5], data_format="NHWC"
+    )[:3]
 
 
 def as_csr(x):
@@ -96,35 +204,48 @@ def ragged(x):
     return tf.RaggedTensor.from_row_lengths(x(3), [2, 0, 1])
 
 
-def loop(x, make=None):
-    factor = (make or x)(2)
-    return tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, tf.sin(y * factor)), (0, x(2)))[1]
+def on_variable(x, read):
+    """A linear `read` of the variable itself, plus the same of its fed part."""
+    variable = x.variable(3, 2)
+    return read(variable) + tf.gather(x.parts[-1], [2, 0, 2])
 
 
-def branch(x, make=None):
-    a, b = x(2), (make or x)(2)
-    return tf.cond(tf.reduce_sum(a) > 0, lambda: a * b, lambda: a + b)
+def reader(x, is_stateful):
+    """A function that gives an input. Reading a variable makes a loop or branch stateful."""
+    value, variable, part = x(2), x.variables[-1], x.parts[-1]
+    return lambda: variable + part if is_stateful else value
 
 
-def case(x, make=None):
-    a = (make or x)(2)
-    return tf.switch_case(tf.placeholder_with_default(1, []), [lambda: a + 1, lambda: a**3])
+def loop(x, is_stateful=False):
+    factor = reader(x, is_stateful)
+    return tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, tf.sin(y * factor())), (0, x(2)))[
+        1
+    ]
+
+
+def branch(x, is_stateful=False):
+    a, b = x(2), reader(x, is_stateful)
+    return tf.cond(tf.reduce_sum(a) > 0.1, lambda: a * b(), lambda: a + b())
+
+
+def case(x, is_stateful=False):
+    a = reader(x, is_stateful)
+    return tf.switch_case(tf.placeholder_with_default(1, []), [lambda: a() + 1, lambda: a() ** 3])
 
 
 _GROUPS = {
     # Elementwise
-    "Acosh Spence": lambda op, x: op(1 + x(3)),
-    "Abs Elu LeakyRelu Relu Relu6 Selu Sign Softplus Softsign": lambda op, x: op(wide(x, 4)),
-    "EluGrad LeakyReluGrad Relu6Grad ReluGrad SeluGrad SoftplusGrad SoftsignGrad": lambda op, x: op(
-        x(4), x(4) - 0.52
-    ),
+    "Acosh": lambda op, x: op(1 + x(None)),
     "Add AddV2 Atan2 Div DivNoNan FloorDiv FloorMod Maximum Minimum Mul MulNoNan Pow RealDiv "
-    "SquaredDifference Sub TruncateDiv Xdivy Xlog1py Xlogy": lambda op, x: op(x(2, 3), x(3)),
-    "AddN Pack": lambda op, x: op([x(2), x(2)]),
-    "BiasAdd BiasAddV1": lambda op, x: op(x(2, 3), x(3)),
-    "Cast": lambda op, x: op(x(3), tf.complex128),
+    "SquaredDifference Sub TruncateDiv Xdivy Xlog1py Xlogy": lambda op, x: op(x(None, 1), x(3)),
+    "LeakyRelu": lambda op, x: op(x(None, 3), x.choose(0.2, 0.0, -0.5, 2.0)),
+    "LeakyReluGrad": lambda op, x: op(x(None, 3), x(None, 3), x.choose(0.2, -0.5)),
+    "AddN Pack": lambda op, x: op([x(None, 2), x(None, 2)]),
+    "BiasAdd BiasAddV1": lambda op, x: op(x(None, *[2] * x.choose(1, 3, 5)), x(2)),
+    "BiasAddGrad": lambda op, x: op(x(None, *[2] * x.choose(1, 3, 5))),
+    "Cast": lambda op, x: op(x(3), x.choose(tf.complex128, tf.float64)),
     "CheckNumerics CheckNumericsV2": lambda op, x: op(x(3), "message"),
-    "ClipByValue": lambda op, x: op(x(6), x() / 3, 0.6 + x() / 3),
+    "ClipByValue": lambda op, x: op(x(6), x() / 3, 0.6 + x() ** 2),
     "Polygamma": lambda op, x: op(np.array(2, x.dtype.as_numpy_dtype), 1 + x(3)),
     "Zeta": lambda op, x: op(2 + x(3), 1 + x(3)),
     "Select SelectV2": lambda op, x: op([True, False], x(2), x(2)),
@@ -133,29 +254,32 @@ _GROUPS = {
     "EnsureShape PlaceholderWithDefault": lambda op, x: op(x(2), [2]),
     "EagerPyFunc": lambda op, x: tf.reshape(tf.py_function(tf.sin, [x(2)], x.dtype), [2]),
     # Complex numbers
-    "Angle ComplexAbs Imag Real": lambda op, x: op(complex_(x, 3), x.dtype),
+    "Angle ComplexAbs Imag Real": lambda op, x: op(complex_(x, None, 2), x.real),
     "Complex": lambda op, x: complex_(x, 3),
     "Conj FFT FFT2D FFT3D IFFT IFFT2D IFFT3D": lambda op, x: op(complex_(x, 2, 2, 3)),
     "ConjugateTranspose": lambda op, x: op(complex_(x, 2, 3), [1, 0]),
-    "RFFT": lambda op, x: tf.signal.rfft(x(2, 4)),
-    "RFFT2D": lambda op, x: tf.signal.rfft2d(x(2, 4)),
-    "IRFFT": lambda op, x: tf.signal.irfft(complex_(x, 2, 3)),
-    "IRFFT2D": lambda op, x: tf.signal.irfft2d(complex_(x, 2, 3)),
+    "RFFT": fourier(tf.signal.rfft, lambda x: x(None, 4), [[4], [3], [2], [7]]),
+    "RFFT2D": fourier(tf.signal.rfft2d, lambda x: x(3, 4), [[3, 4], [2, 3], [4, 6]]),
+    "IRFFT": fourier(tf.signal.irfft, lambda x: complex_(x, None, 3), [[4], [5], [2], [8]]),
+    "IRFFT2D": fourier(tf.signal.irfft2d, lambda x: complex_(x, 3, 3), [[3, 4], [2, 3], [4, 7]]),
     # Reductions and scans
-    "Cumprod Cumsum CumulativeLogsumexp EuclideanNorm ExpandDims "
-    "Max Mean Min NthElement Prod Sum": (lambda op, x: op(x(2, 3), 1)),
-    "IsotonicRegression": lambda op, x: op(tf.exp(3 * x(2, 4)), x.dtype),
-    "TopKV2": lambda op, x: op(x(2, 3), 2),
-    "SegmentMax SegmentMean SegmentMin SegmentProd SegmentSum": lambda op, x: op(x(3, 2), IDS),
+    "Cumprod Cumsum CumulativeLogsumexp ExpandDims": lambda op, x: op(x(None, 4), x.choose(-1, 0)),
+    "EuclideanNorm Max Mean Min Prod Sum": lambda op, x: op(x(None, 3), x.choose(-1, 0, [1, 0])),
+    "NthElement": lambda op, x: op(x(None, 4), 1),
+    "IsotonicRegression": lambda op, x: op(x(None, 4), x.dtype),
+    "TopKV2": lambda op, x: op(x(None, 3), x.choose(2, 3), True),
+    "SegmentMax SegmentMean SegmentMin SegmentProd SegmentSum": lambda op, x: op(
+        x(None, 2), x.take(IDS)
+    ),
     "UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd UnsortedSegmentSum": (
-        lambda op, x: op(x(3, 2), [1, 0, 1], 2)
+        lambda op, x: op(x(4, 2), x.choose([1, 0, 1, 1], [0, -1, 1, 0]), 2)
     ),
     "SparseSegmentMean SparseSegmentSqrtN SparseSegmentSum": lambda op, x: op(
         x(3, 2), [2, 0, 2], IDS
     ),
     "SparseSegmentMeanWithNumSegments SparseSegmentSqrtNWithNumSegments "
-    "SparseSegmentSumWithNumSegments": lambda op, x: op(x(3, 2), [2, 0, 2], IDS, 3),
-    "SparseSoftmaxCrossEntropyWithLogits": lambda op, x: op(x(2, 3), [2, 0]),
+    "SparseSegmentSumWithNumSegments": lambda op, x: op(x(3, 2), [2, 0, 2], IDS, 4),
+    "SparseSoftmaxCrossEntropyWithLogits": lambda op, x: op(x(None, 3), x.take([2, 0, 2])),
     "CTCLoss": lambda op, x: op(x(2, 1, 3), np.int64([[0, 0]]), [1], [2])[0],
     # Rearranging
     "BatchToSpace": lambda op, x: op(x(4, 1, 1, 2), [[0, 0], [0, 1]], 2),
@@ -164,113 +288,102 @@ _GROUPS = {
     "SpaceToBatchND": lambda op, x: op(x(1, 1, 2, 2), [2, 2], [[0, 1], [0, 0]]),
     "DepthToSpace SpaceToDepth": lambda op, x: op(x(1, 2, 2, 4), 2),
     "BroadcastTo": lambda op, x: op(x(3), [2, 3]),
-    "Concat": lambda op, x: op(0, [x(2), x(3)]),
-    "ConcatV2": lambda op, x: op([x(2), x(3)], 0),
+    "Concat": lambda op, x: op(x.choose(0, 1), [x(None, 2), x(None, 2)]),
+    "ConcatV2": lambda op, x: op([x(None, 2), x(None, 2)], x.choose(0, -1)),
     "Diag": lambda op, x: op(x(3)),
-    "DynamicPartition": lambda op, x: op(x(3), [1, 0, 1], 2),
+    "DynamicPartition": lambda op, x: op(x(None), x.take([1, 0, 1]), 3),
     "DynamicStitch": lambda op, x: op([[2, 0], [1, 0]], [x(2), x(2)]),
     "ParallelDynamicStitch": lambda op, x: op([[2, 0], [1, 3]], [x(2), x(2)]),
     "Fill": lambda op, x: op([2], x()),
-    "Gather": lambda op, x: op(x(3, 2), [2, 0, 2]),
-    "GatherNd": lambda op, x: op(x(3, 2), [[2], [0], [2]]),
-    "GatherV2": lambda op, x: op(x(2, 3), [2, 0, 2], 1),
+    "Gather": lambda op, x: op(x(3, 2), x.take([2, 0, 2])),
+    "GatherNd": lambda op, x: op(x(3, 2), x.take(x.choose([[2], [0], [2]], [[1, 1]] * 3))),
+    "GatherV2": lambda op, x: op(
+        x(2, 3, 3), [[2, 0, 2], [1, 1, 0]], *x.choose([1], [-1], [1, 1], [2, 1])
+    ),
     "ReadVariableOp": lambda op, x: x(3),
-    "ResourceGather": lambda op, x: x.variable(3, 2).sparse_read([2, 0, 2]),
-    "ResourceGatherNd": lambda op, x: x.variable(3, 2).gather_nd([[2], [0], [2]]),
-    "MirrorPad": lambda op, x: op(x(2, 3), PADS, "REFLECT"),
-    "MirrorPadGrad": lambda op, x: op(x(3, 4), PADS, "REFLECT"),
+    "ResourceGather": lambda op, x: on_variable(x, lambda w: w.sparse_read([2, 0, 2])),
+    "ResourceGatherNd": lambda op, x: on_variable(x, lambda w: w.gather_nd([[2], [0], [2]])),
+    "MirrorPad": lambda op, x: op(x(2, 3), PADS),
+    "MirrorPadGrad": lambda op, x: op(x(3, 4), PADS),
     "Pad": lambda op, x: op(x(2, 3), PADS),
     "PadV2": lambda op, x: op(x(2, 3), PADS, x()),
     "Reshape Tile": lambda op, x: op(x(2, 3), [3, 2]),
     "Reverse": lambda op, x: op(x(3), [True]),
-    "ReverseSequence": lambda op, x: op(x(2, 3), [2, 3], 1),
+    "ReverseSequence": lambda op, x: op(x(3, 3), [2, 3, 0], *x.choose([1, 0], [0, 1])),
     "ReverseV2 Transpose": lambda op, x: op(x(2, 3), [1, 0]),
-    "Roll": lambda op, x: op(x(3), 1, 0),
-    "ScatterNd": lambda op, x: op(ROWS * 2, x(4), [3]),
+    "Roll": lambda op, x: op(x(2, 3), *x.choose([1, 0], [[-1, 2], [1, -1]])),
+    "ScatterNd": lambda op, x: op(PLACES * 2, x(4), [3]),
     "ScatterNdNonAliasingAdd TensorScatterAdd TensorScatterMax TensorScatterMin TensorScatterSub": (
-        lambda op, x: op(x(3), ROWS * 2, x(4))
+        lambda op, x: op(x(3), PLACES * 2, x(4))
     ),
-    "TensorScatterUpdate": lambda op, x: op(x(3), ROWS, x(2)),
+    "TensorScatterUpdate": lambda op, x: op(x(3), x.choose(PLACES, [[1], [1]]), x(2)),
     "Slice": lambda op, x: op(x(4), [1], [2]),
     "Split": lambda op, x: op(0, x(4), 2),
     "SplitV": lambda op, x: op(x(4), [1, 3], 0, 2),
-    "StridedSlice": lambda op, x: op(x(5), [0], [4], [2]),
+    "StridedSlice": lambda op, x: op(
+        x(None, 3), *x.choose([[0], [4], [2]], [[-1, 1], [0, 3], [-1, 1], 1, 1])
+    ),
     "StridedSliceGrad": lambda op, x: op([5], [0], [4], [2], x(2)),
-    "TensorStridedSliceUpdate": lambda op, x: op(x(5), [0], [4], [2], x(2)),
-    "Unpack": lambda op, x: op(x(2, 2), 2),
+    "TensorStridedSliceUpdate": lambda op, x: op(x(5), [0], [4], [2], x(*x.choose([2], []))),
+    "Unpack": lambda op, x: op(x(2, 2), 2, x.choose(0, -1)),
     # Linear algebra
-    "BatchMatMulV3": lambda op, x: op(x(2, 2, 3), x(3, 2), x.dtype),
-    "LogMatrixDeterminant": lambda op, x: op(definite(x))[1],
-    "Cholesky MatrixDeterminant MatrixInverse MatrixSquareRoot": (lambda op, x: op(definite(x))),
-    "SelfAdjointEigV2": lambda op, x: [
-        abs(each) for each in op(definite(x) * [1, 2, 3] * [[1], [2], [3]])
-    ],
-    "Svd Qr": lambda op, x: [tf.square(each) for each in op(x(3, 3) + eye(x) * [1, 2, 3])],
-    "Eig": lambda op, x: op(x(3, 3) + eye(x) * [1, 3, 5], tf.complex128)[0],
-    "MatrixSolve MatrixTriangularSolve": lambda op, x: op(definite(x), x(3, 2)),
-    "MatrixSolveLs": lambda op, x: op(x(3, 2), x(3, 1), tf.cast(x(), tf.float64)),
-    "BandedTriangularSolve": lambda op, x: op(1 + x(2, 3), x(3, 1)),
-    "TridiagonalSolve": lambda op, x: op(x(3, 3) + [[0], [3], [0]], x(3, 1)),  # noqa: RUF005
+    "MatMul SparseMatMul": lambda op, x: op(x(None, 3), x(*x.choose([3, 3], [None, 3]))),
+    "BatchMatMul": lambda op, x: op(x(None, 2, 2), x(None, 2, 2)),
+    "BatchMatMulV2": lambda op, x: op(x(None, 2, 2), x(2, 2)),
+    "BatchMatMulV3": lambda op, x: op(x(None, 2, 2), x(2, 2), x.dtype),
+    # For a complex matrix that is not definite, the kernel gives zeros in place of NaN.
+    "Cholesky": lambda op, x: op(square(x) + 30 * x.dtype.is_complex * tf.eye(3, dtype=x.dtype)),
+    "LogMatrixDeterminant MatrixInverse MatrixSquareRoot": lambda op, x: op(square(x)),
+    "MatrixDeterminant": lambda op, x: op(square(x, 2, 1, 3, 5)),
+    "SelfAdjointEigV2": eigen,
+    "Eig": lambda op, x: eigen(op, x, tf.complex128 if x.real == tf.float64 else tf.complex64),
+    "Svd": svd,
+    "Qr": lambda op, x: op(matrix(x)),
+    "MatrixSolve MatrixTriangularSolve": lambda op, x: op(square(x), x(None, 3, 2)),
+    "MatrixSolveLs": least_squares,
+    "BandedTriangularSolve": lambda op, x: op(x(2, 3), x(3, 1)),
+    "TridiagonalSolve": lambda op, x: op(x(3, 3), x(3, 1)),
     "TridiagonalMatMul": lambda op, x: op(x(1, 3), x(1, 3), x(1, 3), x(3, 2)),
-    "Einsum": lambda op, x: op([x(2, 3), x(3, 2)], "ab,bc->ca"),
-    "MatrixBandPart": lambda op, x: op(x(3, 3), 1, 0),
-    "MatrixDiagPartV2 MatrixDiagPartV3": lambda op, x: [
-        op(x(3, 3), k, zero(x)) for k in (0, [0, 1])
-    ],
-    "MatrixDiagV2 MatrixDiagV3": lambda op, x: [op(x(2), k, -1, -1, zero(x)) for k in (0, 1)],
+    "Einsum": lambda op, x: op(
+        [x(3, 3), x(3, 2)],
+        x.choose("ab,bc->ca", "aa,ab->b", "ab,cd->a", "...a,ab->...b", "ab,bc->aac"),
+    ),
+    "MatrixBandPart": lambda op, x: op(x(3, 3), *x.choose([1, 0], [-1, 1])),
+    "MatrixDiagPart": lambda op, x: op(matrix(x)),
+    "MatrixDiagPartV2 MatrixDiagPartV3 MatrixDiagV2 MatrixDiagV3 MatrixSetDiagV2 MatrixSetDiagV3": diagonals,
     "MatrixSetDiag": lambda op, x: op(x(3, 3), x(3)),
-    "MatrixSetDiagV2 MatrixSetDiagV3": lambda op, x: [op(x(3, 3), x(3 - k), k) for k in (0, 1)],
     # Convolutions, pooling and normalisation
-    "Conv2D DepthwiseConv2dNative": lambda op, x: op(x(*IMAGE), x(2, 2, 2, 1), ONES, "VALID"),
-    "Conv2DBackpropFilter": lambda op, x: op(x(*IMAGE), [2] * 4, x(*POOLED), ONES, "VALID"),
-    "Conv2DBackpropInput": lambda op, x: op(IMAGE, x(2, 2, 2, 2), x(*POOLED), ONES, "VALID"),
-    "DepthwiseConv2dNativeBackpropFilter": (
-        lambda op, x: op(x(*IMAGE), [2, 2, 2, 1], x(*POOLED), ONES, "VALID")
-    ),
-    "DepthwiseConv2dNativeBackpropInput": (
-        lambda op, x: op(IMAGE, x(2, 2, 2, 1), x(*POOLED), ONES, "VALID")
-    ),
-    "Conv3D": lambda op, x: op(x(*VOLUME), x(2, 2, 1, 1, 1), *POOL_3D[1:]),
-    "Conv3DBackpropFilterV2": lambda op, x: op(
-        x(*VOLUME), [2, 2, 1, 1, 1], x(*POOLED_3D), *POOL_3D[1:]
-    ),
-    "Conv3DBackpropInputV2": lambda op, x: op(
-        VOLUME, x(2, 2, 1, 1, 1), x(*POOLED_3D), *POOL_3D[1:]
-    ),
-    "Dilation2D": lambda op, x: op(wide(x, *IMAGE), x(2, 2, 2), ONES, ONES, "VALID"),
-    "AvgPool MaxPool MaxPoolV2 MaxPoolWithArgmax": lambda op, x: op(x(*IMAGE), *POOL),
-    "AvgPool3D MaxPool3D": lambda op, x: op(x(*VOLUME), *POOL_3D),
-    "AvgPoolGrad": lambda op, x: op(IMAGE, x(*POOLED), *POOL),
-    "AvgPool3DGrad": lambda op, x: op(VOLUME, x(*POOLED_3D), *POOL_3D),
-    "MaxPoolGrad MaxPoolGradV2": max_pool_grad(tf.nn.max_pool, IMAGE, POOLED, POOL),
-    "MaxPoolGradGrad": max_pool_grad(tf.nn.max_pool, IMAGE, IMAGE, POOL),
-    "MaxPool3DGrad": max_pool_grad(tf.nn.max_pool3d, VOLUME, POOLED_3D, POOL_3D),
-    "MaxPool3DGradGrad": max_pool_grad(tf.nn.max_pool3d, VOLUME, VOLUME, POOL_3D),
+    "Conv2D Conv2DBackpropFilter Conv2DBackpropInput Conv3D Conv3DBackpropFilterV2 "
+    "Conv3DBackpropInputV2 DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter "
+    "DepthwiseConv2dNativeBackpropInput": convolution,
+    "Dilation2D": lambda op, x: op(x(*IMAGE), x(2, 2, 2), ONES, ONES),
+    "AvgPool AvgPool3D AvgPool3DGrad AvgPoolGrad MaxPool MaxPool3D MaxPool3DGrad MaxPool3DGradGrad "
+    "MaxPoolGrad MaxPoolGradGrad MaxPoolGradGradV2 MaxPoolGradV2 MaxPoolV2 MaxPoolWithArgmax": pool,
     "FractionalAvgPool FractionalMaxPool": (
         lambda op, x: op(x(1, 4, 4, 1), [1.0, 1.5, 1.5, 1.0], deterministic=True, seed=1, seed2=1)
     ),
-    "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3": (
-        lambda op, x: op(x(*IMAGE), x(2), x(2), [], [])[:3]
-    ),
+    "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3": batch_norm,
     "FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3": batch_norm_grad,
-    "LRN": lambda op, x: op(x(*IMAGE)),
+    "LRN": lambda op, x: op(x(None, 1, 2, 4), *x.choose([], [1, 2.0, 0.5, 0.75])),
     "BlockLSTM BlockLSTMV2": lambda op, x: op(
         np.int64(2), x(2, 1, 1), x(1, 1), x(1, 1), x(2, 4), x(1), x(1), x(1), x(4)
     )[-1],
     # Images
     "AdjustContrastv2": lambda op, x: op(x(*IMAGE), x()),
     "CropAndResize": lambda op, x: op(x(*IMAGE), [[0.1, 0.1, 0.9, 0.8]], [0], [2, 2]),
-    "ExtractImagePatches": lambda op, x: op(x(*IMAGE), WINDOW, ONES, ONES, "VALID"),
-    "ExtractVolumePatches": lambda op, x: op(x(*VOLUME), *POOL_3D),
+    "ExtractImagePatches": lambda op, x: op(
+        x(*IMAGE), WINDOW, x.choose(ONES, WINDOW), x.choose(ONES, WINDOW)
+    ),
+    "ExtractVolumePatches": lambda op, x: op(x(*VOLUME), [1, 2, 2, 1, 1], [1] * 5),
     "ImageProjectiveTransformV2": (
         lambda op, x: op(x(*IMAGE), [[1.3, 0.2, 0, 0, 0.8, 0.1, 0, 0]], [3, 3], "BILINEAR")
     ),
     "ImageProjectiveTransformV3": (
         lambda op, x: op(x(*IMAGE), [[1.3, 0.2, 0, 0, 0.8, 0.1, 0, 0]], [3, 3], 0.0, "BILINEAR")
     ),
-    "RGBToHSV": lambda op, x: op(x(2, 3) + [0, 1, 2]),  # noqa: RUF005
+    "RGBToHSV": lambda op, x: op(x(None, 3)),
     "ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor": lambda op, x: op(
-        x(*IMAGE), [4, 2]
+        x(None, 3, 3, 1), x.choose([4, 2], [3, 3], [1, 7])
     ),
     "ScaleAndTranslate": lambda op, x: op(x(*IMAGE), [4, 2], [1.3, 0.7], [0.0, 0.0]),
     # Quantisation
@@ -339,10 +452,9 @@ _GROUPS = {
     "StatelessWhile": lambda op, x: loop(x),
     "StatelessIf": lambda op, x: branch(x),
     "StatelessCase": lambda op, x: case(x),
-    # Reading a variable inside makes them stateful.
-    "While": lambda op, x: loop(x, x.variable),
-    "If": lambda op, x: branch(x, x.variable),
-    "Case": lambda op, x: case(x, x.variable),
+    "While": lambda op, x: loop(x, is_stateful=True),
+    "If": lambda op, x: branch(x, is_stateful=True),
+    "Case": lambda op, x: case(x, is_stateful=True),
 }
 
 RECIPES = {name: recipe for names, recipe in _GROUPS.items() for name in names.split()}

@@ -11,7 +11,7 @@ from tests.truth import IS_TF1
 PAGE = pathlib.Path(__file__).resolve().parents[2] / "docs" / "ops.md"
 COLUMN = 0 if IS_TF1 else 1
 ABSENT = "absent"
-_ORDER = ["right", "repaired", "partly refused", "refused", "not covered", ABSENT]
+_ORDER = ["right", "repaired", "partly refused", "gradient only", "refused", "not covered", ABSENT]
 _ROW = re.compile(r"^\| ({0}) \| ({0}) \| \d+ \| (.*) \|\n".format("|".join(_ORDER)), re.MULTILINE)
 
 

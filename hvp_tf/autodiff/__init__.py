@@ -1,0 +1,1 @@
+"""The model's copy and its derivatives. Tensors in, tensors out."""

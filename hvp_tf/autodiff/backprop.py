@@ -1,0 +1,144 @@
+"""`tf.gradients`, once and twice. None stands for zero throughout.
+
+Differentiating a v2 loop or branch rewrites it. That fails once a session has run it, and makes
+each further derivative carry the earlier ones' state. So only fresh copies are differentiated.
+
+The ops that a backward pass creates get their repairs too: for their own kernels, and for their
+derivatives if they are to be differentiated `again`.
+"""
+
+from __future__ import annotations
+
+from typing import Optional, Sequence
+
+from hvp_tf import compat
+from hvp_tf.autodiff.copiers import Repeating
+from hvp_tf.compat import tf
+from hvp_tf.graph.constructs import Reader
+from hvp_tf.graph.frame import Frame
+from hvp_tf.graph.layout import Layout, dense
+from hvp_tf.graph.refusal import explaining_refusals
+from hvp_tf.graph.replay import Replay
+from hvp_tf.graph.scopes import Once
+from hvp_tf.graph.walk import Link, ancestors, key
+from hvp_tf.rules.paths import differentiable_path
+from hvp_tf.rules.table import RULES, rule_for
+
+Parts = Sequence[Optional[tf.Tensor]]
+
+
+def gradients(
+    ys: Sequence[tf.Tensor], xs: Sequence[tf.Tensor], seeds: Parts | None = None
+) -> list[tf.Tensor | None]:
+    """Σ seed·∂y/∂x for each x. The `xs` count as independent, even if one is made from another."""
+    return _backward(*_fresh(ys, xs), seeds)
+
+
+def hessian_product(
+    y: tf.Tensor, xs: Sequence[tf.Tensor], direction: Parts, seed: tf.Tensor | None = None
+) -> list[tf.Tensor | None]:
+    """∂²y/∂xs²·direction. `seed`, a 1, is where the first backward pass starts."""
+    ys, xs = _fresh([y], xs)
+    return _backward(_backward(ys, xs, None if seed is None else [seed], again=True), xs, direction)
+
+
+class Expansion:
+    """The first and second derivatives of `y` in `xs`, which share a backward pass if they can."""
+
+    def __init__(self, y: tf.Tensor, xs: Sequence[tf.Tensor]) -> None:
+        self._y, self._xs = y, xs
+        self._can_share = not _has_functions(differentiable_path(xs, [y]))
+        self.gradient = Once(lambda: _backward(*_fresh([y], xs), None, again=self._can_share))
+
+    def product(self, direction: Parts) -> list[tf.Tensor | None]:
+        if self._can_share:
+            return _backward(self.gradient(), self._xs, direction)
+        return hessian_product(self._y, self._xs, direction)
+
+
+def transposed_gradients(
+    ys: Sequence[tf.Tensor], xs: Sequence[tf.Tensor], direction: Parts
+) -> list[tf.Tensor | None]:
+    """∂ys/∂xs·direction: the backward pass is linear in its seeds, and this is its transpose."""
+    ys, xs = _fresh(ys, xs)
+    seeds = [tf.identity(tf.zeros_like(y)) for y in ys]
+    return _backward(_backward(ys, xs, seeds, again=True), seeds, direction)
+
+
+def join(layout: Layout, parts: Parts) -> tf.Tensor:
+    """One derivative a variable, as a flat vector."""
+    return layout.flatten(
+        tf.zeros(variable.shape, layout.dtype) if part is None else part
+        for variable, part in zip(layout, parts)
+    )
+
+
+class _Retracing(Repeating):
+    def opens(self, op: tf.Operation) -> bool:
+        return True
+
+
+class _Repairing(Repeating):
+    def __init__(self, order: int) -> None:
+        self._order, self._reader = order, Reader()
+
+    def insists(self, op: tf.Operation) -> bool:
+        # Reading a function back into a graph is slow, and most have nothing to repair.
+        repairs = (r for kind in compat.op_types(op) if kind in RULES for r in RULES[kind].repairs)
+        is_suspect = any(repair.order <= self._order for repair in repairs)
+        return is_suspect and any(map(self.opens, self._reader.nested_ops(op)))
+
+    def opens(self, op: tf.Operation) -> bool:
+        return rule_for(op).repair(op, self._order) is not None
+
+    def copy(self, link: Link, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
+        repair = rule_for(link.op).repair(link.op, self._order)
+        return list(repair.form(link.op, *inputs)) if repair else super().copy(link, inputs, frame)
+
+
+def _repaired(results: Parts, given: Sequence[tf.Tensor], order: int) -> list[tf.Tensor | None]:
+    """`results`, with repairs to the ops that are not ancestors of the `given` tensors."""
+    older = [t for op in ancestors(given) for t in op.outputs]
+    wanted, copier = [result for result in results if result is not None], _Repairing(order)
+    if not any(map(copier.insists, ancestors(wanted, set(map(key, older))))):
+        return list(results)
+    copies = iter(Replay(wanted, zip(older, older), copier).results)
+    return [None if result is None else next(copies) for result in results]
+
+
+def _has_functions(path: Sequence[Link]) -> bool:
+    return any(compat.function_names(link.op) for link in path)
+
+
+def _fresh(
+    ys: Sequence[tf.Tensor], xs: Sequence[tf.Tensor]
+) -> tuple[Sequence[tf.Tensor], Sequence[tf.Tensor]]:
+    path = differentiable_path(xs, ys)
+    if not _has_functions(path):
+        return ys, xs
+    copies = [tf.identity(x) for x in xs]
+    # What carries no derivative is shared, and so is out of the way of tf.gradients.
+    on_path = {link.op for link in path}
+    fixed = {key(t): (t, t) for op in on_path for t in op.inputs if t.op not in on_path}
+    return Replay(ys, [*fixed.values(), *zip(xs, copies)], _Retracing()).results, copies
+
+
+def _backward(
+    ys: Parts, xs: Sequence[tf.Tensor], seeds: Parts | None, *, again: bool = False
+) -> list[tf.Tensor | None]:
+    if seeds is None:
+        pairs = [(y, None) for y in ys]
+    else:
+        pairs = [(y, seed) for y, seed in zip(ys, seeds) if y is not None and seed is not None]
+    if not pairs:
+        return [None] * len(xs)
+    with explaining_refusals():
+        found = tf.gradients(
+            [y for y, _ in pairs], list(xs), [seed for _, seed in pairs], stop_gradients=list(xs)
+        )
+    given = [tensor for pair in pairs for tensor in pair if tensor is not None]
+    results = _repaired([dense(gradient) for gradient in found], [*given, *xs], order=int(again))
+    for result, x in zip(results, xs):
+        if result is not None:
+            result.set_shape(x.shape)
+    return results

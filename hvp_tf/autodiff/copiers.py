@@ -1,0 +1,54 @@
+"""Copies of the model's copy: at other parameters, or for another vector."""
+
+from __future__ import annotations
+
+from typing import Any, Container, Iterable, Sequence
+
+from hvp_tf.compat import tf
+from hvp_tf.graph.copier import Copier
+from hvp_tf.graph.marks import Mark, has_mark
+from hvp_tf.graph.replay import Replay
+from hvp_tf.rules.table import is_random, passes_derivatives, rule_for
+
+
+class Repeating(Copier):
+    """Keeps every random draw."""
+
+    def shares(self, op: tf.Operation, follows_values: bool) -> bool:
+        # A py_func that sees only shapes may well be drawing something.
+        return is_random(op) or (op.type in ("EagerPyFunc", "PyFunc") and not follows_values)
+
+    def passes_derivatives(self, op: tf.Operation) -> bool:
+        return passes_derivatives(op)
+
+
+def replayed(
+    results: Sequence[tf.Tensor], substitutes: Iterable[tuple[tf.Tensor, Any]]
+) -> list[tf.Tensor]:
+    return Replay(results, substitutes, Repeating()).results
+
+
+class Moving(Repeating):
+    """Gives values near the point, which need no guards. Samples stay as they are there.
+
+    So do the results of the user's stops with `stops`, and the choices of kinks with `branches`.
+    """
+
+    def __init__(self, *, stops: bool, branches: bool = False) -> None:
+        self._stops, self._branches = stops, branches
+
+    def keeps(self, assertion: tf.Operation) -> bool:
+        return not has_mark(assertion, Mark.GUARD)
+
+    def opens(self, op: tf.Operation) -> bool:
+        return bool(self.held_inputs(op)) or (op.type == "Assert" and not self.keeps(op))
+
+    def held_inputs(self, op: tf.Operation) -> Container[int]:
+        if op.type == "StatelessMultinomial" or (self._stops and is_held(op)):
+            return (0,)
+        decides = rule_for(op).decides if self._branches else ()
+        return [i for i, t in enumerate(op.inputs) if i in decides and t.dtype.is_floating]
+
+
+def is_held(op: tf.Operation) -> bool:
+    return op.type == "StopGradient" and has_mark(op, Mark.HELD)

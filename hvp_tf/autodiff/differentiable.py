@@ -1,0 +1,223 @@
+"""Copies the user's ops so that each derivative is right, or raises."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Container, Sequence
+
+from hvp_tf import compat
+from hvp_tf.autodiff import truthfulness
+from hvp_tf.autodiff.copiers import Repeating
+from hvp_tf.autodiff.custom import Wrapping
+from hvp_tf.autodiff.honouring import Honoured, OutOfReachError
+from hvp_tf.autodiff.stops import is_in_variance
+from hvp_tf.autodiff.survey import Demand, Need, Survey
+from hvp_tf.compat import tf
+from hvp_tf.graph import effects
+from hvp_tf.graph.copier import clone
+from hvp_tf.graph.frame import Frame
+from hvp_tf.graph.marks import Mark, cut, has_mark, marked
+from hvp_tf.graph.refusal import block_gradient, describe, guarded
+from hvp_tf.graph.scopes import Once
+from hvp_tf.graph.walk import Key, Link, key
+from hvp_tf.rules.audit import missing_derivative
+from hvp_tf.rules.table import is_random, rule_for
+
+PLAIN_OPS = "Write this part of the model with plain ops."
+_NO_GRADIENT = (
+    "Wrap it in tf.stop_gradient if it is meant to be constant. Otherwise give it a gradient with "
+    "tf.custom_gradient. If tf.gradients made it, use hvp_tf.flat_gradient there instead."
+)
+
+
+class Differentiable(Repeating):
+    """`way_out` is what the caller can do about a missing second derivative."""
+
+    def __init__(
+        self,
+        demands: Sequence[Demand] = (),
+        *,
+        taps: Container[Key] = (),
+        way_out: str = PLAIN_OPS,
+        seed: Callable[[], tf.Tensor] | None = None,
+    ) -> None:
+        self._demands, self._taps, self._way_out = demands, taps, way_out
+        self.seed = seed or Once(effects.new_seed)
+        self._surveys: dict[Frame, Survey] = {}
+        # Draws inside loops and branches that no seed decides, and that further copies redo.
+        self.unrepeatable: list[str] = []
+
+    def shares(self, op: tf.Operation, follows_values: bool) -> bool:
+        is_moved = follows_values and rule_for(op).is_reparameterised
+        return super().shares(op, follows_values) and not is_moved
+
+    def opens(self, op: tf.Operation) -> bool:
+        return True
+
+    def seeds(self, op: tf.Operation) -> bool:
+        return rule_for(op).seeded is not None
+
+    def root_seed(self) -> tf.Tensor:
+        return self.seed()
+
+    def stop(self, tensor: tf.Tensor) -> tf.Tensor:
+        return marked(tf.raw_ops.StopGradient(input=tensor), Mark.HELD)
+
+    def finish(self, original: tf.Tensor, copy: Any) -> Any:
+        return marked(tf.identity(copy), Mark.TAP) if key(original) in self._taps else copy
+
+    def copy(self, link: Link, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
+        op, survey, rule = link.op, self._survey(frame), rule_for(link.op)
+        if op.type == "StopGradient" and op not in survey.wrappings:
+            return [self._copy_stop(link, inputs[0], survey)]
+        if rule.seeded:
+            return [rule.seeded(op, frame.seed_for(op), *inputs)]
+        if is_random(op) and (frame.parent or not compat.is_stateful(op)):
+            self.unrepeatable.append(describe(op, frame.site))
+        if op in survey.wrappings and link.inputs:
+            return self._copy_custom(survey.wrappings[op], inputs, frame)
+        if op.type == "IdentityN":
+            return list(inputs)
+        if not (link.inputs and survey.need(op)):
+            return clone(op, inputs)
+        return self._copy_on_path(link, inputs, frame)
+
+    def demands(self, frame: Frame) -> Sequence[Demand]:
+        """Of the outermost frame."""
+        return self._demands
+
+    def refusal(self, op: tf.Operation, frame: Frame, reason: str, order: int) -> str:
+        if order == 1:
+            return (
+                f"Cannot differentiate through {describe(op, frame.site)}: {reason}. {_NO_GRADIENT}"
+            )
+        subject = describe(op, frame.site)
+        return f"Cannot differentiate twice through {subject}: {reason}. {self._way_out}"
+
+    def _survey(self, frame: Frame) -> Survey:
+        if frame not in self._surveys:
+            demands, is_wrapped = self.demands(frame), False
+            if frame.parent and frame.construct:
+                outer = self._survey(frame.parent)
+                ends = [tensor.op for tensor in frame.construct.outputs if tensor is not None]
+                need = max(map(outer.need, ends), default=Need.VALUE)
+                demands = [Demand(need, frame.plan.results)] if need else []
+                is_wrapped = all(op in outer.wrapped for op in ends)
+            self._surveys[frame] = Survey(frame, demands, is_wrapped)
+        return self._surveys[frame]
+
+    def _copy_stop(self, link: Link, x: tf.Tensor, survey: Survey) -> tf.Tensor:
+        if link.op in survey.wrapped or has_mark(link.op, Mark.CUT):
+            return cut(x)
+        return x if is_in_variance(link.op) else self.stop(x)
+
+    def _copy_on_path(
+        self, link: Link, inputs: Sequence[tf.Tensor], frame: Frame
+    ) -> list[tf.Tensor]:
+        op, survey, rule = link.op, self._survey(frame), rule_for(link.op)
+        need = survey.need(op)
+        limit = (
+            rule.limit(op, inputs, need is Need.CURVATURE, survey.readers) if rule.limit else None
+        )
+        if limit:
+            subject = f"Cannot differentiate through {describe(op, frame.site)} at this point"
+            message = f"{subject}: {limit.reason}. {limit.way_out}"
+            inputs = [guarded(inputs[0], limit.is_sound, message), *inputs[1:]]
+        results = rule.rewrite(op, *inputs) if rule.rewrite else None
+        if results is not None:
+            return list(results)
+        settled = survey.ties.settle(op, inputs)
+        if settled is not None:
+            return [settled]
+        repair = rule.repair(op, need.order)
+        # A gradient may become part of a loss, so it too must be fit to differentiate.
+        if not repair and rule.repair(op, 2) and missing_derivative(link, 2):
+            repair = rule.repair(op, 2)
+        if repair and (repair.order or not missing_derivative(link, need.order)):
+            return list(repair.form(op, *inputs))
+        for order in range(1, need.order + 1) if missing_derivative(link, need.order) else ():
+            reason = missing_derivative(link, order)
+            if reason:
+                return _blocked(clone(op, inputs), self.refusal(op, frame, reason, order))
+        return clone(op, inputs)
+
+    def _copy_custom(
+        self, wrapping: Wrapping, inputs: Sequence[tf.Tensor], frame: Frame
+    ) -> list[tf.Tensor]:
+        op, backward = wrapping.op, wrapping.backward()
+        outputs = list(inputs) if op.type == "IdentityN" else clone(op, inputs)
+        if backward is None:
+            reason = "its custom gradient was not saved with the graph, and seems to be a surrogate"
+            is_sound = wrapping.could_be_true()
+            return outputs if is_sound else _blocked(outputs, self._lost(op, frame, reason))
+        results = outputs[: len(wrapping.results)]
+        for original, result in zip(wrapping.results, results):
+            if original.op is op:  # The gradient function may read it.
+                frame.values[key(original)] = result
+        opaque = self.refusal(op, frame, "its custom gradient cannot be differentiated", 2)
+        untrue = self.refusal(op, frame, "its custom gradient is not its function's derivative", 2)
+        try:
+            honoured = Honoured(wrapping, backward, frame, lambda: _InGradient(opaque))
+            gate = None
+            if self._survey(frame).need(op).order == 2:
+                is_plain = truthfulness.plain_untruth(honoured)
+                is_true = None if is_plain else truthfulness.is_true(honoured, frame, _Values)
+                if is_true is None:
+                    return _blocked(outputs, untrue)
+                gate = guarded(tf.ones([]), is_true, untrue)
+        except OutOfReachError:
+            reason = "its custom gradient reads a tensor that its function does not"
+            return _blocked(outputs, self._lost(op, frame, reason))
+        finally:
+            for tensor in op.outputs:
+                frame.values.pop(key(tensor), None)
+        arguments = inputs[len(inputs) - len(wrapping.arguments) :]
+        return honoured.attach(results, arguments, gate)[: len(outputs)]
+
+    def _lost(self, op: tf.Operation, frame: Frame, reason: str) -> str:
+        return (
+            f"Cannot differentiate through {describe(op, frame.site)}: {reason}. Build the model "
+            "from its code, and pass all that the gradient reads as arguments."
+        )
+
+
+class Resampling(Differentiable):
+    """At other parameters, a sample from the model's own distribution is drawn again."""
+
+    def shares(self, op: tf.Operation, follows_values: bool) -> bool:
+        return super().shares(op, follows_values) and not follows_values
+
+
+class _Values(Differentiable):
+    """Runs a wrapped function beside its arguments, where its own assertions need not hold."""
+
+    def keeps(self, assertion: tf.Operation) -> bool:
+        return False
+
+    def _copy_custom(
+        self, wrapping: Wrapping, inputs: Sequence[tf.Tensor], frame: Frame
+    ) -> list[tf.Tensor]:
+        return clone(wrapping.op, inputs)
+
+
+class _InGradient(Differentiable):
+    """Copies a custom gradient's ops. Whatever would lose their derivative raises `message`."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__()
+        self._message = message
+
+    def keeps(self, assertion: tf.Operation) -> bool:
+        return False
+
+    def demands(self, frame: Frame) -> Sequence[Demand]:
+        return [Demand(Need.GRADIENT, frame.plan.results)]
+
+    def refusal(self, op: tf.Operation, frame: Frame, reason: str, order: int) -> str:
+        return self._message
+
+    def stop(self, tensor: tf.Tensor) -> tf.Tensor:
+        return block_gradient(tensor, self._message)
+
+
+def _blocked(results: Sequence[tf.Tensor], message: str) -> list[tf.Tensor]:
+    return [block_gradient(result, message) for result in results]

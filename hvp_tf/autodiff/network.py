@@ -1,0 +1,47 @@
+"""Guesses where a loss's network ends and its head begins."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from hvp_tf.compat import tf
+from hvp_tf.graph.constructs import Reader
+from hvp_tf.graph.walk import ancestors, descendants, key, post_order
+from hvp_tf.rules.paths import differentiable_path
+
+_LAYERS = ("MatMul", "BatchMatMul", "Conv", "DepthwiseConv", "Einsum", "SparseTensorDenseMatMul")
+_BIASES = ("Add", "AddV2", "BiasAdd")
+
+
+def last_layers(loss: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The tensors that the layers, with their biases, hand on to the rest of the loss.
+
+    A poor guess costs time and never accuracy.
+    """
+    path = differentiable_path(leaves, [loss])
+    live = {link.op: [link.op.inputs[index] for index in link.inputs] for link in path}
+    everything = ancestors([loss])
+    after_data = descendants([op for op in everything if op.type == "Placeholder"], everything)
+    reader = Reader()
+
+    def is_weight(tensor: tf.Tensor) -> bool:
+        return tensor.op not in after_data
+
+    def is_layer(op: tf.Operation) -> bool:
+        contracts = any(each.type.startswith(_LAYERS) for each in reader.nested_ops(op))
+        return contracts and any(map(is_weight, live[op]))
+
+    def feeders(op: tf.Operation) -> list[tf.Operation]:
+        return [tensor.op for tensor in live[op] if tensor.op in live]
+
+    network = set(post_order(filter(is_layer, live), feeders))
+    reads = {leaf.op for leaf in leaves}
+    for op, inputs in live.items():
+        from_network = [tensor for tensor in inputs if tensor.op in network]
+        if op.type == "Identity" and inputs[0].op in reads:
+            reads.add(op)
+        adds_bias = op.type in _BIASES and from_network and any(t.op in reads for t in inputs)
+        if adds_bias or any(tensor.dtype == tf.variant for tensor in from_network):
+            network.update(post_order([op], feeders))
+    handed_on = (t for op, inputs in live.items() if op not in network for t in inputs)
+    return list({key(t): t for t in handed_on if t.op in network}.values())

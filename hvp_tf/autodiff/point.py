@@ -1,0 +1,148 @@
+"""A private copy of a model, safe to differentiate and to move to other parameters."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from hvp_tf import compat
+from hvp_tf.autodiff.backprop import gradients, join
+from hvp_tf.autodiff.copiers import Moving, is_held, replayed
+from hvp_tf.autodiff.differentiable import PLAIN_OPS, Differentiable, Resampling
+from hvp_tf.autodiff.survey import Demand, Need
+from hvp_tf.compat import tf
+from hvp_tf.errors import UnsupportedOpError
+from hvp_tf.graph.constructs import Reader
+from hvp_tf.graph.layout import Layout
+from hvp_tf.graph.replay import Replay
+from hvp_tf.graph.stand_ins import stand_in
+from hvp_tf.graph.walk import ancestors, descendants, key
+from hvp_tf.rules.rule import epsilon, is_inexact
+
+# The way out, for a caller who wants the Hessian of a loss.
+DIFFERENCES = (
+    "Use hvp_tf.FiniteDifference, which needs only first derivatives, or write this part of the "
+    "model with plain ops."
+)
+
+
+class Point:
+    """Copies of the user's tensors at the present parameters, over fresh leaves.
+
+    Those in `once` have gradients, and `demands` asks for more: each derivative is right or raises.
+    A Point that is made `beside` another has the same random draws.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        *,
+        values: Sequence[tf.Tensor] = (),
+        once: Sequence[tf.Tensor] = (),
+        demands: Sequence[Demand] = (),
+        taps: Sequence[tf.Tensor] = (),
+        way_out: str = PLAIN_OPS,
+        beside: Point | None = None,
+    ) -> None:
+        self.layout = layout
+        self._sources = [compat.variable_source(variable) for variable in layout]
+        self.leaves: list[tf.Tensor] = beside.leaves if beside else list(map(_leaf, layout))
+        demands = [Demand(Need.GRADIENT, once), *demands]
+        self._copier: Differentiable = Differentiable(
+            demands,
+            taps={key(tensor) for tensor in taps},
+            way_out=way_out,
+            seed=beside._copier.seed if beside else None,
+        )
+        wanted = [*values, *taps, *(tensor for demand in demands for tensor in demand.results)]
+        self._copies = _replay_model(wanted, layout, self.leaves, self._copier).values
+
+    def __getitem__(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The copy of one of the user's tensors."""
+        return self._copies.get(key(tensor), tensor)
+
+    def replaces(self, tensor: tf.Tensor) -> bool:
+        """Whether a value fed to the user's `tensor` would not reach the copy."""
+        return self[tensor] is not tensor and not any(tensor is each for each in self._sources)
+
+    def leaves_of(self, layout: Layout) -> list[tf.Tensor]:
+        leaves = {key(source): leaf for source, leaf in zip(self._sources, self.leaves)}
+        return [leaves[key(compat.variable_source(variable))] for variable in layout]
+
+    def scalar(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The copy of `tensor`, which must turn out to be one number."""
+        copy = self[tensor]
+        return copy if copy.shape.rank == 0 else tf.reshape(copy, [])
+
+    def gradient(
+        self, tensor: tf.Tensor, layout: Layout, seed: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        """The flat gradient of one of the user's tensors, or of Σ seed·tensor."""
+        ys, seeds = ([self.scalar(tensor)], None) if seed is None else ([self[tensor]], [seed])
+        return join(layout, gradients(ys, self.leaves_of(layout), seeds))
+
+    def moved(
+        self,
+        layout: Layout,
+        flat: tf.Tensor,
+        copies: Sequence[tf.Tensor],
+        *,
+        hold_stopped: bool = True,
+        hold_branches: bool = False,
+    ) -> list[tf.Tensor]:
+        """`copies` as they would be at `flat`, with what is held left as it is here."""
+        self.require_repeatable()
+        copier = Moving(stops=hold_stopped, branches=hold_branches)
+        return Replay(copies, self.substitutes(layout, flat), copier).results
+
+    def at(self, layout: Layout, flat: tf.Tensor, copies: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """`copies` as they would be if the variables held `flat`."""
+        return replayed(copies, self.substitutes(layout, flat))
+
+    def substitutes(self, layout: Layout, flat: tf.Tensor) -> list[tuple[tf.Tensor, tf.Tensor]]:
+        return list(zip(self.leaves_of(layout), layout.unflatten(flat)))
+
+    def has_stops(self, copy: tf.Tensor) -> bool:
+        """Whether holding what the user stopped can change `copy` at other parameters."""
+        return any(map(is_held, self._moving(copy)))
+
+    def has_float16(self, copy: tf.Tensor) -> bool:
+        return any(t.dtype == tf.float16 for op in self._moving(copy) for t in op.outputs)
+
+    def rounding(self, copy: tf.Tensor) -> float:
+        """The epsilon of the coarsest dtype between the parameters and `copy`."""
+        dtypes = {t.dtype for op in self._moving(copy) for t in op.outputs if is_inexact(t)}
+        return max(map(epsilon, {self.layout.dtype, *dtypes}))
+
+    def require_repeatable(self) -> None:
+        """Raises unless further copies and further runs can have this one's random draws."""
+        for subject in self._copier.unrepeatable:
+            raise UnsupportedOpError(
+                f"Cannot repeat the draw of {subject}, so it would change between products. Draw "
+                "outside any loop, branch or function, and pass the result in. For a fractional "
+                "pool, set deterministic=True."
+            )
+
+    def _moving(self, copy: tf.Tensor) -> list[tf.Operation]:
+        moving, reader = descendants([leaf.op for leaf in self.leaves], ancestors([copy])), Reader()
+        return [inner for op in moving for inner in reader.nested_ops(op)]
+
+
+def substitute(layout: Layout, flat: tf.Tensor, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """`tensors` as they would be if the variables held `flat`."""
+    return _replay_model(tensors, layout, layout.unflatten(flat), Resampling()).results
+
+
+def _leaf(variable: tf.Variable) -> tf.Tensor:
+    leaf = tf.identity(variable.read_value())
+    leaf.set_shape(variable.shape)
+    return leaf
+
+
+def _replay_model(
+    tensors: Sequence[tf.Tensor],
+    layout: Layout,
+    values: Sequence[tf.Tensor],
+    copier: Differentiable,
+) -> Replay:
+    sources = [compat.variable_source(variable) for variable in layout]
+    return Replay(tensors, [(s, stand_in(s, v)) for s, v in zip(sources, values)], copier)

@@ -1,0 +1,87 @@
+"""What is asked of each op of a frame."""
+
+from __future__ import annotations
+
+import enum
+from typing import Container, Iterable, NamedTuple, Sequence
+
+from hvp_tf.autodiff.custom import Wrapping, wrapping_of
+from hvp_tf.compat import tf
+from hvp_tf.graph.frame import Frame
+from hvp_tf.graph.walk import Key, can_vary, descendants, key, post_order, producers
+from hvp_tf.rules.table import passes_derivatives
+from hvp_tf.rules.ties import Ties
+
+
+class Need(enum.IntEnum):
+    VALUE = 0
+    GRADIENT = 1
+    # J·v may come from differentiating the backward pass, but in its seeds alone.
+    JACOBIAN = 2
+    CURVATURE = 3
+
+    @property
+    def order(self) -> int:
+        return min(self, 2)
+
+
+class Demand(NamedTuple):
+    """`need` holds for the ops between `results` and the `ends`, or else the variables."""
+
+    need: Need
+    results: Sequence[tf.Tensor]
+    ends: Sequence[tf.Tensor] = ()
+
+
+class Survey:
+    def __init__(self, frame: Frame, demands: Iterable[Demand], is_wrapped: bool) -> None:
+        self._ops = ops = frame.plan.ops
+        self._plan = frame.plan
+        passing = [op for op in ops if passes_derivatives(op) and any(map(can_vary, op.outputs))]
+        first = [op for op in passing if any(key(t) in frame.live for t in op.inputs)]
+        self._live = descendants(first, passing)
+        found = {op: wrapping_of(op, frame) for op in ops if op.type != "Const"}
+        self.wrappings: dict[tf.Operation, Wrapping] = {op: w for op, w in found.items() if w}
+        # The ops that only compute the value of a function with a custom gradient.
+        self.wrapped: Container[tf.Operation] = set(ops) if is_wrapped else self._only_wrapped()
+        self._needs: dict[tf.Operation, Need] = {}
+        for need, results, ends in sorted(demands, key=lambda demand: demand.need):
+            self._needs.update(dict.fromkeys(self._backward_pass(results, ends), need))
+        self.ties = Ties(frame, self._live.intersection(self._needs))
+
+    def need(self, op: tf.Operation) -> Need:
+        return self._needs.get(op, Need.VALUE)
+
+    def readers(self, tensor: tf.Tensor) -> list[tf.Operation]:
+        """The ops that bring `tensor` a derivative. For a result, its own op stands for them."""
+        is_result = any(tensor is result for result in self._plan.results)
+        return [op for op in tensor.consumers() if op in self._needs] + [tensor.op] * is_result
+
+    def _backward_pass(
+        self, results: Sequence[tf.Tensor], ends: Sequence[tf.Tensor]
+    ) -> list[tf.Operation]:
+        given: set[Key] = {*map(key, ends), *self._plan.given}
+
+        def varying(tensors: Iterable[tf.Tensor]) -> list[tf.Operation]:
+            return [
+                op for op in producers(filter(can_vary, tensors), given) if passes_derivatives(op)
+            ]
+
+        def parents(op: tf.Operation) -> list[tf.Operation]:
+            is_honoured = (
+                op in self._live and op in self.wrappings and self.wrappings[op].backward()
+            )
+            return varying(self.wrappings[op].arguments if is_honoured else op.inputs)
+
+        return post_order(varying(results), parents)
+
+    def _only_wrapped(self) -> set[tf.Operation]:
+        if not self.wrappings:
+            return set()
+
+        def parents(op: tf.Operation) -> list[tf.Operation]:
+            inputs = self.wrappings[op].arguments if op in self.wrappings else op.inputs
+            return producers(inputs, self._plan.given)
+
+        outside = post_order(producers(self._plan.results, self._plan.given), parents)
+        return {op for each in self.wrappings.values() for op in each.body}.difference(outside)

@@ -1,0 +1,127 @@
+"""Lays out a layer's fixed operand, once, in the way that the CPU's kernels read fastest."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from hvp_tf.compat import tf
+from hvp_tf.graph.convolutions import is_plain_convolution, patches
+from hvp_tf.graph.copier import clone
+from hvp_tf.graph.walk import key
+
+# A matmul is slow by the width of the operand that it transposes. Below this it hardly matters.
+_NARROW = 32
+# Patches may take this many times the memory of their layer's input and output.
+_MOST_GROWTH = 4
+
+
+class Kernels:
+    """`moving` tells which of an op's inputs move. Only the weights' shapes need be known."""
+
+    def __init__(self) -> None:
+        self._prepared: dict[Any, tf.Tensor] = {}
+
+    def convolution(
+        self, op: tf.Operation, inputs: Sequence[tf.Tensor], moving: Sequence[bool]
+    ) -> tf.Tensor:
+        images, filters = inputs
+        if moving[0] or not _is_matmul(op, filters.shape):
+            return clone(op, inputs, keep_gradient=True)[0]
+        seen, (pixels, count) = self._patches(op, images, filters.shape), _widths(filters.shape)
+        rows = tf.matmul(tf.reshape(seen, [-1, pixels]), tf.reshape(filters, [pixels, count]))
+        return tf.reshape(rows, tf.concat([tf.shape(seen)[:3], [count]], 0))
+
+    def total(
+        self, op: tf.Operation, tiles: Sequence[Sequence[tf.Tensor]], moving: Sequence[bool]
+    ) -> tf.Tensor:
+        """The result of an op that sums over rows, from its inputs for each part of the batch."""
+        shape = op.outputs[0].shape
+        if op.type == "MatMul" and shape.is_fully_defined():
+            return self._contract(tiles, _widths(shape), moving)
+        if op.type == "Conv2DBackpropFilter" and not moving[0] and _is_matmul(op, shape):
+            pixels, count = widths = _widths(shape)
+            pairs = [
+                (tf.reshape(self._patches(op, x, shape), [-1, pixels]), tf.reshape(d, [-1, count]))
+                for x, _, d in tiles
+            ]
+            return tf.reshape(self._contract(pairs, widths, [False, True]), shape)
+        return add([clone(op, inputs, keep_gradient=True)[0] for inputs in tiles])
+
+    def _contract(
+        self, pairs: Sequence[Sequence[tf.Tensor]], widths: Sequence[int], moving: Sequence[bool]
+    ) -> tf.Tensor:
+        """Σ aᵀ·b, as the transpose of Σ bᵀ·a where that is faster."""
+        narrow, wide = sorted(widths)
+        prepares = narrow >= _NARROW and wide < 4 * narrow and not all(moving)
+        left = int(moving[0] if prepares else widths[1] < widths[0])
+        total = add(
+            [
+                tf.matmul(self._transposed(pair[left], widths[left]), pair[1 - left])
+                if prepares
+                else tf.matmul(pair[left], pair[1 - left], transpose_a=True)
+                for pair in pairs
+            ]
+        )
+        return tf.transpose(total) if left else total
+
+    def _transposed(self, matrix: tf.Tensor, width: int) -> tf.Tensor:
+        if key(matrix) not in self._prepared:
+            # Grappler would fold a bare transpose back into the matmul.
+            self._prepared[key(matrix)] = tf.reshape(tf.transpose(matrix), [width, -1])
+        return self._prepared[key(matrix)]
+
+    def _patches(self, op: tf.Operation, images: tf.Tensor, filters: tf.TensorShape) -> tf.Tensor:
+        name = key(images), _window(op, filters)
+        if name in self._prepared:
+            return self._prepared[name]
+        if images.op.type == "SplitV" and tf.get_static_value(images.op.inputs[2]) == 0:
+            # A tile may be empty, and then its own patches would have no gradient.
+            whole, sizes, _ = images.op.inputs
+            parts = tf.split(patches(op, whole, filters), sizes, num=len(images.op.outputs))
+            self._prepared.update(zip([(key(t), name[1]) for t in images.op.outputs], parts))
+        else:
+            self._prepared[name] = patches(op, images, filters)
+        return self._prepared[name]
+
+
+def add(terms: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Transposed convolutions of one kind become one, over all their channels.
+
+    Most of such an op's time goes into scattering its result, however many channels it reads.
+    """
+    kinds: dict[Any, list[tf.Tensor]] = {}
+    for index, term in enumerate(terms):
+        kinds.setdefault(_kind_of_transposed(term.op) or index, []).append(term)
+    sums = [_joined([term.op for term in same]) if same[1:] else same[0] for same in kinds.values()]
+    return tf.add_n(sums) if sums[1:] else sums[0]
+
+
+def _kind_of_transposed(op: tf.Operation) -> str | None:
+    if op.type != "Conv2DBackpropInput":
+        return None
+    filters = op.inputs[1].shape
+    return _window(op, filters) if is_plain_convolution(op, filters) else None
+
+
+def _joined(ops: Sequence[tf.Operation]) -> tf.Tensor:
+    sizes, filters, deltas = zip(*(op.inputs for op in ops))
+    return clone(ops[0], [sizes[0], tf.concat(filters, 3), tf.concat(deltas, 3)])[0]
+
+
+def _window(op: tf.Operation, filters: tf.TensorShape) -> str:
+    settings = [op.get_attr(name) for name in ("strides", "dilations", "padding")]
+    return str([filters.as_list()[:2], settings])
+
+
+def _is_matmul(op: tf.Operation, filters: tf.TensorShape) -> bool:
+    """Whether to run the convolution as a matmul with its input's patches."""
+    if not is_plain_convolution(op, filters):
+        return False
+    height, width, depth, count = filters.as_list()
+    _, down, across, _ = op.get_attr("strides")
+    return bool(height * width * depth <= _MOST_GROWTH * (down * across * depth + count))
+
+
+def _widths(weights: tf.TensorShape) -> tuple[int, int]:
+    """Of a layer's input and output."""
+    return weights[:-1].num_elements(), weights.as_list()[-1]

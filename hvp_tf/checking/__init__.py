@@ -1,0 +1,1 @@
+"""`check`: tests an operator against the values of its loss."""

@@ -1,0 +1,140 @@
+"""Tests an operator on the user's own data, and words what it finds."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+from hvp_tf import compat
+from hvp_tf.checking.blame import op_at_fault
+from hvp_tf.checking.examination import Errors, Examination
+from hvp_tf.compat import tf
+from hvp_tf.curvature.operator import Operator
+from hvp_tf.errors import InputTypeError, UnsupportedOpError
+from hvp_tf.graph.layout import plain_variables
+from hvp_tf.graph.refusal import describe
+from hvp_tf.rules.paths import smooth_ancestors
+from hvp_tf.rules.rule import epsilon
+from hvp_tf.runtime.feeds import Feeds
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckReport:
+    """What `check` found. The errors are relative, and NaN where they could not be measured."""
+
+    problems: tuple[str, ...]
+    # Trainable variables that the loss uses and the operator lacks. That may be meant.
+    left_out: tuple[str, ...] = ()
+    repeat_error: float = math.nan
+    symmetry_error: float = math.nan
+    difference_error: float = math.nan
+    loss_error: float = math.nan
+    gradient_error: float = math.nan
+    # Whether differences of the loss's values judged the products, or else those of its gradient.
+    by_values: bool = False
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __str__(self) -> str:
+        lines = [f"- {problem}" for problem in self.problems]
+        if self.left_out:
+            lines.append(
+                f"- The loss also uses the trainable variables {', '.join(self.left_out)}, which "
+                "are held constant. Add them to params, unless that is meant."
+            )
+        if self.ok and not self.by_values:
+            lines.append("- Kinks or rounding hide the curvature in the loss's values.")
+        agreement = (
+            f"and agree with differences of the {'loss' if self.by_values else 'gradient'} (to "
+            f"{self.difference_error:.0e})"
+            if math.isfinite(self.difference_error)
+            else "but no differences could judge them"
+        )
+        verdict = (
+            f"The operator passed: products are finite, repeatable, symmetric (to "
+            f"{self.symmetry_error:.0e}) {agreement}."
+        )
+        return "\n".join([verdict if self.ok else "The operator failed its check.", *lines])
+
+
+def check(operator: Operator, feeds: Feeds = None, session: Any = None) -> CheckReport:
+    """Tests that undamped products are finite, repeatable, symmetric and true to the loss."""
+    if not isinstance(operator, Operator):
+        raise InputTypeError(f"check takes an operator, such as Hessian, got {operator!r}.")
+    return _check(operator, feeds, session, twice=True)
+
+
+def check_one_draw(operator: Operator, feeds: Feeds) -> CheckReport:
+    """The same, for a caller who will fix the random draws."""
+    return _check(operator, feeds, None, twice=False)
+
+
+def _check(operator: Operator, feeds: Feeds, session: Any, *, twice: bool) -> CheckReport:
+    left_out = _left_out(operator)
+    try:
+        operator._examination = operator._examination or Examination(operator)
+        errors = operator._examination.run(feeds, session, twice=twice)
+    except UnsupportedOpError as error:
+        return CheckReport((str(error),), left_out)
+
+    problems = []
+    if errors.has_wrong_number:
+        problems.append(f"{_symptom(errors)} {_cause(operator, feeds, session)}")
+    if errors.repeat > math.sqrt(epsilon(operator.dtype)):
+        problems.append(
+            f"The operator is random: two runs differ by {errors.repeat:.0e}. Turn dropout off, "
+            "and feed one batch instead of an iterator's. Within one cg solve, one step or one "
+            "bind, the draws are fixed and the products are consistent."
+        )
+    if errors.symmetry > errors.tolerance:
+        problems.append(
+            f"The operator is not symmetric (error {errors.symmetry:.0e}), so cg cannot be trusted "
+            "with it. Look for a custom gradient that is not a true one, or a FiniteDifference "
+            "step that is too large or too small."
+        )
+    return CheckReport(
+        tuple(problems),
+        left_out,
+        repeat_error=errors.repeat,
+        symmetry_error=errors.symmetry,
+        difference_error=errors.product,
+        loss_error=errors.loss,
+        gradient_error=errors.gradient,
+        by_values=errors.by_values and not errors.not_finite,
+    )
+
+
+def _symptom(errors: Errors) -> str:
+    if errors.not_finite:
+        return (
+            f"Products are not finite, in {', '.join(errors.not_finite)}. Look for NaN in the data "
+            "or the variables, and for a log, root, norm or division at zero."
+        )
+    if errors.loss > errors.tolerance:
+        return f"The copy of the loss disagrees with the loss itself (error {errors.loss:.0e})."
+    if errors.gradient > errors.tolerance:
+        return f"The gradient disagrees with differences of the loss (error {errors.gradient:.0e})."
+    source = "loss" if errors.by_values else "gradient"
+    return f"Products disagree with differences of the {source} (error {errors.product:.0e})."
+
+
+def _cause(operator: Operator, feeds: Feeds, session: Any) -> str:
+    if operator.params.graph.finalized:
+        return "To learn which op is at fault, run check before the graph is finalised."
+    culprit = op_at_fault(operator, feeds, session)
+    if culprit is not None:
+        return f"The first op at fault is {describe(culprit)}. Write that part with other ops."
+    return (
+        "No one op is at fault. Run this check on the model in float64: if it passes, rounding was "
+        "the cause. For a FiniteDifference, try the default step."
+    )
+
+
+def _left_out(operator: Operator) -> tuple[str, ...]:
+    used = set(smooth_ancestors([operator._loss]))
+    used.difference_update(compat.variable_source(variable).op for variable in operator._whole)
+    trainable = operator.params.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
+    return tuple(v.name for v in plain_variables(trainable) if compat.variable_source(v).op in used)

@@ -1,0 +1,70 @@
+"""Fisher's test for its fast route: is the KL's gradient at the network's outputs only rounding?
+
+The route leaves out Σ gᵢ·∇²zᵢ, where g is that gradient and z the outputs. Each gᵢ is judged alone,
+against bounds that scale as it does, so no large output or large weight can hide a small one.
+"""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from hvp_tf.autodiff.backprop import gradients
+from hvp_tf.compat import tf
+from hvp_tf.curvature.gauss_newton import Split
+from hvp_tf.rules.paths import differentiable_path
+from hvp_tf.rules.rule import epsilon
+from hvp_tf.rules.table import rule_for
+
+# How far the outputs may lie from the KL's minimum, in units of their own rounding.
+_ROUNDINGS = 128
+# The same for the rounding of the head's own arithmetic, which has few steps.
+_HEAD_ROUNDINGS = 8
+
+
+def is_stationary(split: Split, kl: tf.Tensor) -> tf.Tensor:
+    outputs = split.outputs
+    slopes = _or_zeros(split.head.gradient(), outputs)
+    rounding = max(epsilon(z.dtype) for z in outputs)
+    # In half precision, that many roundings would be a real distance.
+    tolerance = min(_ROUNDINGS * rounding, max(4 * rounding, 1e-3))
+    reaches = [tolerance * _size(z) for z in outputs]
+    moves = [tf.sign(g) * reach for g, reach in zip(slopes, reaches)]
+    explained = _or_zeros(split.head.product(moves), outputs)
+    terms = _or_zeros(_exponential_terms(kl, split), outputs)
+
+    verdicts, leftovers = [], []
+    for g, change, term, reach in zip(slopes, explained, terms, reaches):
+        size = tf.abs(g)
+        head_noise = tf.abs(term) * (min(_HEAD_ROUNDINGS * rounding, tolerance) + 2 * reach)
+        verdicts.append(tf.reduce_all(size <= tf.abs(change) + head_noise))
+        # About the KL that is left: |g| times the distance to the minimum.
+        left = size * reach * tf.div_no_nan(size, tf.abs(change) + head_noise)
+        leftovers.append(tf.cast(tf.reduce_sum(left), tf.float64))
+    # For a very narrow distribution, a small distance is still a real divergence.
+    return tf.reduce_all([*verdicts, tf.add_n(leftovers) <= tolerance])
+
+
+def _size(z: tf.Tensor) -> tf.Tensor:
+    """Of each output: the largest in its column, since one near zero is so by cancelling."""
+    size = tf.abs(z)
+    return tf.reduce_max(size, tf.range(tf.rank(z) - 1))
+
+
+def _exponential_terms(kl: tf.Tensor, split: Split) -> Sequence[tf.Tensor | None]:
+    """How large the terms are that cancel in g. A softmax rounds them even where z is 0."""
+    head = [link.op for link in differentiable_path(split.cut, [kl])]
+    after_outputs = {link.op for link in differentiable_path(split.outputs, [kl])}
+    ops = [op for op in head if op in after_outputs and rule_for(op).backward_terms]
+    if not ops:
+        return []
+    sizes = []
+    for op in ops:
+        (seed,) = gradients([kl], op.outputs)
+        terms = rule_for(op).backward_terms
+        sizes.append(None if seed is None or not terms else tf.abs(terms(seed, op.outputs[0])))
+    return gradients([op.inputs[0] for op in ops], split.cut, sizes)
+
+
+def _or_zeros(parts: Sequence[tf.Tensor | None], outputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    padded = [*parts, *[None] * len(outputs)]
+    return [tf.zeros_like(z) if part is None else part for z, part in zip(outputs, padded)]

@@ -1,0 +1,79 @@
+"""The choices that a replay makes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Container, Sequence
+
+from hvp_tf import compat
+from hvp_tf.compat import tf
+from hvp_tf.graph.walk import Link
+
+if TYPE_CHECKING:
+    from hvp_tf.graph.frame import Frame
+
+
+def clone(
+    op: tf.Operation, inputs: Sequence[tf.Tensor], *, keep_gradient: bool = False, **changes: Any
+) -> list[tf.Tensor]:
+    """The outputs of an op like `op` on other inputs. `changes` replace attributes."""
+    name = op.name.rpartition("/")[2]
+    twin = compat.create_like(op, inputs, name=name, keep_gradient=keep_gradient, changes=changes)
+    return list(twin.outputs)
+
+
+class Copier:
+    """This one copies each op as it is, and knows nothing of what it computes."""
+
+    def shares(self, op: tf.Operation, follows_values: bool) -> bool:
+        """Whether to use `op` itself, though new values, or else only their shapes, reach it."""
+        return False
+
+    def insists(self, op: tf.Operation) -> bool:
+        """Whether to copy `op` even if no new value reaches it."""
+        return False
+
+    def opens(self, op: tf.Operation) -> bool:
+        """Whether the loop, branch or call that holds `op` must be traced anew."""
+        return False
+
+    def keeps(self, assertion: tf.Operation) -> bool:
+        return True
+
+    def seeds(self, op: tf.Operation) -> bool:
+        """Whether `copy` will ask its frame for a seed for `op`."""
+        return False
+
+    def root_seed(self) -> tf.Tensor:
+        """The seed from which all the frames' seeds follow."""
+        raise NotImplementedError
+
+    def passes_derivatives(self, op: tf.Operation) -> bool:
+        return True
+
+    def held_inputs(self, op: tf.Operation) -> Container[int]:
+        """The inputs of `op` that keep their original values."""
+        return ()
+
+    def known(self, tensor: tf.Tensor) -> Any:
+        """The value of a branch's selector, to copy only the body that it picks; or None."""
+        return None
+
+    def passed_in(self, value: Any) -> Any:
+        """What a loop, branch or call gets in place of `value`."""
+        return value
+
+    def copy(self, link: Link, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
+        """Results for `link.op`."""
+        return clone(link.op, inputs, keep_gradient=True)
+
+    def copy_effect(self, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+        """The same for an op that has no results, such as an assertion."""
+        return compat.create_like(op, inputs, name=op.type)
+
+    def finish(self, original: tf.Tensor, copy: Any) -> Any:
+        """What later ops read in place of `original`."""
+        return copy
+
+    def stop(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Does what a user's `stop_gradient` would."""
+        return tf.stop_gradient(tensor)

@@ -1,0 +1,38 @@
+"""Notes on our own ops. They are attributes, so copies keep them, and no name can fake one."""
+
+from __future__ import annotations
+
+import enum
+
+from hvp_tf import compat
+from hvp_tf.compat import tf
+
+_ATTRIBUTE = "_hvp_tf_mark"
+
+
+class Mark(enum.Enum):
+    # A user's stop_gradient, whose result is a constant when the parameters move.
+    HELD = "held"
+    # A stop_gradient that only cuts a derivative. Its result moves with the parameters.
+    CUT = "cut"
+    # A tensor that must stay on the path: no rewrite looks behind it.
+    TAP = "tap"
+    # An assertion that a derivative is right. Copies that give only values leave it out.
+    GUARD = "guard"
+
+
+def mark(op: tf.Operation, note: Mark) -> None:
+    compat.set_text_attribute(op, _ATTRIBUTE, note.value)
+
+
+def has_mark(op: tf.Operation, note: Mark) -> bool:
+    return compat.text_attribute(op, _ATTRIBUTE) == note.value
+
+
+def marked(tensor: tf.Tensor, note: Mark) -> tf.Tensor:
+    mark(tensor.op, note)
+    return tensor
+
+
+def cut(tensor: tf.Tensor) -> tf.Tensor:
+    return marked(tf.raw_ops.StopGradient(input=tensor), Mark.CUT)

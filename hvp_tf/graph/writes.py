@@ -1,0 +1,62 @@
+"""Finds the reads that come after a write to their variable, which a copy cannot repeat."""
+
+from __future__ import annotations
+
+import collections
+from typing import Container, Sequence
+
+from hvp_tf import compat
+from hvp_tf.compat import tf
+from hvp_tf.graph import constructs, effects
+from hvp_tf.graph.constructs import Reader
+from hvp_tf.graph.walk import Key, descendants, key
+
+
+class Writes:
+    """The writes among `ops`. The variables in `earlier` were written before any of them runs."""
+
+    def __init__(
+        self, ops: Sequence[tf.Operation], reader: Reader, earlier: Container[Key] = ()
+    ) -> None:
+        self._ops, self._earlier = ops, earlier
+        self.writers: dict[Key, list[tf.Operation]] = collections.defaultdict(list)
+        for op in ops:
+            for variable in _written(op, reader):
+                self.writers[_variable(variable)].append(op)
+        self._after: dict[Key, set[tf.Operation]] = {}
+
+    def precede(self, op: tf.Operation, tensor: tf.Tensor) -> bool:
+        """Whether `tensor` stands for a variable that is written before `op` runs."""
+        variable = _variable(tensor)
+        if variable in self._earlier:
+            return True
+        if variable not in self.writers:
+            return False
+        if variable not in self._after:
+            self._after[variable] = descendants(self.writers[variable], self._ops)
+        # A ref variable's snapshot shares its memory, but only a control input orders its use.
+        is_direct = tensor.dtype == tf.resource or compat.is_ref(tensor)
+        awaited = [*op.control_inputs, *(t.op for t in op.inputs if is_direct)]
+        return not self._after[variable].isdisjoint(awaited)
+
+
+def _written(op: tf.Operation, reader: Reader) -> list[tf.Tensor]:
+    if effects.writes_variable(op):
+        return [op.inputs[0]]
+    found = []
+    for body in reader.functions(op) if compat.is_stateful(op) else ():
+        inside = Writes(body.get_operations(), reader).writers
+        passed = list(op.inputs)[len(op.inputs) - len(body.inputs) :]
+        found += [outer for outer, inner in zip(passed, body.inputs) if key(inner) in inside]
+    return found
+
+
+def _variable(tensor: tf.Tensor) -> Key:
+    while tensor.op.type in ("Identity", *constructs.ENTER, *constructs.SWITCH):
+        source = tensor.op.inputs[0]
+        if tensor.op.type == "Identity" and not (
+            source.dtype == tf.resource or compat.is_ref(source)
+        ):
+            break
+        tensor = source
+    return key(tensor)

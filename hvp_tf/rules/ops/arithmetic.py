@@ -1,0 +1,109 @@
+"""Smooth functions of each number."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import numpy as np
+
+from hvp_tf.compat import tf
+from hvp_tf.graph.copier import clone
+from hvp_tf.rules.ops.kinks import step_factor
+from hvp_tf.rules.ops.roots import is_even, square_without_root, times_itself
+from hvp_tf.rules.rule import (
+    Gap,
+    Repair,
+    Rule,
+    all_inputs,
+    bilinear,
+    by_type,
+    diagonal,
+    is_real,
+    linear,
+    number,
+    one,
+    zero,
+)
+from hvp_tf.rules.shapes import row_shape
+
+
+def _square(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor] | None:
+    result = square_without_root(x)
+    return None if result is None else [result]
+
+
+def _multiply(op: tf.Operation, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor] | None:
+    result = times_itself(op, x, y)
+    return None if result is None else [result]
+
+
+def _power(op: tf.Operation, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor] | None:
+    exponent: Any = number(op.inputs[1]) if y.shape.rank == 0 else 0
+    square = square_without_root(x) if is_even(exponent) else None
+    if square is not None:
+        return [square if exponent == 2 else square ** (exponent / 2)]
+    exponents = tf.get_static_value(op.inputs[1])
+    if exponents is not None and not np.isin(exponents, (0, 1)).any():
+        return None
+    # Differentiating x⁰ or x¹ at 0 multiplies 0 by infinity.
+    special = tf.equal(x, 0) & (tf.equal(y, 0) | tf.equal(y, 1))
+    ordinary = tf.pow(tf.where_v2(special, one(x), x), y)
+    return [tf.where_v2(special, tf.where_v2(tf.equal(y, 0), one(x), x), ordinary)]
+
+
+def _with_zero_factor(op: tf.Operation, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
+    """x·f(y), but 0 where x is 0. TensorFlow takes the slope in x there for 0 too."""
+    function = {"Xdivy": tf.reciprocal, "Xlog1py": tf.log1p, "Xlogy": tf.log}[op.type]
+    singular = tf.equal(x, 0) & ~tf.is_finite(tf.abs(function(y)))
+    x, y = tf.where_v2(singular, zero(x), x), tf.where_v2(singular, one(y), y)
+    return [x / y if op.type == "Xdivy" else x * function(y)]
+
+
+def _atan2(op: tf.Operation, y: tf.Tensor, x: tf.Tensor) -> list[tf.Tensor]:
+    """On 1.15 its gradient does not undo broadcasting."""
+    return clone(op, [y * tf.ones_like(x), x * tf.ones_like(y)])
+
+
+def _softsign(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor]:
+    return [x / (1 + tf.abs(x))]
+
+
+def _unbroadcast(op: tf.Operation) -> Sequence[int]:
+    """An input has the rows if the other surely does not reach that axis."""
+    ranks = [tensor.shape.rank for tensor in op.inputs]
+    return [i for i in (0, 1) if ranks[1 - i] in range(len(row_shape(op.inputs[i])) + 1)]
+
+
+_SURROGATE = Gap(1, "its gradient is a straight-through estimate")
+
+RULES = by_type(
+    {
+        "Add AddV2 Sub": Rule(is_elementwise=True, forward=linear, rows=_unbroadcast),
+        "AddN": Rule(is_elementwise=True, forward=linear, rows=all_inputs),
+        "Identity Neg": Rule(is_elementwise=True, forward=linear),
+        "Mul": Rule(
+            is_elementwise=True,
+            rewrite=_multiply,
+            forward=bilinear,
+            kinks=step_factor,
+            rows=_unbroadcast,
+        ),
+        "Square": Rule(is_elementwise=True, rewrite=_square, forward=diagonal),
+        "Pow": Rule(is_elementwise=True, rewrite=_power),
+        "Exp Sigmoid": Rule(is_elementwise=True, forward=diagonal, backward_terms=tf.multiply),
+        "Elu Rsqrt Selu Softplus Tanh": Rule(is_elementwise=True, forward=diagonal),
+        "Asinh Atan Cast Cos Cosh Erf Expm1 Log Log1p RealDiv Reciprocal Sin Sinh Sqrt "
+        "SquaredDifference Tan": Rule(is_elementwise=True),
+        "EluGrad SeluGrad SigmoidGrad SoftplusGrad TanhGrad": Rule(rows=all_inputs),
+        "Xdivy Xlog1py Xlogy": Rule([Repair(1, _with_zero_factor)]),
+        "Atan2": Rule([Repair(1, _atan2)]),
+        "Softsign": Rule([Repair(2, _softsign, is_real)]),
+        "StopGradient": Rule(is_flat=True),
+        "OnesLike ZerosLike": Rule(is_elementwise=True, is_flat=True),
+        "Print": Rule(decides=range(1, 2**31)),  # Those are only shown.
+        "EagerPyFunc": Rule(gap=Gap(1, "its gradient rests on a tape that copies cannot share")),
+        "FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel "
+        "QuantizeAndDequantize QuantizeAndDequantizeV2 QuantizeAndDequantizeV3 "
+        "QuantizeAndDequantizeV4 QuantizeAndDequantizeV4Grad": Rule(gap=_SURROGATE),
+    }
+)

@@ -1,0 +1,90 @@
+"""Convolutions, and the ops of their backward passes."""
+
+from __future__ import annotations
+
+from typing import Callable, Sequence
+
+from hvp_tf.compat import tf
+from hvp_tf.graph.copier import clone
+from hvp_tf.rules.rule import Repair, Rule, always, bilinear, by_type, first_input, zero
+from hvp_tf.rules.shapes import has_full_rows
+
+
+def zero_if_empty(index: int) -> Callable[..., list[tf.Tensor]]:
+    """For a kernel that leaves its result unwritten when this input is empty."""
+
+    def form(op: tf.Operation, *inputs: tf.Tensor) -> list[tf.Tensor]:
+        (result,) = clone(op, inputs)
+        return [tf.where_v2(tf.size(inputs[index]) > 0, result, zero(result))]
+
+    return form
+
+
+def _ones(op: tf.Operation, name: str) -> dict[str, tf.AttrValue]:
+    return {name: tf.AttrValue(list={"i": [1] * len(op.get_attr(name))})}
+
+
+def _spatial(op: tf.Operation, name: str) -> Sequence[int]:
+    letters = op.get_attr("data_format").decode()
+    return [value for value, letter in zip(op.get_attr(name), letters) if letter not in "NC"]
+
+
+def _is_dilated(op: tf.Operation) -> bool:
+    return max(op.get_attr("dilations")) > 1
+
+
+def _undilated(op: tf.Operation, images: tf.Tensor, filters: tf.Tensor) -> list[tf.Tensor]:
+    """Zeros go between the filter's entries. The backward kernels ignore dilations, or raise."""
+    for axis, rate in enumerate(_spatial(op, "dilations")):
+        length = filters.shape.as_list()[axis] if filters.shape.rank else None
+        length = tf.shape(filters)[axis] if length is None else length
+        places = tf.range((length - 1) * rate + 1)
+        is_entry = tf.reshape(
+            tf.equal(places % rate, 0), [-1, *[1] * (len(op.get_attr("strides")) - axis - 1)]
+        )
+        filters = tf.where_v2(
+            is_entry, tf.gather(filters, places // rate, axis=axis), zero(filters)
+        )
+    return clone(op, [images, filters], **_ones(op, "dilations"))
+
+
+def _skips_pixels(op: tf.Operation) -> bool:
+    is_pointwise = op.outputs[0].shape[:2].num_elements() == 1
+    is_padded = op.get_attr("padding") == b"EXPLICIT"
+    return is_pointwise and max(op.get_attr("strides")) > 1 and not is_padded
+
+
+def _unstrided(op: tf.Operation, images: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
+    """oneDNN's AVX2 kernel gets the gradient of a strided 1×1 filter wrong."""
+    seen = images[tuple(slice(None, None, stride) for stride in op.get_attr("strides"))]
+    return clone(op, [seen, *rest], **_ones(op, "strides"))
+
+
+def _may_be_cropped_away(op: tf.Operation) -> bool:
+    return op.get_attr("padding") != b"SAME" and not has_full_rows(op.inputs[2])
+
+
+def _may_be_empty(op: tf.Operation) -> bool:
+    return not op.inputs[2].shape.num_elements()
+
+
+_DILATED = Repair(1, _undilated, _is_dilated)
+
+RULES = by_type(
+    {
+        "Conv2D DepthwiseConv2dNative": Rule([_DILATED], forward=bilinear, rows=first_input),
+        "Conv3D": Rule([_DILATED]),
+        "Conv2DBackpropInput": Rule(rows=lambda op: (2,)),
+        "Conv2DBackpropFilter": Rule(
+            [
+                Repair(0, _unstrided, _skips_pixels),
+                Repair(0, zero_if_empty(2), _may_be_cropped_away),
+            ],
+            rows=lambda op: (0, 2),
+            sums_rows=always,
+        ),
+        "Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter": Rule(
+            [Repair(0, zero_if_empty(2), _may_be_empty)]
+        ),
+    }
+)

@@ -1,0 +1,68 @@
+"""A determinant whose derivatives are right at singular matrices and at equal singular values."""
+
+from __future__ import annotations
+
+from hvp_tf.compat import tf
+from hvp_tf.graph.marks import cut
+from hvp_tf.rules.rule import one, zero
+
+
+def determinant(op: tf.Operation, matrix: tf.Tensor) -> list[tf.Tensor]:
+    """Rotates the three weakest directions into one corner, and writes that corner out in full.
+
+    With B = Uᴴ·A·V for constant unitary U and V, det A = det U · det B₁₁ · det S / det V, where
+    S = B₂₂ − B₂₁·B₁₁⁻¹·B₁₂ is 3×3.
+    """
+    size = op.inputs[0].shape[-1:].num_elements()
+    if size is not None and size <= 2:
+        return [_written_out(_padded(matrix, 3))]
+    matrix = _padded(matrix, tf.maximum(tf.shape(matrix)[-1], 4)) if size is None else matrix
+    finite = tf.where_v2(tf.is_finite(tf.abs(matrix)), matrix, zero(matrix))
+    strengths, u, v = tf.linalg.svd(cut(finite))
+    rotated = tf.matmul(u, tf.matmul(matrix, v), adjoint_a=True)
+    turn = tf.linalg.det(u) * tf.conj(tf.linalg.det(v))
+    if size == 3:
+        return [turn * _written_out(rotated)]
+    # With four null directions, the value and its first three derivatives are zero.
+    is_null = tf.equal(strengths[..., -4], 0)
+    identity = tf.eye(tf.shape(matrix)[-1] - 3, dtype=matrix.dtype)
+    is_usable = ~is_null & tf.reduce_all(tf.equal(finite, matrix), [-2, -1])
+    block = tf.where_v2(is_usable[..., None, None], rotated[..., :-3, :-3], identity)
+    # Rounding leaves B₁₁ only nearly diagonal, which must not make it singular.
+    diagonal = tf.where_v2(
+        is_usable[..., None], tf.cast(strengths[..., :-3], matrix.dtype), one(matrix)
+    )
+    block = block - cut(block) + tf.linalg.diag(diagonal)
+    coupling = tf.matmul(rotated[..., -3:, :-3], tf.linalg.solve(block, rotated[..., :-3, -3:]))
+    corner = _written_out(rotated[..., -3:, -3:] - coupling)
+    return [tf.where_v2(is_null, zero(matrix), turn) * _near_diagonal(block, diagonal) * corner]
+
+
+def _near_diagonal(block: tf.Tensor, diagonal: tf.Tensor) -> tf.Tensor:
+    """The determinant of a matrix whose present value is this positive diagonal."""
+    size = tf.exp(tf.linalg.slogdet(tf.real(block))[1])
+    if not block.dtype.is_complex:
+        return size
+    # The phase has no gradient in TensorFlow, so log det is written out to third order.
+    x = (block - cut(block)) / diagonal[..., None]
+    square = tf.matmul(x, x)
+    change = tf.linalg.trace(x - square / 2 + tf.matmul(square, x) / 3)
+    return tf.cast(cut(size), block.dtype) * tf.exp(change)
+
+
+def _padded(matrix: tf.Tensor, size: tf.Tensor | int) -> tf.Tensor:
+    """With ones further down its diagonal."""
+    own = tf.shape(matrix)[-1]
+    ones = tf.linalg.diag(tf.cast(tf.range(size) >= own, matrix.dtype))
+    margins = tf.concat([tf.zeros([tf.rank(matrix) - 2, 2], tf.int32), [[0, size - own]] * 2], 0)
+    return tf.pad(matrix, margins) + ones
+
+
+def _written_out(matrix: tf.Tensor) -> tf.Tensor:
+    first, second, third = (matrix[..., row, :] for row in range(3))
+
+    def turned(row: tf.Tensor, by: int) -> tf.Tensor:
+        return tf.concat([row[..., by:], row[..., :by]], -1)
+
+    minors = turned(second, 1) * turned(third, 2) - turned(second, 2) * turned(third, 1)
+    return tf.reduce_sum(first * minors, -1)

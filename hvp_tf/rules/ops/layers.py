@@ -1,0 +1,84 @@
+"""Biases, normalisation, softmax and its losses."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from hvp_tf.compat import tf
+from hvp_tf.graph.copier import clone
+from hvp_tf.graph.marks import cut
+from hvp_tf.rules.rule import Gap, Limit, Repair, Rule, always, by_type, first_input, linear
+
+
+def _cross_entropy(op: tf.Operation, logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
+    log_p = tf.nn.log_softmax(logits)
+    # A class that is masked with -inf, and has no weight, adds nothing.
+    masked = tf.equal(labels, 0) & tf.is_inf(log_p)
+    loss = -tf.reduce_sum(labels * tf.where_v2(masked, tf.zeros([], log_p.dtype), log_p), axis=1)
+    return [loss, tf.exp(log_p) - labels]
+
+
+def _sparse_cross_entropy(
+    op: tf.Operation, logits: tf.Tensor, labels: tf.Tensor
+) -> list[tf.Tensor]:
+    log_p = tf.nn.log_softmax(logits)
+    rows = tf.range(tf.size(labels, out_type=labels.dtype))
+    loss = -tf.gather_nd(log_p, tf.stack([rows, labels], axis=1))
+    return [loss, tf.exp(log_p) - tf.one_hot(labels, tf.shape(logits)[1], dtype=logits.dtype)]
+
+
+def _local_response(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor]:
+    radius, bias, alpha, beta = map(op.get_attr, ("depth_radius", "bias", "alpha", "beta"))
+    channels = tf.range(tf.shape(x)[3])
+    window = tf.cast(tf.abs(channels[:, None] - channels) <= radius, x.dtype)
+    return [x * (bias + alpha * tf.tensordot(tf.square(x), window, 1)) ** -beta]
+
+
+def _batch_norm(op: tf.Operation, images: tf.Tensor, *vectors: tf.Tensor) -> list[Any]:
+    """TensorFlow's gradient ignores the batch's moments, and the moments passed in."""
+    scale, offset, old_mean, old_variance = vectors
+    data_format = op.get_attr("data_format").decode()
+    axes = [axis for axis, letter in enumerate(data_format) if letter != "C"]
+    x = tf.cast(images, scale.dtype)
+
+    def spread(vector: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(vector, [-1 if letter == "C" else 1 for letter in data_format])
+
+    training = op.get_attr("is_training")
+    mean = tf.reduce_mean(x, axes) if training else old_mean
+    centred = x - spread(mean)
+    variance = tf.reduce_mean(tf.square(centred), axes) if training else old_variance
+    y = centred * spread(scale * tf.rsqrt(variance + op.get_attr("epsilon"))) + spread(offset)
+    moments = [mean, variance]
+    if training:
+        count = tf.cast(tf.size(x) // tf.size(scale), x.dtype)
+        moments[1] = variance * count / tf.maximum(count - 1, 1)
+        attrs = op.node_def.attr
+        rate = attrs["exponential_avg_factor"].f if "exponential_avg_factor" in attrs else 1
+        if rate != 1:
+            moments = [old + rate * (new - old) for old, new in zip(vectors[2:], moments)]
+    return [tf.cast(y, images.dtype), *moments, mean, variance, tf.zeros([], scale.dtype)]
+
+
+def _unclipped(op: tf.Operation, inputs: Sequence[tf.Tensor], *_: Any) -> Limit | None:
+    if op.get_attr("cell_clip") <= 0:
+        return None
+    cells = clone(op, list(map(cut, inputs)))[1]
+    reason = "a cell state is clipped, which its gradient ignores"
+    return Limit(tf.abs(cells) < op.get_attr("cell_clip"), reason, "Use an LSTMCell instead.")
+
+
+RULES = by_type(
+    {
+        "BiasAdd": Rule(forward=linear, rows=first_input),
+        "BiasAddGrad": Rule(rows=first_input, sums_rows=always),
+        "Softmax": Rule(backward_terms=tf.multiply),
+        "LogSoftmax": Rule(backward_terms=lambda seed, result: seed),
+        "SoftmaxCrossEntropyWithLogits": Rule([Repair(1, _cross_entropy)]),
+        "SparseSoftmaxCrossEntropyWithLogits": Rule([Repair(2, _sparse_cross_entropy)]),
+        "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3": Rule([Repair(2, _batch_norm)]),
+        "LRN": Rule([Repair(2, _local_response)]),
+        "BlockLSTM LSTMBlockCell": Rule(limit=_unclipped),
+        "BlockLSTMV2": Rule(gap=Gap(1, "its gradient is wrong")),
+    }
+)

@@ -1,0 +1,57 @@
+"""Matrix products and factorisations."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import numpy as np
+
+from hvp_tf.compat import tf
+from hvp_tf.graph.copier import clone
+from hvp_tf.rules.ops.determinant import determinant
+from hvp_tf.rules.ops.spectra import distinct_eigenvalues, distinct_singular_values, scaled_svd
+from hvp_tf.rules.rule import Gap, Repair, Rule, bilinear, by_type
+
+
+def _sums_rows(op: tf.Operation) -> bool:
+    return bool(op.get_attr("transpose_a") and not op.get_attr("transpose_b"))
+
+
+def _matmul_rows(op: tf.Operation) -> Sequence[int]:
+    return (0, 1) if _sums_rows(op) else () if op.get_attr("transpose_a") else (0,)
+
+
+def _from_lower_triangle(op: tf.Operation, matrix: tf.Tensor) -> list[tf.Tensor]:
+    """The kernel reads one triangle, where the gradient takes the matrix for symmetric."""
+    lower, diagonal = tf.linalg.band_part(matrix, -1, 0), tf.linalg.band_part(matrix, 0, 0)
+    below = lower - diagonal
+    if matrix.dtype.is_complex:
+        diagonal = (diagonal + tf.conj(diagonal)) / 2
+    return clone(op, [below + tf.linalg.adjoint(below) + diagonal])
+
+
+def _inverse_of_adjoint(op: tf.Operation, matrix: tf.Tensor) -> list[tf.Tensor]:
+    """Older gradients ignore `adjoint`."""
+    return [tf.linalg.inv(tf.linalg.adjoint(matrix))]
+
+
+def _off_main_diagonal(index: int) -> Rule:
+    def when(op: tf.Operation) -> bool:
+        return bool(np.any(tf.get_static_value(op.inputs[index]) != 0))
+
+    return Rule(gap=Gap(1, "its gradient is wrong off the main diagonal", when))
+
+
+RULES = by_type(
+    {
+        "MatMul": Rule(forward=bilinear, rows=_matmul_rows, sums_rows=_sums_rows),
+        "BatchMatMul BatchMatMulV2": Rule(forward=bilinear),
+        "Cholesky": Rule([Repair(1, _from_lower_triangle)]),
+        "SelfAdjointEigV2": Rule([Repair(1, _from_lower_triangle)], limit=distinct_eigenvalues),
+        "Svd": Rule([Repair(1, scaled_svd)], limit=distinct_singular_values),
+        "MatrixDeterminant": Rule([Repair(1, determinant)]),
+        "MatrixInverse": Rule([Repair(1, _inverse_of_adjoint, lambda op: op.get_attr("adjoint"))]),
+        "MatrixDiagPartV2 MatrixDiagV2": _off_main_diagonal(1),
+        "MatrixSetDiagV2": _off_main_diagonal(2),
+    }
+)

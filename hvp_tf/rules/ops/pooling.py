@@ -1,0 +1,100 @@
+"""Pooling. A max pool is a lookup of the first largest entry in each window."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from hvp_tf.compat import tf
+from hvp_tf.rules.ops.convolutions import zero_if_empty
+from hvp_tf.rules.rule import Repair, Rule, by_type, linear
+from hvp_tf.rules.shapes import has_full_rows
+
+
+def _windows(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tuple[Any, Any]:
+    """The window's size and stride along each axis, as tensors where they are not known."""
+    if not op.type.endswith("V2"):
+        return op.get_attr("ksize"), op.get_attr("strides")
+    known = [tf.get_static_value(each) for each in inputs[-2:]]
+    sizes, strides = (
+        tf.unstack(t, 4) if v is None else v.tolist() for t, v in zip(inputs[-2:], known)
+    )
+    return sizes, strides
+
+
+def _winners(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+    """For each window, the place of its first largest entry in the flattened input."""
+    values, padding = inputs[0], op.get_attr("padding")
+    shape, last = tf.shape(values), tf.size(values)
+    places = tf.reshape(tf.range(last), shape)
+    for axis, (size, stride) in enumerate(zip(*_windows(op, inputs))):
+        if isinstance(size, int) and isinstance(stride, int) and size == stride == 1:
+            continue
+        length, before, after = shape[axis], 0, 0
+        if padding == b"EXPLICIT":
+            before, after = op.get_attr("explicit_paddings")[2 * axis : 2 * axis + 2]
+        count = tf.maximum((length + before + after - size) // stride + 1, 0)
+        if padding == b"SAME":
+            count = (length + stride - 1) // stride
+            before = tf.maximum((count - 1) * stride + size - length, 0) // 2
+        # Past the edge, a window sees the edge again, which changes no maximum.
+        seen = tf.range(count)[:, None] * stride - before + tf.range(size)
+        seen = tf.clip_by_value(seen, 0, tf.maximum(length - 1, 0))
+        windows, places = (tf.gather(each, seen, axis=axis) for each in (values, places))
+        values = tf.reduce_max(windows, axis + 1)
+        loses = windows < tf.expand_dims(values, axis + 1)
+        places = tf.reduce_min(tf.where_v2(loses, last, places), axis + 1)
+    return places
+
+
+def _pool(op: tf.Operation, *inputs: tf.Tensor) -> list[tf.Tensor]:
+    return [tf.gather(tf.reshape(inputs[0], [-1]), _winners(op, inputs))]
+
+
+def _pool_backward(op: tf.Operation, *inputs: tf.Tensor) -> list[tf.Tensor]:
+    flat = tf.unsorted_segment_sum(inputs[2], _winners(op, inputs), tf.size(inputs[0]))
+    return [tf.reshape(flat, tf.shape(inputs[0]))]
+
+
+def _pool_tangent(op: tf.Operation, *inputs: tf.Tensor) -> list[tf.Tensor]:
+    return [tf.gather(tf.reshape(inputs[2], [-1]), _winners(op, inputs))]
+
+
+def _may_keep_size(op: tf.Operation) -> bool:
+    """If the result is as large as the input, MaxPoolGradGrad clears the buffer that it reads."""
+    pooled = op.outputs[0] if "Grad" not in op.type else op.inputs[1]
+    before, after = (tensor.shape[1:].num_elements() for tensor in (op.inputs[0], pooled))
+    return None in (before, after) or before == after
+
+
+def _is_unsound(op: tf.Operation) -> bool:
+    is_plain = op.get_attr("padding") != b"EXPLICIT" and not op.type.endswith("V2")
+    return not is_plain or _may_keep_size(op) or _pools_channels(op)
+
+
+def _pools_channels(op: tf.Operation) -> bool:
+    channels = op.get_attr("data_format").index(b"C")
+    return op.type.endswith("V2") or op.get_attr("ksize")[channels] > 1
+
+
+RULES = by_type(
+    {
+        "AvgPool": Rule(forward=linear),
+        "MaxPool MaxPoolV2": Rule(
+            [Repair(1, _pool, _pools_channels), Repair(2, _pool, _is_unsound)]
+        ),
+        "MaxPoolGrad MaxPoolGradV2": Rule(
+            [
+                Repair(1, _pool_backward, _is_unsound),
+                Repair(0, zero_if_empty(2), lambda op: not has_full_rows(op.inputs[2])),
+            ],
+            decides=(0, 1),
+        ),
+        "MaxPoolGradGrad MaxPoolGradGradV2": Rule(
+            [Repair(0, _pool_tangent, _is_unsound)], decides=(0, 1)
+        ),
+        # These give the whole gradient to every entry within 1e-5 of the largest.
+        "MaxPool3D": Rule([Repair(1, _pool)]),
+        "MaxPool3DGrad": Rule([Repair(1, _pool_backward)], decides=(0, 1)),
+        "MaxPool3DGradGrad": Rule([Repair(1, _pool_tangent)], decides=(0, 1)),
+    }
+)

@@ -1,0 +1,37 @@
+"""Where derivatives flow."""
+
+from __future__ import annotations
+
+from typing import Container, Iterable, Sequence
+
+from hvp_tf.compat import tf
+from hvp_tf.graph.walk import Key, Link, can_vary, descendants, key, post_order, producers
+from hvp_tf.rules.table import passes_derivatives
+
+
+def smooth_ancestors(
+    results: Sequence[tf.Tensor], given: Container[Key] = ()
+) -> list[tf.Operation]:
+    """The ops that a backward pass from `results` goes through, up to the `given` tensors."""
+
+    def varying(tensors: Iterable[tf.Tensor]) -> list[tf.Operation]:
+        return [op for op in producers(filter(can_vary, tensors), given) if passes_derivatives(op)]
+
+    return post_order(varying(results), lambda op: varying(op.inputs))
+
+
+def differentiable_path(sources: Sequence[tf.Tensor], results: Sequence[tf.Tensor]) -> list[Link]:
+    """The ops through which `results` change smoothly with `sources`, in order."""
+    starts = {key(source) for source in sources}
+    ops = smooth_ancestors(results, starts)
+    on_path = descendants([op for op in ops if any(key(t) in starts for t in op.inputs)], ops)
+    used = {key(t) for t in results} | {key(t) for op in on_path for t in op.inputs}
+    live = set(starts)
+    path = []
+    for op in filter(on_path.__contains__, ops):
+        inputs = tuple(i for i, tensor in enumerate(op.inputs) if key(tensor) in live)
+        if inputs:
+            outputs = [t for t in op.outputs if can_vary(t) and key(t) in used]
+            live.update(map(key, outputs))
+            path.append(Link(op, inputs, tuple(t.value_index for t in outputs)))
+    return path

@@ -1,0 +1,50 @@
+"""The one place where an op's rule is looked up."""
+
+from __future__ import annotations
+
+from hvp_tf import compat
+from hvp_tf.compat import tf
+from hvp_tf.rules.ops import (
+    arithmetic,
+    convolutions,
+    fourier,
+    images,
+    indexing,
+    kinks,
+    layers,
+    linalg,
+    pooling,
+    reductions,
+    sampling,
+)
+from hvp_tf.rules.rule import Rule
+
+FAMILIES = (
+    arithmetic,
+    convolutions,
+    fourier,
+    images,
+    indexing,
+    kinks,
+    layers,
+    linalg,
+    pooling,
+    reductions,
+    sampling,
+)
+RULES: dict[str, Rule] = dict(pair for family in FAMILIES for pair in family.RULES)
+
+_PLAIN = Rule()
+
+
+def rule_for(op: tf.Operation) -> Rule:
+    return RULES.get(op.type, _PLAIN)
+
+
+def passes_derivatives(op: tf.Operation) -> bool:
+    return not rule_for(op).is_flat or compat.gradient_override(op) is not None
+
+
+def is_random(op: tf.Operation) -> bool:
+    """Whether two runs of `op` on the same inputs may differ by chance."""
+    return sampling.draws(op)

@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import hvp_tf
+from tests.truth import initialize, normal, variable
+
+SOLVES = {
+    "in_graph": lambda inverse, b: tf.get_default_session().run(inverse.matvec(b)),
+    "bound": lambda inverse, b: inverse.bind() @ b,
+}
+
+
+def problem(condition, dtype):
+    rotation = np.linalg.qr(normal(20, 20))[0]
+    matrix = dtype(rotation * np.geomspace(1, 1 / condition, 20) @ rotation.T)
+    w = variable(np.zeros((20, 1)), dtype)
+    initialize()
+    hessian = hvp_tf.Hessian(tf.reduce_sum(w * tf.matmul(matrix, w)) / 2, [w])
+    return hvp_tf.Inverse(hessian, tolerance=1e-6, max_iterations=5000), np.float64(matrix)
+
+
+@pytest.mark.parametrize("solve", SOLVES)
+@pytest.mark.parametrize(
+    ("condition", "dtype", "limit"), [(1e6, np.float64, 1e-6), (1e2, np.float32, 1e-4)]
+)
+def test_the_true_residual_is_small(condition, dtype, limit, solve, session):
+    (inverse, matrix), b = problem(condition, dtype), normal(20, seed=1)
+    assert np.linalg.norm(matrix @ SOLVES[solve](inverse, b) - b) <= limit * np.linalg.norm(b)
+    assert not SOLVES[solve](inverse, 0 * b).any()
+
+
+@pytest.mark.parametrize("solve", SOLVES)
+def test_a_residual_that_rounding_keeps_up_raises(solve, session):
+    inverse, _ = problem(1e6, np.float32)
+    with pytest.raises((hvp_tf.HvpError, tf.errors.InvalidArgumentError), match="use float64"):
+        SOLVES[solve](inverse, normal(20, seed=1))

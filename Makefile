@@ -9,7 +9,7 @@ TF1 = tensorflow==1.15.5 'protobuf<3.21' 'numpy<1.19'
 GARAGE = .downloads/garage-2021.3.0
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-tf1 lint peers benchmark benchmark-tf1 real-garage ops-table soak learning
+.PHONY: demo test test-tf1 sweep random-models lint peers benchmark benchmark-tf1 real-garage ops-table soak learning
 
 demo: .venv/examples.done
 	.venv/bin/python examples/trpo.py $(ARGS)
@@ -19,6 +19,19 @@ test: .venv/test.done peers
 
 test-tf1: .venv-tf1/test.done peers
 	.venv-tf1/bin/python -m pytest $(or $(ARGS),--numprocesses=auto --dist=worksteal)
+
+SWEEP = -m pytest --thorough --numprocesses=auto --dist=worksteal tests/sweep tests/checking/test_blame.py
+
+# oneDNN replaces some float32 kernels on TensorFlow 2. Its AVX2 ones have faults of their own.
+sweep: .venv/test.done .venv-tf1/test.done
+	.venv-tf1/bin/python $(SWEEP)
+	TF_ENABLE_ONEDNN_OPTS=0 .venv/bin/python $(SWEEP)
+	TF_ENABLE_ONEDNN_OPTS=1 ONEDNN_MAX_CPU_ISA=AVX2 .venv/bin/python $(SWEEP) \
+		tests/rules/test_kernels.py -k 'not blame or Conv or Pool'
+
+random-models: .venv/test.done .venv-tf1/test.done
+	.venv-tf1/bin/python -m tests.random_models --first=0 --count=1000
+	.venv/bin/python -m tests.random_models --first=1000 --count=1000
 
 lint: .venv/lint.done
 	.venv/bin/ruff check .
@@ -46,7 +59,7 @@ real-garage: .venv-garage/garage.done
 
 ops-table: .venv/test.done .venv-tf1/test.done
 	.venv-tf1/bin/python -m tests.sweep.table
-	.venv/bin/python -m tests.sweep.table
+	TF_ENABLE_ONEDNN_OPTS=0 .venv/bin/python -m tests.sweep.table
 
 peers: $(GARAGE)
 

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import traceback
 import types
 import uuid
 from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence, TypeVar
@@ -28,11 +29,18 @@ except ImportError:  # 1.15
     copy_handle_data = custom_gradient.copy_handle_data
 
 try:
+    from tensorflow.python.util._pywrap_util_port import IsMklEnabled
+except ImportError:  # 1.15
+    from tensorflow.python.framework.test_util import IsMklEnabled
+
+try:
     from tensorflow.python.framework import stack
 except ImportError:  # 1.15
     stack = ops
 
 __all__ = ["list_ops", "tf"]
+
+IS_TF1 = tf.__version__.startswith("1.")
 
 _Class = TypeVar("_Class", bound=type)
 _Result = TypeVar("_Result")
@@ -47,6 +55,11 @@ Variable = variables.Variable
 functional_cond = cond_v2.cond_v2
 functional_case = cond_v2.indexed_case
 functional_while = while_v2.while_loop
+
+
+def uses_onednn() -> bool:
+    """Whether oneDNN's float32 kernels replace TensorFlow's own in this process."""
+    return bool(IsMklEnabled())
 
 
 def is_tensor(value: Any) -> bool:
@@ -249,6 +262,13 @@ def number_slot(optimizer: Any, variable: tf.Variable, name: str, shape: Any) ->
 def gradient_function(op: tf.Operation) -> Callable[..., Any] | None:
     """None where the op is declared not differentiable; LookupError where nothing is declared."""
     return ops.get_gradient_function(op)
+
+
+def op_being_differentiated(error: BaseException) -> tf.Operation | None:
+    """Where `tf.gradients` was when it raised `error`."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    found = [f.f_locals.get("op") for f in frames if f.f_code.co_name == "_GradientsHelper"]
+    return found[-1] if found else None
 
 
 def gradient_override(op: tf.Operation) -> str | None:

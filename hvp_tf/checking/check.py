@@ -103,11 +103,13 @@ def _check(operator: Operator, feeds: Feeds, session: Any, *, twice: bool) -> Ch
         difference_error=errors.product,
         loss_error=errors.loss,
         gradient_error=errors.gradient,
-        by_values=errors.by_values and not errors.not_finite,
+        by_values=errors.by_values and not (errors.not_finite or errors.failure),
     )
 
 
 def _symptom(errors: Errors) -> str:
+    if errors.failure:
+        return f"The loss runs, but its derivatives do not: {errors.failure}."
     if errors.not_finite:
         return (
             f"Products are not finite, in {', '.join(errors.not_finite)}. Look for NaN in the data "

@@ -14,6 +14,7 @@ from hvp_tf.checking.values import Values, can_run_beside_copy, plain_point
 from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import FedProduct
 from hvp_tf.curvature.operator import Operator
+from hvp_tf.errors import cause
 from hvp_tf.graph.scopes import Once, hoisted
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.passes import Passes
@@ -30,6 +31,8 @@ class Errors:
 
     tolerance: float
     not_finite: Sequence[str] = ()
+    # What a kernel of the derivatives raised.
+    failure: str = ""
     loss: float = math.nan
     gradient: float = math.nan
     product: float = math.nan
@@ -41,7 +44,9 @@ class Errors:
     @property
     def has_wrong_number(self) -> bool:
         errors = (self.loss, self.gradient, self.product)
-        return bool(self.not_finite) or any(error > self.tolerance for error in errors)
+        return bool(self.not_finite or self.failure) or any(
+            error > self.tolerance for error in errors
+        )
 
 
 class Examination:
@@ -76,8 +81,12 @@ class Examination:
         vectors = np.random.RandomState(0).standard_normal((_LINES, params.size))
         vectors = vectors.astype(params.dtype.as_numpy_dtype).astype(np.float64)
         data = Passes(self._point, feeds, session, self._draws)
-        products = np.array([self._multiply(data, v) for v in vectors])
-        gradient, copy, own = data.combined([self._gradient, *self._losses])
+        copy, own = data.combined(self._losses)
+        try:
+            products = np.array([self._multiply(data, v) for v in vectors])
+            (gradient,) = data.combined([self._gradient])
+        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
+            return Errors(tolerance, failure=cause(error))
         broken = params.unflatten(~np.isfinite(products.sum(axis=0) + gradient))
         not_finite = [variable.name for variable, part in zip(params, broken) if part.any()]
         if not_finite:

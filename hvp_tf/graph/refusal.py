@@ -11,7 +11,7 @@ from typing import Iterator
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.errors import UnsupportedOpError
+from hvp_tf.errors import HvpError, UnsupportedOpError, cause
 from hvp_tf.graph.marks import Mark, mark
 
 _MARK = "hvp_tf: "
@@ -76,13 +76,16 @@ def explaining_refusals() -> Iterator[None]:
     """Turns TensorFlow's complaints about a missing gradient into ours."""
     try:
         yield
-    except LookupError as error:
+    except HvpError:
+        raise
+    except Exception as error:  # Gradient functions raise whatever they like.
         quoted = re.search(f"b(['\"]){_MARK}.*\\1", str(error))
         if quoted:
             raise UnsupportedOpError(ast.literal_eval(quoted[0]).decode()[len(_MARK) :]) from None
-        if type(error) is not LookupError:
+        op = compat.op_being_differentiated(error)
+        if op is None:
             raise
         raise UnsupportedOpError(
-            f"TensorFlow lacks a derivative that this needs: {error} "
-            "Write that part of the model with other ops."
+            f"Cannot differentiate through {describe(op)}: TensorFlow's gradient fails "
+            f"({cause(error)}). Write that part of the model with other ops."
         ) from error

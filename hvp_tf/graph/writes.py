@@ -34,8 +34,13 @@ class Writes:
             return False
         if variable not in self._after:
             self._after[variable] = descendants(self.writers[variable], self._ops)
-        # A ref variable's snapshot shares its memory, but only a control input orders its use.
-        is_direct = tensor.dtype == tf.resource or compat.is_ref(tensor)
+        # A ref variable's snapshot shares its memory. But a v1 branch that reads it may not run,
+        # as in a batch norm that is used twice.
+        is_direct = (
+            tensor.op.type not in constructs.SWITCH
+            or compat.is_ref(tensor)
+            or tensor.dtype == tf.resource
+        )
         awaited = [*op.control_inputs, *(t.op for t in op.inputs if is_direct)]
         return not self._after[variable].isdisjoint(awaited)
 

@@ -64,7 +64,7 @@ class Rule:
 
     # Each number in the result comes from the inputs' numbers in the same place.
     is_elementwise: bool = False
-    # Where it has a derivative at all, that is zero.
+    # Where it has a derivative at all, that is zero, unless a repair applies.
     is_flat: bool = False
     # The inputs that carry no derivative, and give at most a decision.
     decides: Sequence[int] | range = ()

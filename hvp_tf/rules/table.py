@@ -42,7 +42,8 @@ def rule_for(op: tf.Operation) -> Rule:
 
 
 def passes_derivatives(op: tf.Operation) -> bool:
-    return not rule_for(op).is_flat or compat.gradient_override(op) is not None
+    rule = rule_for(op)
+    return not rule.is_flat or bool(compat.gradient_override(op) or rule.repair(op, 1))
 
 
 def is_random(op: tf.Operation) -> bool:

@@ -20,6 +20,8 @@ def can_pin(tensor: tf.Tensor) -> bool:
     """Whether a tensor's value can be fetched in one run and fed in the next."""
     graph = tensor.graph
     is_plain = tensor.dtype.base_dtype not in (tf.resource, tf.variant)
+    # For an unknown rank, this op gives a scalar in place of the vector that it promises.
+    is_plain &= tensor.op.type != "TensorListElementShape"
     return is_plain and graph.is_feedable(tensor) and graph.is_fetchable(tensor.op)
 
 

@@ -1,6 +1,7 @@
 """With a repair switched off, `check` fails and names the op. With it on, `check` passes."""
 
 import dataclasses
+import inspect
 import re
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import hvp_tf
+from hvp_tf import compat
 from hvp_tf.compat import list_ops
 from hvp_tf.rules.table import RULES
 from tests.truth import IS_TF1, initialize, normal, variable
@@ -32,34 +34,30 @@ def norm(x):
     return tf.sqrt(tf.reduce_sum(tf.square(x)))
 
 
-def kernel(x, *shape):
-    return tf.reshape(x[: int(np.prod(shape))], shape)
-
-
-def pooled_twice(name):
-    """The op of a pool's backward pass, or of that one's, on a pool that keeps its input's size."""
+def pool(name):
+    """A pool that keeps its input's size, or the op of its backward pass."""
     rank = 5 if "3D" in name else 4
     settings = {"ksize": [1, 1, 3, 1, 1][:rank], "strides": [1] * rank, "padding": "SAME"}
 
     def function(x):
         images = tf.reshape(x, [1, 1, 3, 1, 1][:rank])
-        pooled = getattr(raw, name.replace("Grad", ""))(input=images, **settings)
         if "Grad" not in name:
-            return pooled
-        seeds = tf.sin(images)
-        return getattr(raw, name)(orig_input=images, orig_output=pooled, grad=seeds, **settings)
+            return tf.nest.flatten(getattr(raw, name)(input=images, **settings))[0]
+        given = {"orig_input": images, "orig_output": raw.MaxPool(input=images, **settings)}
+        return getattr(raw, name)(**given, grad=tf.sin(images), **settings)
 
-    others = " ".join(kind for kind in RULES if kind.startswith("MaxPool"))
-    return Case(function, [1, 1 + 2e-6, 1 - 2e-6] if rank == 5 else [1, 3, 2], also=others)
+    backward = " ".join(kind for kind in RULES if re.match("MaxPool.*Grad", kind))
+    point = [1, 1 + 2e-6, 1 - 2e-6] if rank == 5 else [1, 3, 2]
+    return Case(function, point, name.replace("With", "GradWith"), backward)
 
 
-def dilated(name, rank):
+def dilated(name):
     def function(x):
-        images, filters = tf.reshape(x, [1, *[3] * rank, 1]), kernel(x, *[2] * rank, 1, 1)
-        options = {"strides": [1] * (rank + 2), "dilations": [1, *[2] * rank, 1]}
-        return getattr(raw, name)(input=images, filter=filters, padding="SAME", **options)
+        images, filters = tf.reshape(x, [1, 3, 3, 1]), tf.reshape(x[:4], [2, 2, 1, 1])
+        options = {"strides": ONES, "dilations": [1, 2, 2, 1], "padding": "SAME"}
+        return getattr(raw, name)(input=images, filter=filters, **options)
 
-    return function
+    return Case(function, normal(9), is_needed=compat.uses_onednn() != (name == "Conv2D"))
 
 
 def batch_norm(name):
@@ -71,9 +69,16 @@ def batch_norm(name):
 
 
 def segments(name):
-    count = {"num_segments": 3} if "Num" in name else {}
-    options = {"indices": [1, 0, 1], "segment_ids": [0, 0, 1], **count}
-    return Case(lambda x: getattr(raw, name)(data=x, **options), ANY)
+    """The second segment is empty."""
+    options = {"segment_ids": [0, 0, 2], "indices": [1, 0, 1], "num_segments": 3}
+    parameters = inspect.signature(getattr(raw, name)).parameters
+    options = {key: value for key, value in options.items() if key in parameters}
+
+    def function(x):
+        return tf.tanh(getattr(raw, name)(data=x, **options) / 4)
+
+    point = [0, 0, 3] if "Prod" in name else [1, 2, 3]
+    return Case(function, point, is_needed=not (IS_TF1 and name.startswith("SparseSegmentSum")))
 
 
 def resize(name):
@@ -90,6 +95,10 @@ def transform(name):
     return Case(function, normal(3, 4))
 
 
+def on_complex(function):
+    return lambda x: tf.real((1 + 2j) * function(tf.complex(x[0], x[1])))
+
+
 def listed(x):
     items = list_ops.tensor_list_from_tensor(x, [3])
     return list_ops.tensor_list_gather(items, [1, 0, 1], x.dtype)
@@ -103,21 +112,29 @@ CASES = {
     "Mul": Case(lambda x: (lambda d: d * d)(norm(x)), ZEROS, "Sqrt"),
     "Square": Case(lambda x: tf.square(norm(x)), ZEROS, "Sqrt"),
     "Pow": Case(lambda x: x ** np.float32([0, 1, 2]), ZEROS),
-    "Xlogy": Case(lambda x: tf.math.xlogy(x[0], x[1]), [0, 2], is_needed=True),
+    "Xlogy": Case(lambda x: tf.math.xlogy(x[0], x[1]), [0, 2], is_needed=IS_TF1),
     "Xdivy": Case(lambda x: tf.math.xdivy(x[0], x[1]), [0, 2]),
-    "Xlog1py": Case(lambda x: raw.Xlog1py(x=x[0], y=x[1]), [0, 2]),
-    "Atan2": Case(lambda x: tf.atan2(x[0, :1], x[1]), ANY),
-    "Softsign": Case(tf.nn.softsign, ANY),
+    "Xlog1py": Case(lambda x: raw.Xlog1py(x=x[0], y=x[1]), [0, 2], is_needed=IS_TF1),
+    "Atan2": Case(lambda x: tf.atan2(x[0, :1], x[1]), ANY, is_needed=IS_TF1),
+    "Softsign": Case(tf.nn.softsign, ANY, is_needed=IS_TF1),
     "Abs": Case(lambda x: tf.cos(tf.abs(x)), ZEROS, "Cos"),
     "Relu": Case(lambda x: tf.nn.relu(x * x), ZEROS),
     "Maximum": Case(lambda x: tf.maximum(0.0, x * x), ZEROS),
-    "Prod": Case(tf.reduce_prod, [0, 2, 3]),
-    "Cumprod": Case(tf.cumprod, [2, 0, 3]),
+    "Cumprod": Case(tf.cumprod, [0, 0, 3]),
     "Cholesky": Case(tf.linalg.cholesky, LOWER),
-    "SelfAdjointEigV2": Case(tf.linalg.eigvalsh, LOWER),
-    "Svd": Case(lambda x: 1e6 * tf.linalg.svd(1e-6 * x, compute_uv=False), LOWER),
+    "LogMatrixDeterminant": Case(lambda x: tf.reduce_prod(tf.linalg.slogdet(x)), np.eye(2)),
+    "Digamma": Case(tf.digamma, [-8.5, -20.5]),
+    "Sign": Case(on_complex(lambda z: raw.Sign(x=z)), ANY),
+    "MulNoNan": Case(on_complex(lambda z: tf.math.multiply_no_nan(z, z + 1)), ANY),
+    "SquaredDifference": Case(on_complex(lambda z: tf.squared_difference(z, 1)), ANY),
+    "EuclideanNorm": Case(on_complex(tf.math.reduce_euclidean_norm), ANY),
+    "RGBToHSV": Case(tf.image.rgb_to_hsv, [0.5, -0.2, -0.4]),
+    "TensorScatterUpdate": Case(lambda x: tf.tensor_scatter_nd_update(x[0], [[1]] * 3, x[1]), ANY),
+    "Svd": Case(
+        lambda x: 1e6 * tf.linalg.svd(1e-6 * x, compute_uv=False), LOWER, is_needed=not IS_TF1
+    ),
     "MatrixDeterminant": Case(tf.linalg.det, [[1, 2], [2, 4]] if IS_TF1 else np.eye(2)),
-    "MatrixInverse": Case(lambda x: tf.linalg.inv(x, adjoint=True), LOWER),
+    "MatrixInverse": Case(lambda x: tf.linalg.inv(x, adjoint=True), LOWER, is_needed=IS_TF1),
     "SoftmaxCrossEntropyWithLogits": Case(
         lambda x: raw.SoftmaxCrossEntropyWithLogits(features=x, labels=x * x)[0], ANY
     ),
@@ -125,14 +142,14 @@ CASES = {
         lambda x: raw.SparseSoftmaxCrossEntropyWithLogits(features=x, labels=[2, 0])[0], ANY
     ),
     "LRN": Case(tf.nn.lrn, IMAGE),
-    "DynamicStitch": Case(lambda x: tf.dynamic_stitch([[0, 1, 2], [1, 3, 4]], tf.unstack(x)), ANY),
+    "DynamicStitch": Case(
+        lambda x: tf.dynamic_stitch([[0, 1, 2], [1, 3, 4]], tf.unstack(x)), ANY, is_needed=IS_TF1
+    ),
     "TensorListGather": Case(listed, ANY),
-    "Conv2D": Case(dilated("Conv2D", 2), normal(9)),
-    "Conv3D": Case(dilated("Conv3D", 3), normal(27)),
-    "DepthwiseConv2dNative": Case(dilated("DepthwiseConv2dNative", 2), normal(9)),
-    **each(pooled_twice, "MaxPool"),
+    **each(dilated, "(Conv2D|DepthwiseConv2dNative)$"),
+    **each(pool, "MaxPool(|V2|3D|Grad|GradV2|WithArgmax)$"),
     **each(batch_norm, "FusedBatchNorm"),
-    **each(segments, "SparseSegment"),
+    **each(segments, ".*Segment"),
     **each(resize, "Resize"),
     **each(transform, "I?RFFT"),
 }
@@ -146,7 +163,19 @@ def checked(case):
     return hvp_tf.check(hvp_tf.Hessian(loss, [w]))
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if hasattr(raw, name)])
+def can_run(name):
+    lacks_dilations = name.startswith("Depthwise") and not (IS_TF1 or compat.uses_onednn())
+    return hasattr(raw, name) and not lacks_dilations
+
+
+# The others run in `make sweep`.
+QUICK = ("Cholesky", "MaxPool", "Square")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=pytest.mark.thorough(n not in QUICK)) for n in CASES if can_run(n)],
+)
 def test_check_names_the_op_whose_repair_is_off(name, session, monkeypatch):
     case = CASES[name]
     report = checked(case)
@@ -160,4 +189,7 @@ def test_check_names_the_op_whose_repair_is_off(name, session, monkeypatch):
 
 
 def test_every_repair_has_a_case():
-    assert {name for name, rule in RULES.items() if rule.repairs or rule.rewrite} == set(CASES)
+    covered = {kind for name, case in CASES.items() for kind in [name, *case.also.split()]}
+    # Without theirs, these kernels read or write memory that is not theirs.
+    covered.update(kind for kind in RULES if re.search("Conv.*Backprop", kind))
+    assert {name for name, rule in RULES.items() if rule.repairs or rule.rewrite} <= covered

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
-from hvp_tf import HvpError, export
+from hvp_tf import HvpError, compat, export
 from tests.distributed.processes import Job, wait_for
 from tests.truth import initialize, variable
 
@@ -76,7 +76,8 @@ def test_an_export_that_disagrees_with_the_session_is_not_written(session, tmp_p
     count = variable(0.0, use_resource=False)
     with tf.control_dependencies([count.assign_add(1.0)]):
         two = tf.constant(2.0, tf.float64)
-    after = count + two  # A ref variable's snapshot shares its memory, and so sees the write.
+    with compat.light_control_flow():  # A ref variable's snapshot shares its memory.
+        after = tf.cond(two > 0, lambda: count + two, lambda: two)
     initialize()
     with pytest.raises(export.ExportError, match="'count' is off by 1"):
         export.save(tmp_path / "a.pb", {}, {"count": after}, samples={})

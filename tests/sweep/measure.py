@@ -1,15 +1,16 @@
 """Compares the derivatives through one op with differences of its values."""
 
 import contextlib
-import os
+import re
 import zlib
 
 import numpy as np
 import tensorflow.compat.v1 as tf
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import kernels, ops
 
 import hvp_tf
 from hvp_tf import compat
+from hvp_tf.errors import cause
 from hvp_tf.graph.scopes import Once
 from hvp_tf.rules.table import RULES
 from tests import truth
@@ -18,7 +19,6 @@ from tests.sweep.points import points
 from tests.sweep.recipes import ORDER_STATISTICS, ROWS
 from tests.sweep.variants import Style, built, prepared, variants
 
-WITH_ONEDNN = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" and not truth.IS_TF1
 _STYLES = [Style(tf.float64, True), Style(tf.float32, False), Style(tf.complex128, True)]
 # oneDNN has no kernel in the other dtypes.
 _ONEDNN_STYLES = [Style(tf.float32, True), Style(tf.float32, False)]
@@ -33,6 +33,13 @@ def differentiable_ops():
     return sorted(name for name in names if hasattr(tf.raw_ops, name) and compat.cpu_kernels(name))
 
 
+def has_onednn_kernel(name):
+    return any(
+        kernels.get_registered_kernels_for_op(prefix + name).kernel
+        for prefix in ("_Mkl", "_MklNative")
+    )
+
+
 def _is_repaired(name):
     return name in RULES and bool(RULES[name].repairs or RULES[name].rewrite)
 
@@ -40,7 +47,7 @@ def _is_repaired(name):
 def measure(name):
     """The op's outcome, as docs/ops.md words it. Fails an assertion if a result is wrong."""
     seen, faults = set(), []
-    styles = _ONEDNN_STYLES if WITH_ONEDNN else _STYLES[: 2 + _takes_complex(name)]
+    styles = _ONEDNN_STYLES if compat.uses_onednn() else _STYLES[: 2 + _takes_complex(name)]
     for style, picks in variants(name, styles):
         with contextlib.ExitStack() as stack:
             judge = stack.enter_context(built(name, style._replace(dtype=_wide(style)), picks))
@@ -126,15 +133,17 @@ class _Trial:
                 return [u[moving] @ vector for vector in run()(*variant.split(point), rows, *head)]
 
             try:
-                found = [] if differences is None else self._compare(differences, claims)
+                found = [] if differences is None else self._compare(differences, claims, scale)
                 self.faults += [f"at {family}, {rows} rows: {fault}" for fault in found]
                 if differences is not None and differences.is_smooth.any():
                     self.seen.add(outcome)
             except tf.OpError as error:
                 if "hvp_tf: Cannot differentiate" in error.message:
                     self.seen.add("refused")
+                elif re.search("only support(s|ed for)? ND?HWC", error.message):
+                    break  # TensorFlow has no such backward kernel for a CPU, and says so.
                 elif differences.is_smooth.all():
-                    self.faults.append(f"at {family}, {rows} rows: {error.message[:200]!r}")
+                    self.faults.append(f"at {family}, {rows} rows: {cause(error)}")
         return len(tensors)
 
     def _differences(self, point, rows, u, v, scale):
@@ -155,7 +164,7 @@ class _Trial:
         with np.errstate(all="ignore"):
             return Differences(function, point, u, v, step, rounding)
 
-    def _compare(self, d, claims):
+    def _compare(self, d, claims, scale):
         smooth = d.is_smooth
         linear = truth.normal(len(smooth), seed=1) * smooth
         square = smooth / max(np.abs(d.value).max(initial=0), 1)
@@ -176,9 +185,11 @@ class _Trial:
             if not (is_excused or abs(found - value) <= doubt + share * (size + 1e-2)):
                 yield f"{name} {found:.6g}, not {value:.6g}"
         # At a kink, the slope lies between those of its sides.
-        for index in np.flatnonzero(d.is_kinked)[: 0 if self._name in ORDER_STATISTICS else 3]:
+        has_sides = scale == 1 and self._name not in ORDER_STATISTICS
+        for index in np.flatnonzero(d.is_kinked & has_sides)[:3]:
             alone = np.eye(len(smooth))[index]
-            found = claims(alone * (1 - d.value), alone)[0]
+            seed = 1 + abs(d.value[index])
+            found = claims(alone * (seed - d.value), alone)[0] / seed
             low, high = np.sort(d.sides_along_u[:, index])
             doubt = d.slope_doubt[index] + share * (abs(low) + abs(high) + 1e-2)
             if np.isfinite(found) and not low - doubt <= found <= high + doubt:

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from hvp_tf.compat import list_ops
+from tests.truth import IS_TF1
 
 ROWS = 3
 IMAGE, VOLUME, ONES, WINDOW = (1, 3, 3, 2), (1, 2, 3, 2, 1), [1] * 4, [1, 2, 2, 1]
@@ -15,7 +16,7 @@ INDICES, SHAPE = np.int64([[0, 0], [0, 2], [2, 1]]), np.int64([3, 3])
 IDS, PLACES, PADS = [0, 0, 2], [[2], [0]], [[1, 0], [1, 1]]
 SEED = [1, 2]
 # Where three entries tie, the slope of the middle one need not lie between those of a line's sides.
-ORDER_STATISTICS = {"ClipByValue", "IsotonicRegression", "NthElement", "TopKV2"}
+ORDER_STATISTICS = {"ClipByValue", "Eig", "IsotonicRegression", "NthElement", "Svd", "TopKV2"}
 
 
 def zero(x):
@@ -52,6 +53,19 @@ def svd(op, x):
     count = tf.size(values)
     both = u[:, None, :count] * tf.conj(v[None, :, :count]) if used == "vectors" else values
     return [values, both]
+
+
+def qr(op, x):
+    """With a positive diagonal, since the kernel's own signs jump."""
+    q, r = op(matrix(x))
+    signs = tf.sign(tf.real(tf.linalg.diag_part(r)))
+    signs, count = tf.cast(signs, x.dtype), tf.size(signs)
+    return [q[:, :count] * signs, r[:count] * signs[:, None]]
+
+
+def tridiagonal_solve(op, x):
+    plainly = {"perturb_singular": False} if "perturb_singular" in op.parameters else {}
+    return op(x(3, 3), x(3, 1), **plainly)
 
 
 def least_squares(op, x):
@@ -109,6 +123,8 @@ def convolution(op, x):
     # The last leaves nothing of a VALID convolution.
     size, window = x.choose((4, 2), (8, 1), (5, 3), (2, 3))
     stride, dilation = x.choose((1, 1), (2, 1), (1, 2))
+    if op.name == "Conv2DBackpropFilter" and window == 1:
+        stride = 1  # oneDNN's AVX2 kernel would write out of bounds.
     options = {
         "strides": order(1, [stride] * rank, 1),
         "dilations": order(1, [dilation] * rank, 1),
@@ -141,7 +157,10 @@ def pool(op, x):
     """Also for the ops of the backward pass, and of its own."""
     rank = 3 if "3D" in op.name else 2
     data_format, order = laid_out(x, rank)
-    size, window, stride, depth = x.choose((4, 2, 2, 1), (3, 3, 1, 1), (3, 2, 1, 1), (2, 1, 1, 2))
+    across_channels = [(2, 1, 1, 2)] * (op.name in ("MaxPool", "MaxPoolV2"))
+    size, window, stride, depth = x.choose(
+        (4, 2, 2, 1), (3, 3, 1, 1), (3, 2, 1, 1), *across_channels
+    )
     options = {
         "ksize": order(1, [window] * rank, depth),
         "strides": order(1, [stride] * rank, depth),
@@ -153,15 +172,21 @@ def pool(op, x):
         options["explicit_paddings"] = np.ravel(order([0, 0], [[1, 0]] * 2, [0, 0])).tolist()
     if "data_format" in op.parameters:
         options["data_format"] = data_format
-    images = x(*order(None, [size] * rank, 2))
+    # With no rows, oneDNN's backward kernels end the process.
+    images = x(*order(2 if "Grad" in op.name else None, [size] * rank, 2))
     if "Grad" not in op.name:
         return op(images, **options)
+    # At a tie, these ops' values jump.
+    images += tf.reshape(tf.sin(tf.cast(tf.range(tf.size(images)), x.real)), tf.shape(images))
     pooled = getattr(tf.raw_ops, op.name.replace("Grad", ""))(
         **{"value" if op.name == "AvgPoolGrad" else "input": images}, **options
     )
     if op.name.startswith("Avg"):
         return op(tf.shape(images), like(x, pooled), **options)
-    return op(images, pooled, like(x, images if "GradGrad" in op.name else pooled), **options)
+    seeds = like(x, images if "GradGrad" in op.name else pooled)
+    result = op(images, pooled, seeds, **options)
+    with tf.control_dependencies([result]):  # Otherwise the kernel may clear their buffer first.
+        return [result, seeds + 1]
 
 
 def batch_norm(op, x):
@@ -176,7 +201,9 @@ def diagonals(op, x):
     """The main diagonal, another, and a band."""
     k, lengths = x.choose((0, [3]), (1, [2]), ([-1, 1], [3, 3]))
     if "Part" in op.name:
-        return op(x(3, 3), k, x.choose(zero, lambda x: zero(x) + 1)(x))
+        # On 1.15, the op's own shape is wrong unless its input's is known.
+        matrix = tf.ensure_shape(x(3, 3), [3, 3] if IS_TF1 else None)
+        return op(matrix, k, zero(x) + x.choose(0, 1))
     if "Set" in op.name:
         return op(x(3, 3), x(*lengths), k)
     return op(x(*lengths), k, -1, -1, zero(x))
@@ -235,14 +262,15 @@ def case(x, is_stateful=False):
 
 _GROUPS = {
     # Elementwise
+    "Expm1": lambda op, x: op(x(None, 3) / 4),  # For a large imaginary part, 1.15's value is wrong.
     "Acosh": lambda op, x: op(1 + x(None)),
     "Add AddV2 Atan2 Div DivNoNan FloorDiv FloorMod Maximum Minimum Mul MulNoNan Pow RealDiv "
     "SquaredDifference Sub TruncateDiv Xdivy Xlog1py Xlogy": lambda op, x: op(x(None, 1), x(3)),
     "LeakyRelu": lambda op, x: op(x(None, 3), x.choose(0.2, 0.0, -0.5, 2.0)),
     "LeakyReluGrad": lambda op, x: op(x(None, 3), x(None, 3), x.choose(0.2, -0.5)),
     "AddN Pack": lambda op, x: op([x(None, 2), x(None, 2)]),
-    "BiasAdd BiasAddV1": lambda op, x: op(x(None, *[2] * x.choose(1, 3, 5)), x(2)),
-    "BiasAddGrad": lambda op, x: op(x(None, *[2] * x.choose(1, 3, 5))),
+    "BiasAdd BiasAddV1": lambda op, x: op(x(None, *[2] * x.choose(1, 4)), x(2)),
+    "BiasAddGrad": lambda op, x: op(x(None, *[2] * x.choose(1, 3))),
     "Cast": lambda op, x: op(x(3), x.choose(tf.complex128, tf.float64)),
     "CheckNumerics CheckNumericsV2": lambda op, x: op(x(3), "message"),
     "ClipByValue": lambda op, x: op(x(6), x() / 3, 0.6 + x() ** 2),
@@ -272,7 +300,7 @@ _GROUPS = {
         x(None, 2), x.take(IDS)
     ),
     "UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd UnsortedSegmentSum": (
-        lambda op, x: op(x(4, 2), x.choose([1, 0, 1, 1], [0, -1, 1, 0]), 2)
+        lambda op, x: op(x(4, 2), x.choose([1, 0, 1, 1], [0, -1, 2, 0]), 3)
     ),
     "SparseSegmentMean SparseSegmentSqrtN SparseSegmentSum": lambda op, x: op(
         x(3, 2), [2, 0, 2], IDS
@@ -334,15 +362,15 @@ _GROUPS = {
     # For a complex matrix that is not definite, the kernel gives zeros in place of NaN.
     "Cholesky": lambda op, x: op(square(x) + 30 * x.dtype.is_complex * tf.eye(3, dtype=x.dtype)),
     "LogMatrixDeterminant MatrixInverse MatrixSquareRoot": lambda op, x: op(square(x)),
-    "MatrixDeterminant": lambda op, x: op(square(x, 2, 1, 3, 5)),
+    "MatrixDeterminant": lambda op, x: op(square(x, 2, 3, 5)),
     "SelfAdjointEigV2": eigen,
     "Eig": lambda op, x: eigen(op, x, tf.complex128 if x.real == tf.float64 else tf.complex64),
     "Svd": svd,
-    "Qr": lambda op, x: op(matrix(x)),
+    "Qr": qr,
     "MatrixSolve MatrixTriangularSolve": lambda op, x: op(square(x), x(None, 3, 2)),
     "MatrixSolveLs": least_squares,
     "BandedTriangularSolve": lambda op, x: op(x(2, 3), x(3, 1)),
-    "TridiagonalSolve": lambda op, x: op(x(3, 3), x(3, 1)),
+    "TridiagonalSolve": tridiagonal_solve,
     "TridiagonalMatMul": lambda op, x: op(x(1, 3), x(1, 3), x(1, 3), x(3, 2)),
     "Einsum": lambda op, x: op(
         [x(3, 3), x(3, 2)],

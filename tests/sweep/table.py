@@ -4,7 +4,7 @@ import collections
 import pathlib
 import re
 
-from tests import conftest  # noqa: F401 (it sets the environment)
+from tests import conftest
 from tests.sweep.measure import differentiable_ops, measure
 from tests.truth import IS_TF1
 
@@ -39,4 +39,5 @@ def _rewrite():
 
 
 if __name__ == "__main__":
+    conftest.pytest_collection_finish()
     _rewrite()

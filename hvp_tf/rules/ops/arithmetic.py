@@ -9,15 +9,17 @@ import numpy as np
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.rules.ops.kinks import step_factor
-from hvp_tf.rules.ops.roots import is_even, square_without_root, times_itself
+from hvp_tf.rules.ops.roots import is_even, square_without_root, squared_size, times_itself
 from hvp_tf.rules.rule import (
     Gap,
+    Limit,
     Repair,
     Rule,
     all_inputs,
     bilinear,
     by_type,
     diagonal,
+    is_complex,
     is_real,
     linear,
     number,
@@ -68,6 +70,27 @@ def _softsign(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor]:
     return [x / (1 + tf.abs(x))]
 
 
+def _product_or_zero(op: tf.Operation, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
+    """Its gradient lacks a conjugate."""
+    return [tf.where_v2(tf.equal(y, 0) & ~tf.is_finite(tf.abs(x)), zero(x), x) * y]
+
+
+def _squared_distance(op: tf.Operation, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
+    return [tf.cast(squared_size(x - y), x.dtype)]
+
+
+def _in_float64(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor]:
+    """In float32, the kernel of its derivative is far off below −8."""
+    return [tf.cast(tf.digamma(tf.cast(x, tf.float64)), x.dtype)]
+
+
+def _away_from_one(
+    op: tf.Operation, inputs: Sequence[tf.Tensor], is_curved: bool, readers: Any
+) -> Limit | None:
+    way_out = "Move its input off that number."
+    return Limit(tf.not_equal(inputs[0], 1), "its input is 1", way_out) if is_curved else None
+
+
 def _unbroadcast(op: tf.Operation) -> Sequence[int]:
     """An input has the rows if the other surely does not reach that axis."""
     ranks = [tensor.shape.rank for tensor in op.inputs]
@@ -92,8 +115,13 @@ RULES = by_type(
         "Pow": Rule(is_elementwise=True, rewrite=_power),
         "Exp Sigmoid": Rule(is_elementwise=True, forward=diagonal, backward_terms=tf.multiply),
         "Elu Rsqrt Selu Softplus Tanh": Rule(is_elementwise=True, forward=diagonal),
-        "Asinh Atan Cast Cos Cosh Erf Expm1 Log Log1p RealDiv Reciprocal Sin Sinh Sqrt "
-        "SquaredDifference Tan": Rule(is_elementwise=True),
+        "Asinh Atan Cast Cos Cosh Erf Expm1 Log Log1p RealDiv Reciprocal Sin Sinh Sqrt Tan": Rule(
+            is_elementwise=True
+        ),
+        "SquaredDifference": Rule([Repair(1, _squared_distance, is_complex)], is_elementwise=True),
+        "MulNoNan": Rule([Repair(1, _product_or_zero, is_complex)]),
+        "Digamma": Rule([Repair(1, _in_float64, lambda op: op.get_attr("T") != tf.float64)]),
+        "Spence": Rule(limit=_away_from_one),
         "EluGrad SeluGrad SigmoidGrad SoftplusGrad TanhGrad": Rule(rows=all_inputs),
         "Xdivy Xlog1py Xlogy": Rule([Repair(1, _with_zero_factor)]),
         "Atan2": Rule([Repair(1, _atan2)]),

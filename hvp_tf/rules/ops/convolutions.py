@@ -35,7 +35,9 @@ def _is_dilated(op: tf.Operation) -> bool:
 
 def _undilated(op: tf.Operation, images: tf.Tensor, filters: tf.Tensor) -> list[tf.Tensor]:
     """Zeros go between the filter's entries. The backward kernels ignore dilations, or raise."""
-    for axis, rate in enumerate(_spatial(op, "dilations")):
+    is_obeyed = _obeys_dilations(op, filters) if op.type.startswith("Depthwise") else 1
+    for axis, dilation in enumerate(_spatial(op, "dilations")):
+        rate = 1 + (dilation - 1) * is_obeyed
         length = filters.shape.as_list()[axis] if filters.shape.rank else None
         length = tf.shape(filters)[axis] if length is None else length
         places = tf.range((length - 1) * rate + 1)
@@ -46,6 +48,23 @@ def _undilated(op: tf.Operation, images: tf.Tensor, filters: tf.Tensor) -> list[
             is_entry, tf.gather(filters, places // rate, axis=axis), zero(filters)
         )
     return clone(op, [images, filters], **_ones(op, "dilations"))
+
+
+def _obeys_dilations(op: tf.Operation, filters: tf.Tensor) -> tf.Tensor:
+    """1 or 0. oneDNN's depthwise kernel does, and TensorFlow's own does not, so this tries it."""
+    # A constant would be folded, by TensorFlow's own kernel.
+    unit = tf.cast(~tf.reduce_any(tf.abs(filters) < 0), filters.dtype)
+    shape = [1 if letter in "NC" else 2 for letter in op.get_attr("data_format").decode()]
+    options = {name: op.get_attr(name) for name in ("data_format", "dilations")}
+    sums = tf.nn.depthwise_conv2d_native(
+        tf.fill(shape, unit), tf.fill([2, 2, 1, 1], unit), [1] * 4, "SAME", **options
+    )
+    return tf.cast(tf.reduce_max(sums) < 4, tf.int32)
+
+
+def _without_dilations(op: tf.Operation, *inputs: tf.Tensor) -> list[tf.Tensor]:
+    """The kernel ignores them, and so its gradient must."""
+    return clone(op, inputs, **_ones(op, "dilations"))
 
 
 def _skips_pixels(op: tf.Operation) -> bool:
@@ -69,11 +88,12 @@ def _may_be_empty(op: tf.Operation) -> bool:
 
 
 _DILATED = Repair(1, _undilated, _is_dilated)
+_IGNORED = Repair(1, _without_dilations, _is_dilated)
+_EMPTY = Repair(0, zero_if_empty(2), _may_be_empty)
 
 RULES = by_type(
     {
         "Conv2D DepthwiseConv2dNative": Rule([_DILATED], forward=bilinear, rows=first_input),
-        "Conv3D": Rule([_DILATED]),
         "Conv2DBackpropInput": Rule(rows=lambda op: (2,)),
         "Conv2DBackpropFilter": Rule(
             [
@@ -83,8 +103,8 @@ RULES = by_type(
             rows=lambda op: (0, 2),
             sums_rows=always,
         ),
-        "Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter": Rule(
-            [Repair(0, zero_if_empty(2), _may_be_empty)]
-        ),
+        "Conv3DBackpropFilterV2": Rule([_EMPTY]),
+        "DepthwiseConv2dNativeBackpropFilter": Rule([_IGNORED, _EMPTY]),
+        "DepthwiseConv2dNativeBackpropInput": Rule([_IGNORED]),
     }
 )

@@ -1,10 +1,13 @@
-"""A determinant whose derivatives are right at singular matrices and at equal singular values."""
+"""Determinants whose derivatives are right at singular matrices and at equal singular values."""
 
 from __future__ import annotations
 
+from typing import Any, Sequence
+
 from hvp_tf.compat import tf
+from hvp_tf.graph.copier import clone
 from hvp_tf.graph.marks import cut
-from hvp_tf.rules.rule import one, zero
+from hvp_tf.rules.rule import Limit, one, zero
 
 
 def determinant(op: tf.Operation, matrix: tf.Tensor) -> list[tf.Tensor]:
@@ -18,9 +21,9 @@ def determinant(op: tf.Operation, matrix: tf.Tensor) -> list[tf.Tensor]:
         return [_written_out(_padded(matrix, 3))]
     matrix = _padded(matrix, tf.maximum(tf.shape(matrix)[-1], 4)) if size is None else matrix
     finite = tf.where_v2(tf.is_finite(tf.abs(matrix)), matrix, zero(matrix))
-    strengths, u, v = tf.linalg.svd(cut(finite))
+    strengths, u, v = map(cut, tf.linalg.svd(finite))
     rotated = tf.matmul(u, tf.matmul(matrix, v), adjoint_a=True)
-    turn = tf.linalg.det(u) * tf.conj(tf.linalg.det(v))
+    turn = cut(tf.linalg.det(u) * tf.conj(tf.linalg.det(v)))
     if size == 3:
         return [turn * _written_out(rotated)]
     # With four null directions, the value and its first three derivatives are zero.
@@ -32,22 +35,35 @@ def determinant(op: tf.Operation, matrix: tf.Tensor) -> list[tf.Tensor]:
     diagonal = tf.where_v2(
         is_usable[..., None], tf.cast(strengths[..., :-3], matrix.dtype), one(matrix)
     )
-    block = block - cut(block) + tf.linalg.diag(diagonal)
-    coupling = tf.matmul(rotated[..., -3:, :-3], tf.linalg.solve(block, rotated[..., :-3, -3:]))
-    corner = _written_out(rotated[..., -3:, -3:] - coupling)
-    return [tf.where_v2(is_null, zero(matrix), turn) * _near_diagonal(block, diagonal) * corner]
+    change = block - cut(block)
+    solved = tf.linalg.solve(change + tf.linalg.diag(diagonal), rotated[..., :-3, -3:])
+    corner = _written_out(rotated[..., -3:, -3:] - tf.matmul(rotated[..., -3:, :-3], solved))
+    rest = tf.reduce_prod(diagonal, -1) * tf.exp(
+        _log_det_near_identity(change / diagonal[..., None])
+    )
+    return [tf.where_v2(is_null, zero(matrix), turn) * rest * corner]
 
 
-def _near_diagonal(block: tf.Tensor, diagonal: tf.Tensor) -> tf.Tensor:
-    """The determinant of a matrix whose present value is this positive diagonal."""
-    size = tf.exp(tf.linalg.slogdet(tf.real(block))[1])
-    if not block.dtype.is_complex:
-        return size
-    # The phase has no gradient in TensorFlow, so log det is written out to third order.
-    x = (block - cut(block)) / diagonal[..., None]
+def log_determinant(op: tf.Operation, matrix: tf.Tensor) -> list[tf.Tensor]:
+    """TensorFlow's gradient has no phase, and goes through a singular value decomposition."""
+    sign, size = map(cut, clone(op, [matrix]))
+    # Only the line search's copies, which have no guard, meet a singular matrix.
+    is_singular = ~tf.is_finite(tf.real(size))[..., None, None]
+    usable = tf.where_v2(is_singular, tf.eye(tf.shape(matrix)[-1], dtype=matrix.dtype), matrix)
+    change = _log_det_near_identity(tf.matmul(cut(tf.linalg.inv(usable)), usable - cut(usable)))
+    growth = tf.cast(tf.real(change), matrix.dtype)
+    return [sign * tf.exp(change - growth), size + growth]
+
+
+def regular(op: tf.Operation, inputs: Sequence[tf.Tensor], *_: Any) -> Limit:
+    is_regular = tf.is_finite(tf.real(clone(op, inputs)[1]))
+    return Limit(is_regular, "its matrix is singular", "Add a small multiple of the identity.")
+
+
+def _log_det_near_identity(x: tf.Tensor) -> tf.Tensor:
+    """log det(I + x) to third order, for an x whose value is 0."""
     square = tf.matmul(x, x)
-    change = tf.linalg.trace(x - square / 2 + tf.matmul(square, x) / 3)
-    return tf.cast(cut(size), block.dtype) * tf.exp(change)
+    return tf.linalg.trace(x - square / 2 + tf.matmul(square, x) / 3)
 
 
 def _padded(matrix: tf.Tensor, size: tf.Tensor | int) -> tf.Tensor:

@@ -20,8 +20,18 @@ def _stitch(op: tf.Operation, *inputs: tf.Tensor) -> list[tf.Tensor]:
         tf.reshape(data, tf.concat([[tf.size(each)], row_shape], axis=0))
         for each, data in zip(inputs, inputs[count:])
     ]
-    last = tf.unsorted_segment_max(tf.range(tf.size(indices)), indices, tf.reduce_max(indices) + 1)
+    size = tf.maximum(tf.reduce_max(indices), -1) + 1
+    last = tf.unsorted_segment_max(tf.range(tf.size(indices)), indices, size)
     return [tf.gather(tf.concat(rows, axis=0), tf.maximum(last, 0))]
+
+
+def _overwrite(op: tf.Operation, old: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
+    """Of several updates to one place, all get a gradient, though only the last counts."""
+    indices, updates = rest
+    numbers = tf.reshape(tf.range(tf.size(updates)), tf.shape(updates)) + 1
+    winners = tf.tensor_scatter_nd_update(tf.zeros_like(old, tf.int32), indices, numbers)
+    new = tf.gather(tf.pad(tf.reshape(updates, [-1]), [[1, 0]]), winners)
+    return [tf.where_v2(winners > 0, new, old)]
 
 
 RULES = by_type(
@@ -31,6 +41,7 @@ RULES = by_type(
         ),
         "Reshape": Rule(forward=linear, rows=first_input),
         "DynamicStitch": Rule([Repair(1, _stitch)]),
+        "TensorScatterUpdate": Rule([Repair(1, _overwrite)]),
         "TensorListGather": Rule([Repair(1, _list_gather)]),
     }
 )

@@ -6,7 +6,18 @@ from typing import Any, Callable, Sequence
 
 from hvp_tf.compat import tf
 from hvp_tf.rules.ops.roots import is_never_negative
-from hvp_tf.rules.rule import Kink, Repair, Rule, all_inputs, by_type, diagonal, is_real, number
+from hvp_tf.rules.rule import (
+    Kink,
+    Repair,
+    Rule,
+    all_inputs,
+    by_type,
+    diagonal,
+    is_complex,
+    is_real,
+    number,
+    one,
+)
 
 # For a comparison of a with b: the side that a tie joins, and whether it is true on the right.
 _COMPARISONS = {
@@ -20,6 +31,11 @@ _COMPARISONS = {
 def _one_sided_abs(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor]:
     """TensorFlow's slope of 0 at 0 takes the curvature from smooth functions of |x|."""
     return [tf.where_v2(x > 0, x, -x)]
+
+
+def _phase(op: tf.Operation, z: tf.Tensor) -> list[tf.Tensor]:
+    """The sign of a complex number is not flat."""
+    return [z / tf.cast(tf.abs(tf.where_v2(tf.equal(z, 0), one(z), z)), z.dtype)]
 
 
 def _idle(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor] | None:
@@ -106,7 +122,9 @@ RULES = by_type(
             is_elementwise=True, decides=(0, 1)
         ),
         "LogicalAnd LogicalNot LogicalOr": Rule(is_elementwise=True),
-        "Sign": Rule(is_elementwise=True, is_flat=True, decides=(0,)),
+        "Sign": Rule(
+            [Repair(1, _phase, is_complex)], is_elementwise=True, is_flat=True, decides=(0,)
+        ),
         "Ceil Floor FloorDiv Rint Round": Rule(is_flat=True, decides=(0, 1)),
         "ArgMax ArgMin": Rule(decides=(0,)),
     }

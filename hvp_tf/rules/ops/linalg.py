@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
-from hvp_tf.rules.ops.determinant import determinant
+from hvp_tf.rules.ops.determinant import determinant, log_determinant, regular
 from hvp_tf.rules.ops.spectra import distinct_eigenvalues, distinct_singular_values, scaled_svd
-from hvp_tf.rules.rule import Gap, Repair, Rule, bilinear, by_type
+from hvp_tf.rules.rule import (
+    Gap,
+    Limit,
+    Repair,
+    Rule,
+    bilinear,
+    by_type,
+    epsilon,
+    is_complex,
+    number,
+)
 
 
 def _sums_rows(op: tf.Operation) -> bool:
@@ -35,6 +45,20 @@ def _inverse_of_adjoint(op: tf.Operation, matrix: tf.Tensor) -> list[tf.Tensor]:
     return [tf.linalg.inv(tf.linalg.adjoint(matrix))]
 
 
+def _is_complex_and_regularised(op: tf.Operation) -> bool:
+    return is_complex(op) and number(op.inputs[2]) != 0
+
+
+def _full_rank(op: tf.Operation, inputs: Sequence[tf.Tensor], *_: Any) -> Limit:
+    """The gradient of a QR decomposition divides by the diagonal of R."""
+    sizes = tf.abs(tf.linalg.diag_part(clone(op, inputs)[1]))
+    rounding = (
+        8 * epsilon(sizes.dtype) * tf.reduce_max(tf.abs(inputs[0]), -2)[..., : tf.shape(sizes)[-1]]
+    )
+    reason = "its matrix's first columns are not independent"
+    return Limit(~(sizes <= rounding), reason, "Add a small multiple of the identity.")
+
+
 def _off_main_diagonal(index: int) -> Rule:
     def when(op: tf.Operation) -> bool:
         return bool(np.any(tf.get_static_value(op.inputs[index]) != 0))
@@ -42,14 +66,20 @@ def _off_main_diagonal(index: int) -> Rule:
     return Rule(gap=Gap(1, "its gradient is wrong off the main diagonal", when))
 
 
+_NOT_COMPLEX = "its gradient is wrong for complex matrices"
+
 RULES = by_type(
     {
         "MatMul": Rule(forward=bilinear, rows=_matmul_rows, sums_rows=_sums_rows),
         "BatchMatMul BatchMatMulV2": Rule(forward=bilinear),
         "Cholesky": Rule([Repair(1, _from_lower_triangle)]),
-        "SelfAdjointEigV2": Rule([Repair(1, _from_lower_triangle)], limit=distinct_eigenvalues),
+        "Eig SelfAdjointEigV2": Rule(limit=distinct_eigenvalues),
         "Svd": Rule([Repair(1, scaled_svd)], limit=distinct_singular_values),
         "MatrixDeterminant": Rule([Repair(1, determinant)]),
+        "LogMatrixDeterminant": Rule([Repair(1, log_determinant)], limit=regular),
+        "Qr": Rule(limit=_full_rank),
+        "MatrixSolveLs": Rule(gap=Gap(1, _NOT_COMPLEX, _is_complex_and_regularised)),
+        "MatrixSquareRoot TridiagonalSolve": Rule(gap=Gap(1, _NOT_COMPLEX, is_complex)),
         "MatrixInverse": Rule([Repair(1, _inverse_of_adjoint, lambda op: op.get_attr("adjoint"))]),
         "MatrixDiagPartV2 MatrixDiagV2": _off_main_diagonal(1),
         "MatrixSetDiagV2": _off_main_diagonal(2),

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+from hvp_tf import compat
 from hvp_tf.compat import tf
+from hvp_tf.graph.copier import clone
 from hvp_tf.rules.ops.convolutions import zero_if_empty
-from hvp_tf.rules.rule import Repair, Rule, by_type, linear
+from hvp_tf.rules.rule import Limit, Repair, Rule, by_type, linear
 from hvp_tf.rules.shapes import has_full_rows
 
 
@@ -59,6 +61,23 @@ def _pool_tangent(op: tf.Operation, *inputs: tf.Tensor) -> list[tf.Tensor]:
     return [tf.gather(tf.reshape(inputs[2], [-1]), _winners(op, inputs))]
 
 
+def _at_argmax(op: tf.Operation, images: tf.Tensor) -> list[tf.Tensor]:
+    """Its gradient has no derivative, and on 1.15 ends the process if there are no rows."""
+    places = clone(op, [images], include_batch_in_index=tf.AttrValue(b=True))[1]
+    return [tf.gather(tf.reshape(images, [-1]), places), clone(op, [images])[1]]
+
+
+def _has_rows(
+    op: tf.Operation, inputs: Sequence[tf.Tensor], is_curved: bool, _: Any
+) -> Limit | None:
+    is_repaired = _is_unsound(op) if is_curved else _pools_channels(op)
+    is_onednns = compat.uses_onednn() and op.get_attr("T") in (tf.float32, tf.bfloat16, tf.float16)
+    if is_repaired or not is_onednns or op.inputs[0].shape.num_elements():
+        return None
+    reason = "it has no rows, on which oneDNN's kernel would end the process"
+    return Limit(tf.size(inputs[0]) > 0, reason, "Set TF_ENABLE_ONEDNN_OPTS=0.")
+
+
 def _may_keep_size(op: tf.Operation) -> bool:
     """If the result is as large as the input, MaxPoolGradGrad clears the buffer that it reads."""
     pooled = op.outputs[0] if "Grad" not in op.type else op.inputs[1]
@@ -80,8 +99,9 @@ RULES = by_type(
     {
         "AvgPool": Rule(forward=linear),
         "MaxPool MaxPoolV2": Rule(
-            [Repair(1, _pool, _pools_channels), Repair(2, _pool, _is_unsound)]
+            [Repair(1, _pool, _pools_channels), Repair(2, _pool, _is_unsound)], limit=_has_rows
         ),
+        "MaxPoolWithArgmax": Rule([Repair(1, _at_argmax)], decides=(0,)),
         "MaxPoolGrad MaxPoolGradV2": Rule(
             [
                 Repair(1, _pool_backward, _is_unsound),

@@ -40,9 +40,9 @@ def square_without_root(x: tf.Tensor) -> tf.Tensor | None:
     if compat.gradient_override(op) or has_mark(op, Mark.TAP) or not x.dtype.is_floating:
         return None
     if op.type == "ComplexAbs":
-        return _squared_size(op.inputs[0])
+        return squared_size(op.inputs[0])
     if op.type == "EuclideanNorm":
-        return tf.reduce_sum(_squared_size(op.inputs[0]), op.inputs[1], op.get_attr("keep_dims"))
+        return tf.reduce_sum(squared_size(op.inputs[0]), op.inputs[1], op.get_attr("keep_dims"))
     radicand = _radicand(op)
     if radicand is not None:
         if is_never_negative(radicand):
@@ -73,7 +73,7 @@ def times_itself(op: tf.Operation, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor | No
     return None
 
 
-def _squared_size(z: tf.Tensor) -> tf.Tensor:
+def squared_size(z: tf.Tensor) -> tf.Tensor:
     return tf.square(tf.real(z)) + tf.square(tf.imag(z)) if z.dtype.is_complex else tf.square(z)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Callable, Sequence
 
+from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.marks import cut
@@ -23,7 +24,8 @@ def scaled_svd(op: tf.Operation, matrix: tf.Tensor) -> list[tf.Tensor]:
     is_usual = (largest > 1e-30) & (largest < 1e30)
     scale = 2 ** tf.round(tf.log(tf.where_v2(is_usual, largest, one(largest))) / 0.693) / 2**8
     values, *vectors = clone(op, [matrix / tf.cast(scale, matrix.dtype)[..., None, None]])
-    return [values * tf.cast(scale, values.dtype)[..., None], *vectors]
+    # For a complex matrix, the gradient heeds a seed for the values' imaginary parts too.
+    return [tf.cast(tf.real(values) * scale[..., None], values.dtype), *vectors]
 
 
 def distinct_singular_values(
@@ -39,7 +41,7 @@ def distinct_singular_values(
 def distinct_eigenvalues(
     op: tf.Operation, inputs: Sequence[tf.Tensor], is_curved: bool, readers: Readers
 ) -> Limit | None:
-    values = tf.real(tf.linalg.eigvalsh(cut(inputs[0])))
+    values = clone(op, [cut(inputs[0])], compute_v=tf.AttrValue(b=False))[0]
     return _apart(op, values, values, is_curved, readers, "eigenvalues")
 
 
@@ -57,13 +59,19 @@ def _apart(
         return None
     largest = tf.reduce_max(tf.abs(values), -1, keepdims=True)[..., None]
     least_gap = max(epsilon(values.dtype) ** (2 / 3), 1e-8) * largest
-    is_near = tf.abs(values[..., None] - others[..., None, :]) <= least_gap
-    is_crowded = tf.reduce_sum(tf.cast(is_near, tf.int32), -1) > 1
+    gaps = tf.abs(values[..., None] - others[..., None, :])
+
+    def has_neighbour(within: tf.Tensor | float) -> tf.Tensor:
+        return tf.reduce_sum(tf.cast(gaps <= within, tf.int32), -1) > 1
+
+    is_crowded = has_neighbour(least_gap)
     crowded = [
         tf.reduce_any(_as_read(is_crowded, tensor, reader))
         for tensor in used
         for reader in readers(tensor)
     ]
+    if compat.IS_TF1:  # There, an exact tie among the others makes the whole gradient NaN.
+        crowded.append(tf.reduce_any(has_neighbour(0.0)))
     zeros = ", or one is zero" if op.type == "Svd" else ""
     return Limit(~tf.reduce_any(crowded), f"two of its {name} are equal{zeros}", _WAY_OUT)
 

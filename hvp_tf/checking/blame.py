@@ -61,4 +61,6 @@ def _score(tensor: tf.Tensor) -> tf.Tensor:
     y = tf.where_v2(tf.is_inf(y), zero(y), y)  # A mask may mean those.
     largest = tf.stop_gradient(tf.reduce_max(tf.abs(y)))
     targets = tf.cos(1 + 2 * tf.cast(tf.range(tf.size(y)), y.dtype))
-    return tf.reduce_sum(tf.square(y / tf.where_v2(largest > 1e-6, largest, one(y)) - targets))
+    errors = y / tf.where_v2(largest > 1e-6, largest, one(y)) - targets
+    # The second term mixes the numbers, as the next layer would.
+    return tf.reduce_sum(tf.square(errors)) + tf.square(tf.reduce_sum(errors * targets)) / 8

@@ -94,6 +94,9 @@ class _Tracer:
 
         def advance(*state: Any) -> list[Any]:
             following = tf.nest.flatten(results_at(loop.bodies[1], state))
+            for value, shape in zip(following, shapes):
+                if isinstance(value, tf.Tensor) and value.dtype != tf.variant:
+                    value.set_shape(shape)  # A traced function forgets what `set_shape` told it.
             return [*following, effects.new_seed(state[-1])] if is_random else following
 
         final = sides_at(compat.functional_while(proceed, advance, start, shapes))[-1]

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Sequence
 
-import numpy as np
-
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
@@ -55,9 +53,7 @@ def as_rows(op: tf.Operation, result: tf.Tensor) -> tf.Tensor:
     """`result`, with rows shaped like the op's. With none, oneDNN's convolutions misshape it."""
     row = row_shape(op.outputs[0])
     if "Conv" in result.op.type and compat.uses_onednn():
-        # Grappler would drop a reshape to what it takes for the shape already.
-        weight = tf.reshape(result.op.inputs[1], [-1])[0]
-        opaque_zero = tf.cast(weight > np.inf, tf.int32)
-        result = tf.reshape(result, tf.add([-1, *row], opaque_zero))
+        # The op in between keeps Grappler from dropping reshapes that seem to change nothing.
+        return tf.reshape(tf.ensure_shape(tf.reshape(result, [-1]), [None]), [-1, *row])
     result.set_shape([None, *row])
     return result

@@ -75,7 +75,7 @@ def segments(name):
     options = {key: value for key, value in options.items() if key in parameters}
 
     def function(x):
-        return tf.tanh(getattr(raw, name)(data=x, **options) / 4)
+        return tf.cumsum(tf.tanh(getattr(raw, name)(data=x, **options) / 4))
 
     point = [0, 0, 3] if "Prod" in name else [1, 2, 3]
     return Case(function, point, is_needed=not (IS_TF1 and name.startswith("SparseSegmentSum")))
@@ -181,7 +181,8 @@ def test_check_names_the_op_whose_repair_is_off(name, session, monkeypatch):
     report = checked(case)
     assert report.ok, str(report)
     for kind in [name, *case.also.split()]:
-        monkeypatch.setitem(RULES, kind, dataclasses.replace(RULES[kind], repairs=(), rewrite=None))
+        rule = dataclasses.replace(RULES[kind], repairs=(), rewrite=None, is_flat=False)
+        monkeypatch.setitem(RULES, kind, rule)
     report = checked(case)
     assert report.ok != case.is_needed, str(report)
     if case.is_needed:

@@ -20,9 +20,7 @@ for seed in range(options.first, options.first + options.count):
         outcome = attempt(seed)
     except Exception:
         outcome = "FAULT"
-        traceback.print_exc(-3, sys.stdout)
-    if outcome in ("FAULT", "refused"):
-        print(f"Seed {seed}: {outcome}", flush=True)
+        print(f"Seed {seed}: FAULT\n{traceback.format_exc(-3)}", flush=True)
     outcomes[outcome] += 1
 print(dict(outcomes))
 sys.exit("FAULT" in outcomes)

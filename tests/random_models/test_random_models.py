@@ -3,8 +3,6 @@ import pytest
 from tests.random_models.trial import SUBJECTS, attempt
 
 
-@pytest.mark.parametrize("first", range(len(SUBJECTS)), ids=SUBJECTS)
-def test_right_on_random_models(first):
-    outcomes = [attempt(first + turn * len(SUBJECTS)) for turn in range(2)]
-    assert "right" in outcomes
-    assert "refused" not in outcomes
+@pytest.mark.parametrize("seed", range(len(SUBJECTS)), ids=SUBJECTS)
+def test_right_on_a_random_model(seed):
+    assert attempt(seed) == "right"

@@ -14,6 +14,7 @@ from tests.sweep.differences import Differences
 from tests.sweep.variants import fresh_session
 
 SUBJECTS = [
+    "flat_gradient",
     "Hessian",
     "GaussNewton",
     "Fisher",
@@ -46,12 +47,8 @@ class Model:
         # Fisher's old policy: stopped, fed as it is, or fed from elsewhere.
         self.old = choices.choice(["stopped", "fed", "moved"][: 2 + (self.subject == "Fisher")])
         starts = [0.7 * truth.normal(*shape, seed=4 * seed + i) for i, shape in enumerate(SHAPES)]
-        self.starts = [
-            np.float32(
-                choices.choices([w, 0 * w, np.eye(3) if w.ndim == 2 else w * 0 + 1], [8, 1, 1])[0]
-            )
-            for w in starts
-        ]
+        usual = [[w, 0 * w, np.eye(3) if w.ndim == 2 else np.ones(3)] for w in starts]
+        self.starts = [np.float32(*choices.choices(options, [8, 1, 1])) for options in usual]
         self.data = np.float32(truth.normal(self.rows, 3, seed=seed))
         self.labels = np.eye(3)[[choices.randrange(3) for _ in range(self.rows)]]
 
@@ -94,7 +91,8 @@ def attempt(seed):
         with fresh_session(model.is_v2):
             try:
                 return _Trial(model, reference).run()
-            except hvp_tf.UnsupportedOpError:
+            except hvp_tf.UnsupportedOpError as error:
+                print(f"Seed {seed}: {error}")
                 return "refused"
             except AssertionError as error:
                 raise AssertionError(f"Seed {seed}: {model}\n{error}") from None
@@ -130,37 +128,37 @@ class _Trial:
     def run(self):
         u, v = truth.normal(2, _SIZE, seed=5) / 2
         u = (u + v) / 2
-        if self._model.subject == "TrustRegion":
+        subject = self._model.subject
+        if subject == "TrustRegion":
             self._fix_draws()
-            tensors = []
-        else:
-            tensors = [hvp_tf.flat_gradient(self._loss, self._params), self._product(v)]
+        tensors = [] if subject == "TrustRegion" else self._result(v)
         # A product shares the draws of the run that it is part of.
         found, self._reference.draws = self._session.run([tensors, self._draws], self._feed)
         with np.errstate(all="ignore"):
             d = Differences(self._reference, self._reference.start, u, v, 1e-4, 2e-16)
         if not d.is_smooth.all():
             return "kink"
-        if not tensors:
+        if subject == "TrustRegion":
             return self._step()
-        self._assert_close(u @ found[0], d.along_u[0], np.linalg.norm(found[0]))
         logits = slice(2 + self._model.rows, None)
-        if self._model.subject == "Jacobian":
-            self._assert_close(found[1].ravel(), d.along_v[logits], abs(d.along_v[logits]).max())
+        if subject == "Jacobian":
+            self._assert_close(found.ravel(), d.along_v[logits], abs(d.along_v[logits]).max())
             return "right"
         expected = {
+            "flat_gradient": d.along_u[0],
             "GaussNewton": d.along_u[logits] @ self._head(d.value) @ d.along_v[logits],
             "Fisher": d.bend[1],
             "EmpiricalFisher": np.mean((d.along_u * d.along_v)[2 : logits.start]),
-        }.get(self._model.subject, d.bend[0])
-        size = np.linalg.norm(found[1]) + np.linalg.norm(found[0]) / 10
-        self._assert_close(u @ found[1], expected, size + d.bend_doubt[0] / self._tolerance)
+        }.get(subject, d.bend[0])
+        size = np.linalg.norm(found) + (abs(d.along_u[0]) + abs(d.along_v[0])) / 10
+        self._assert_close(u @ found, expected, size + d.bend_doubt[0] / self._tolerance)
         return "right"
 
-    def _product(self, v):
-        subject, options = self._model.subject, {}
-        if subject == "GaussNewton":
-            options["outputs"] = self._logits
+    def _result(self, v):
+        subject = self._model.subject
+        if subject == "flat_gradient":
+            return hvp_tf.flat_gradient(self._loss, self._params)
+        options = {"outputs": self._logits} if subject == "GaussNewton" else {}
         given = {"Fisher": self._kl, "EmpiricalFisher": self._losses, "Jacobian": self._logits}
         operator = getattr(hvp_tf, subject)(given.get(subject, self._loss), self._params, **options)
         return operator.matvec(v)

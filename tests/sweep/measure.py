@@ -12,6 +12,7 @@ import hvp_tf
 from hvp_tf import compat
 from hvp_tf.errors import cause
 from hvp_tf.graph.scopes import Once
+from hvp_tf.rules.rule import Rule
 from hvp_tf.rules.table import RULES
 from tests import truth
 from tests.sweep.differences import Differences
@@ -38,6 +39,12 @@ def has_onednn_kernel(name):
         kernels.get_registered_kernels_for_op(prefix + name).kernel
         for prefix in ("_Mkl", "_MklNative")
     )
+
+
+def _has_own_route(name):
+    """For any other op, a Gauss-Newton product is a part of the Hessian's."""
+    rule = RULES.get(name, Rule())
+    return bool(rule.forward) or rule.rows is not Rule().rows
 
 
 def _is_repaired(name):
@@ -115,8 +122,7 @@ class _Trial:
         with contextlib.suppress(hvp_tf.UnsupportedOpError):
             tensors.append(hvp_tf.flat_gradient(loss, variables))
             tensors.append(hvp_tf.hvp(loss, variables, v[moving]))
-            # Without a rule, its ops are some of the Hessian's.
-            if self._name in RULES:
+            if _has_own_route(self._name):
                 tensors.append(hvp_tf.GaussNewton(loss, variables, outputs=y).matvec(v[moving]))
         outcome = ["refused", "gradient only", "answered", "answered"][len(tensors)]
         if not tensors:

@@ -146,6 +146,8 @@ class Variant:
         # CTC's float64 kernel takes some of its logarithms in float32.
         self.rounds = name == "CTCLoss" or any(t.dtype in narrow for o in ops for t in o.outputs)
         self.shapes = [tuple(variable.shape.as_list()) for variable in self.x.variables]
+        counter = itertools.count()
+        self._places = [np.reshape([next(counter) for _ in np.ndindex(s)], s) for s in self.shapes]
         try:
             truth.initialize()
             self._run = prepared([self.outputs], [*self.x.parts, self.x.rows])
@@ -155,8 +157,7 @@ class Variant:
             self.outputs = None
 
     def split(self, point):
-        ends = np.cumsum([int(np.prod(shape)) for shape in self.shapes])
-        return [part.reshape(shape) for part, shape in zip(np.split(point, ends), self.shapes)]
+        return [point[places] for places in self._places]
 
     def values(self, point, rows):
         """None where the op itself fails."""

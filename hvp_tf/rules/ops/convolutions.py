@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Callable, Sequence
 
+from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.rules.rule import Repair, Rule, always, bilinear, by_type, first_input, zero
@@ -68,15 +69,15 @@ def _without_dilations(op: tf.Operation, *inputs: tf.Tensor) -> list[tf.Tensor]:
 
 
 def _skips_pixels(op: tf.Operation) -> bool:
-    is_pointwise = op.outputs[0].shape[:2].num_elements() == 1
-    is_padded = op.get_attr("padding") == b"EXPLICIT"
-    return is_pointwise and max(op.get_attr("strides")) > 1 and not is_padded
+    filters = op.inputs[1] if op.type == "Conv2D" else op.outputs[0]
+    is_pointwise = filters.shape[:2].num_elements() == 1 and op.get_attr("padding") != b"EXPLICIT"
+    return is_pointwise and max(op.get_attr("strides")) > 1 and compat.uses_onednn()
 
 
 def _unstrided(op: tf.Operation, images: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
     """oneDNN's AVX2 kernel gets the gradient of a strided 1×1 filter wrong."""
     seen = images[tuple(slice(None, None, stride) for stride in op.get_attr("strides"))]
-    return clone(op, [seen, *rest], **_ones(op, "strides"))
+    return clone(op, [seen, *rest], **_ones(op, "strides"), **_ones(op, "dilations"))
 
 
 def _may_be_cropped_away(op: tf.Operation) -> bool:
@@ -93,7 +94,10 @@ _EMPTY = Repair(0, zero_if_empty(2), _may_be_empty)
 
 RULES = by_type(
     {
-        "Conv2D DepthwiseConv2dNative": Rule([_DILATED], forward=bilinear, rows=first_input),
+        "Conv2D": Rule(
+            [Repair(1, _unstrided, _skips_pixels), _DILATED], forward=bilinear, rows=first_input
+        ),
+        "DepthwiseConv2dNative": Rule([_DILATED], forward=bilinear, rows=first_input),
         "Conv2DBackpropInput": Rule(rows=lambda op: (2,)),
         "Conv2DBackpropFilter": Rule(
             [

@@ -31,6 +31,9 @@ def scaled_svd(op: tf.Operation, matrix: tf.Tensor) -> list[tf.Tensor]:
 def distinct_singular_values(
     op: tf.Operation, inputs: Sequence[tf.Tensor], is_curved: bool, readers: Readers
 ) -> Limit | None:
+    if is_curved and inputs[0].dtype.is_complex and any(map(readers, op.outputs[1:])):
+        reason = "the second derivatives of complex singular vectors are wrong"
+        return Limit(tf.constant(False), reason, "Use the eigenvectors of its Gram matrix.")
     values = tf.linalg.svd(cut(inputs[0]), compute_uv=False)
     # Each also has its negative among the eigenvalues of [[0, A], [Aᴴ, 0]].
     return _apart(

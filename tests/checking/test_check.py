@@ -129,3 +129,17 @@ def test_a_copy_that_computes_something_else_is_found(session, monkeypatch):
     report = hvp_tf.check(hvp_tf.Hessian(tf.reduce_sum(tf.sin(tf.exp(w))), [w]))
     assert "copy of the loss disagrees" in str(report)
     assert "at fault is Sin op" in str(report)
+
+
+BEYOND_REPAIR = {
+    "extremes": lambda w: tf.reduce_max(w[:2]) * tf.reduce_min(w[:2]),
+    "cosine_of_a_norm": lambda w: tf.cos(tf.norm(w)),
+    "filled_gap": lambda w: tf.where(tf.equal(w, 0), 1 + 0 * w, tf.sin(w) / (w + 1e-300)),
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_REPAIR)
+def test_smooth_losses_that_are_wrong_at_a_kink_are_reported(name, session):
+    w = variable(np.zeros(3))
+    initialize()
+    assert not hvp_tf.check(hvp_tf.Hessian(tf.reduce_sum(BEYOND_REPAIR[name](w)), [w])).ok

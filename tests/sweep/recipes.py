@@ -378,7 +378,8 @@ _GROUPS = {
     ),
     "MatrixBandPart": lambda op, x: op(x(3, 3), *x.choose([1, 0], [-1, 1])),
     "MatrixDiagPart": lambda op, x: op(matrix(x)),
-    "MatrixDiagPartV2 MatrixDiagPartV3 MatrixDiagV2 MatrixDiagV3 MatrixSetDiagV2 MatrixSetDiagV3": diagonals,
+    "MatrixDiagPartV2 MatrixDiagPartV3 MatrixDiagV2 MatrixDiagV3 "
+    "MatrixSetDiagV2 MatrixSetDiagV3": diagonals,
     "MatrixSetDiag": lambda op, x: op(x(3, 3), x(3)),
     # Convolutions, pooling and normalisation
     "Conv2D Conv2DBackpropFilter Conv2DBackpropInput Conv3D Conv3DBackpropFilterV2 "

@@ -360,7 +360,10 @@ def _definition(function: Any) -> Any:
     return getattr(function, "cached_definition", None) or function.definition
 
 
-def _has_closure(op: tf.Operation) -> bool:
+def _is_lost_in_import(op: tf.Operation) -> bool:
+    """A custom gradient may read its graph's tensors. MatrixDiagV3 needs its static sizes."""
+    if op.type == "MatrixDiagV3":
+        return True
     if op.type != "IdentityN" or not gradient_override(op):
         return False
     return custom_gradient_parts(op) is not None and not is_tensorflows_own_gradient(op)
@@ -369,11 +372,11 @@ def _has_closure(op: tf.Operation) -> bool:
 def function_graph(op: tf.Operation, name: str, arguments: Sequence[tf.Tensor]) -> tf.Graph:
     """A graph that holds the body of one of `op`'s functions.
 
-    It is a scratch one, unless a custom gradient inside may read the tensors of the original.
+    It is a scratch one, unless only the original will do.
     """
     function = _function(op.graph, name)
-    traced = getattr(function, "cached_graph", None) or vars(function).get("graph")
-    if traced is not None and any(map(_has_closure, traced.get_operations())):
+    traced = getattr(function, "_cached_graph", None) or vars(function).get("graph")
+    if traced is not None and any(map(_is_lost_in_import, traced.get_operations())):
         return traced
     definition = _definition(function)
     with op.graph.as_default():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Callable, Container, Sequence
 
 from hvp_tf import compat
@@ -163,7 +164,8 @@ class Differentiable(Repeating):
                 is_true = None if is_plain else truthfulness.is_true(honoured, frame, _Values)
                 if is_true is None:
                     return _blocked(outputs, untrue)
-                gate = guarded(tf.ones([]), is_true, untrue)
+                # Grappler drops a guard that leads straight to an IdentityN.
+                gate = tf.where_v2(guarded(is_true, is_true, untrue), 1.0, math.nan)
         except OutOfReachError:
             reason = "its custom gradient reads a tensor that its function does not"
             return _blocked(outputs, self._lost(op, frame, reason))

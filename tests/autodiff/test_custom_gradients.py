@@ -134,6 +134,16 @@ def test_a_surrogate_is_refused_at_second_order_alone(name, session):
     assert np.isfinite(hvp_tf.FiniteDifference(loss, [w]).bind() @ [1, 0]).all()
 
 
+@pytest.mark.parametrize("place", [tf.map_fn, in_function])
+def test_a_surrogate_in_a_loop_or_function_is_followed(place, control_flow, session):
+    w = variable([0.7, -1.2])
+    loss = tf.reduce_sum(place(tf.custom_gradient(SURROGATES["slightly_off"]), 1 * w))
+    initialize()
+    assert_close(session.run(hvp_tf.flat_gradient(loss, [w])), 1.01 * np.cos([0.7, -1.2]))
+    with pytest.raises(hvp_tf.UnsupportedOpError, match="not its function's derivative"):
+        hvp_tf.Hessian(loss, [w]).bind() @ [1, 0]
+
+
 def test_a_beta_policy_steps(session):
     x, w = normal(20, 3), variable(0.3 * normal(3, 2, seed=1), np.float32)
     policy = tfd.Beta(*tf.unstack(1 + tf.nn.softplus(tf.matmul(np.float32(x), w)), axis=1))

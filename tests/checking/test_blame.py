@@ -99,6 +99,10 @@ def on_complex(function):
     return lambda x: tf.real((1 + 2j) * function(tf.complex(x[0], x[1])))
 
 
+def sum_by_shapeless_ids(x):
+    return tf.unsorted_segment_sum(x, tf.placeholder_with_default([1, -1], None), 2)
+
+
 def listed(x):
     items = list_ops.tensor_list_from_tensor(x, [3])
     return list_ops.tensor_list_gather(items, [1, 0, 1], x.dtype)
@@ -150,6 +154,7 @@ CASES = {
     **each(pool, "MaxPool(|V2|3D|Grad|GradV2|WithArgmax)$"),
     **each(batch_norm, "FusedBatchNorm"),
     **each(segments, ".*Segment"),
+    "UnsortedSegmentSum": Case(sum_by_shapeless_ids, ANY, is_needed=IS_TF1),
     **each(resize, "Resize"),
     **each(transform, "I?RFFT"),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.marks import cut
@@ -45,6 +46,18 @@ def _segment_mean(op: tf.Operation, x: tf.Tensor, *rest: tf.Tensor) -> list[tf.T
     return [tf.where_v2(is_empty, result, total / tf.where_v2(is_empty, one(x), count))]
 
 
+def _scattered_sum(op: tf.Operation, x: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
+    """A first, extra segment takes the entries whose id is negative."""
+    ids, count = (tf.cast(each, tf.int32) for each in rest)
+    shape = tf.concat([[count + 1], tf.shape(x)[tf.rank(ids) :]], 0)
+    return [tf.scatter_nd(tf.expand_dims(tf.maximum(ids + 1, 0), -1), x, shape)[1:]]
+
+
+def _lacks_ranks(op: tf.Operation) -> bool:
+    """On 1.15 its gradient needs them, and the backward pass of a lookup in a loop loses them."""
+    return compat.IS_TF1 and None in (op.inputs[0].shape.rank, op.inputs[1].shape.rank)
+
+
 def _complex_norm(op: tf.Operation, z: tf.Tensor, axis: tf.Tensor) -> list[tf.Tensor]:
     squares = tf.reduce_sum(squared_size(z), axis, op.get_attr("keep_dims"))
     return [tf.cast(tf.sqrt(squares), z.dtype)]
@@ -73,6 +86,7 @@ RULES = by_type(
         "SegmentMax SegmentMean SegmentMin UnsortedSegmentMax UnsortedSegmentMin": Rule(
             [Repair(2, _segment_mean)]
         ),
+        "UnsortedSegmentSum": Rule([Repair(1, _scattered_sum, _lacks_ranks)]),
         "EuclideanNorm": Rule([Repair(1, _complex_norm, is_complex)]),
         "CumulativeLogsumexp": Rule(gap=Gap(2, "its gradient's own derivative is wrong at zero")),
         "SparseSegmentMean SparseSegmentMeanWithNumSegments SparseSegmentSqrtN "

@@ -74,9 +74,9 @@ class _Reference:
         self.start = np.concatenate([np.float64(w).ravel() for w in model.starts])
         self.draws, self.old = [], None
 
-    def __call__(self, point, stopped_at=None):
+    def __call__(self, point):
         """The loss, the KL, each example's loss, and the logits."""
-        feed = dict(zip(self._flats, [point, self.start if stopped_at is None else stopped_at]))
+        feed = dict(zip(self._flats, [point, self.start]))
         feed.update(zip(self._builder.draws, self.draws))
         return self._session.run(
             self._values, feed if self.old is None else {**feed, self._old: self.old}
@@ -89,6 +89,7 @@ def attempt(seed):
     with fresh_session() as session:
         reference = _Reference(model, session)
         with fresh_session(model.is_v2):
+            tf.set_random_seed(seed)
             try:
                 return _Trial(model, reference).run()
             except hvp_tf.UnsupportedOpError as error:

@@ -143,7 +143,9 @@ CASES = {
         lambda x: raw.SoftmaxCrossEntropyWithLogits(features=x, labels=x * x)[0], ANY
     ),
     "SparseSoftmaxCrossEntropyWithLogits": Case(
-        lambda x: raw.SparseSoftmaxCrossEntropyWithLogits(features=x, labels=[2, 0])[0], ANY
+        lambda x: raw.SparseSoftmaxCrossEntropyWithLogits(features=x, labels=[2, 0])[0],
+        ANY,
+        is_needed=IS_TF1,
     ),
     "LRN": Case(tf.nn.lrn, IMAGE),
     "DynamicStitch": Case(
@@ -170,7 +172,8 @@ def checked(case):
 
 def can_run(name):
     lacks_dilations = name.startswith("Depthwise") and not (IS_TF1 or compat.uses_onednn())
-    return hasattr(raw, name) and not lacks_dilations
+    lacks_gradient = IS_TF1 and name == "SegmentProd"
+    return hasattr(raw, name) and not (lacks_dilations or lacks_gradient)
 
 
 # The others run in `make sweep`.

@@ -202,7 +202,7 @@ def diagonals(op, x):
     k, lengths = x.choose((0, [3]), (1, [2]), ([-1, 1], [3, 3]))
     if "Part" in op.name:
         # On 1.15, the op's own shape is wrong unless its input's is known.
-        matrix = tf.ensure_shape(x(3, 3), [3, 3] if IS_TF1 else None)
+        matrix = tf.ensure_shape(x(3, 3), [3 if IS_TF1 else None] * 2)
         return op(matrix, k, zero(x) + x.choose(0, 1))
     if "Set" in op.name:
         return op(x(3, 3), x(*lengths), k)

@@ -8,6 +8,8 @@ os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
 import pytest
 import tensorflow.compat.v1 as tf
 
+from tests.truth import control_flow_version
+
 tf.logging.set_verbosity(tf.logging.ERROR)
 
 
@@ -51,8 +53,5 @@ def variable_kind(request, session):
 
 @pytest.fixture(params=["v1", "v2"])
 def control_flow(request):
-    switch = {True: tf.enable_control_flow_v2, False: tf.disable_control_flow_v2}
-    before = tf.control_flow_v2_enabled()
-    switch[request.param == "v2"]()
-    yield request.param
-    switch[before]()
+    with control_flow_version(request.param == "v2"):
+        yield request.param

@@ -1,11 +1,24 @@
 """Truth that owes nothing to hvp_tf or to tf.gradients: float64 differences of values."""
 
+import contextlib
+
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 IS_TF1 = tf.__version__.startswith("1.")
 # Control flow and kind of variable, as each TensorFlow has them by default.
 USUAL_PAIRS = [("v1", "ref"), ("v2", "resource")]
+
+
+@contextlib.contextmanager
+def control_flow_version(is_v2):
+    switch = {True: tf.enable_control_flow_v2, False: tf.disable_control_flow_v2}
+    before = tf.control_flow_v2_enabled()
+    switch[is_v2]()
+    try:
+        yield
+    finally:
+        switch[before]()
 
 
 def variable(value, dtype=np.float64, name="w", **options):

@@ -8,7 +8,8 @@ from typing import Container, Iterable, NamedTuple, Sequence
 from hvp_tf.autodiff.custom import Wrapping, wrapping_of
 from hvp_tf.compat import tf
 from hvp_tf.graph.frame import Frame
-from hvp_tf.graph.walk import Key, can_vary, descendants, key, post_order, producers
+from hvp_tf.graph.walk import can_vary, descendants, key, post_order, producers
+from hvp_tf.rules.paths import smooth_ancestors
 from hvp_tf.rules.table import passes_derivatives
 from hvp_tf.rules.ties import Ties
 
@@ -60,20 +61,13 @@ class Survey:
     def _backward_pass(
         self, results: Sequence[tf.Tensor], ends: Sequence[tf.Tensor]
     ) -> list[tf.Operation]:
-        given: set[Key] = {*map(key, ends), *self._plan.given}
-
-        def varying(tensors: Iterable[tf.Tensor]) -> list[tf.Operation]:
-            return [
-                op for op in producers(filter(can_vary, tensors), given) if passes_derivatives(op)
-            ]
-
-        def parents(op: tf.Operation) -> list[tf.Operation]:
+        def inputs_of(op: tf.Operation) -> Iterable[tf.Tensor]:
             is_honoured = (
                 op in self._live and op in self.wrappings and self.wrappings[op].backward()
             )
-            return varying(self.wrappings[op].arguments if is_honoured else op.inputs)
+            return self.wrappings[op].arguments if is_honoured else op.inputs
 
-        return post_order(varying(results), parents)
+        return smooth_ancestors(results, {*map(key, ends), *self._plan.given}, inputs_of)
 
     def _only_wrapped(self) -> set[tf.Operation]:
         if not self.wrappings:

@@ -20,6 +20,7 @@ from hvp_tf.optimize.direction import Direction
 from hvp_tf.optimize.report import Reason, StepReport
 from hvp_tf.optimize.update import Update
 from hvp_tf.optimize.update_ops import SolveOps, UpdateOps
+from hvp_tf.rules.rule import epsilon
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params
@@ -162,7 +163,7 @@ def check_search(cg_iterations: Any, backtrack_ratio: Any, max_backtracks: Any) 
 
 def _tolerance(dtype: tf.DType) -> float:
     """The relative residual below which further iterations would fit only rounding."""
-    return 8 * float(np.finfo(dtype.as_numpy_dtype).eps)
+    return 8 * epsilon(dtype)
 
 
 def _check_curvature(curvature: Any, params: FlatParams) -> None:

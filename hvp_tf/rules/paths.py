@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Container, Iterable, Sequence
+from typing import Callable, Container, Iterable, Sequence
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.walk import Key, Link, can_vary, descendants, key, post_order, producers
@@ -10,14 +10,16 @@ from hvp_tf.rules.table import passes_derivatives
 
 
 def smooth_ancestors(
-    results: Sequence[tf.Tensor], given: Container[Key] = ()
+    results: Sequence[tf.Tensor],
+    given: Container[Key] = (),
+    inputs_of: Callable[[tf.Operation], Iterable[tf.Tensor]] = lambda op: op.inputs,
 ) -> list[tf.Operation]:
     """The ops that a backward pass from `results` goes through, up to the `given` tensors."""
 
     def varying(tensors: Iterable[tf.Tensor]) -> list[tf.Operation]:
         return [op for op in producers(filter(can_vary, tensors), given) if passes_derivatives(op)]
 
-    return post_order(varying(results), lambda op: varying(op.inputs))
+    return post_order(varying(results), lambda op: varying(inputs_of(op)))
 
 
 def differentiable_path(sources: Sequence[tf.Tensor], results: Sequence[tf.Tensor]) -> list[Link]:

@@ -112,14 +112,9 @@ def _default_recipe(op, x):
 @contextlib.contextmanager
 def fresh_session(is_v2=True):
     """On a new graph, with that version of control flow."""
-    switch = {True: tf.enable_control_flow_v2, False: tf.disable_control_flow_v2}
-    before = tf.control_flow_v2_enabled()
-    switch[is_v2]()
-    try:
-        with tf.Graph().as_default(), tf.Session(config=_ONE_THREAD) as session:
-            yield session
-    finally:
-        switch[before]()
+    version = truth.control_flow_version(is_v2)
+    with version, tf.Graph().as_default(), tf.Session(config=_ONE_THREAD) as session:
+        yield session
 
 
 def _as_row(results):

@@ -129,3 +129,47 @@ WORKLOADS = {
     "convolutional": Workload(2_000, 512, _convolutions, 6, gaussian=False),
     "recurrent": Workload(5_000, 17, _recurrence, 6),
 }
+
+
+def _residual(count: int, x: tf.Tensor, unroll: bool) -> tf.Tensor:
+    for _ in range(count):
+        x += tf.tanh(_dense(x, x.shape.as_list()[-1])) / count
+    return x
+
+
+def deep(count: int) -> Workload:
+    """`count` narrow layers on few rows, so that nearly all the time goes into the graph."""
+    return Workload(200, 8, functools.partial(_residual, count), 2)
+
+
+def maml(session: tf.Session, tasks: int = 4, rows: int = 400, rate: float = 0.1) -> Problem:
+    """MAML-TRPO: the loss and the KL are those of policies that took a gradient step on a task."""
+    random, inputs, actions = np.random.RandomState(0), 17, 6
+    shapes = [(inputs, 32), (32,), (32, 32), (32,), (32, actions), (actions,), (actions,)]
+    variables = [_weights(*shape) for shape in shapes]
+    session.run(tf.global_variables_initializer())
+    feed: dict[tf.Tensor, np.ndarray] = {}
+
+    def fed(value: np.ndarray) -> tf.Tensor:
+        tensor = tf.placeholder(tf.float32, [None, *value.shape[1:]])
+        feed[tensor] = value.astype(np.float32)
+        return tensor
+
+    def rollout(weights: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+        """The surrogate loss and the KL, on fresh samples of this policy."""
+        x = fed(correlated(rows, inputs, random))
+        for matrix, bias in (weights[:2], weights[2:4]):
+            x = tf.tanh(tf.nn.bias_add(tf.matmul(x, matrix), bias))
+        mean = tf.nn.bias_add(tf.matmul(x, weights[4]), weights[5])
+        new = [mean, tf.tile(weights[6][None], [tf.shape(x)[0], 1])]
+        old = session.run(new, feed)
+        drawn = fed(old[0] + random.randn(rows, actions))
+        log_ratio, kl = _gaussian(drawn, *map(fed, old), *new)
+        return -tf.reduce_mean(tf.exp(log_ratio) * fed(random.randn(rows))), tf.reduce_mean(kl)
+
+    outcomes = []
+    for _ in range(tasks):
+        slopes = tf.gradients(rollout(variables)[0], variables)
+        outcomes.append(rollout([w - rate * slope for w, slope in zip(variables, slopes)]))
+    loss, kl = (tf.add_n(each) / tasks for each in zip(*outcomes))
+    return Problem(loss, kl, variables, feed)

@@ -1,7 +1,7 @@
 """Where the top-level names come from."""
 
 from hvp_tf.autodiff.derivatives import flat_gradient, hvp
-from hvp_tf.autodiff.examples import per_example_gradients
+from hvp_tf.autodiff.per_example import per_example_gradients
 from hvp_tf.checking.check import CheckReport, check
 from hvp_tf.curvature.empirical_fisher import EmpiricalFisher
 from hvp_tf.curvature.finite_difference import FiniteDifference

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import threading
 import traceback
 import types
 import uuid
@@ -16,7 +17,7 @@ from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.framework import func_graph, function_def_to_graph, kernels, ops
 from tensorflow.python.ops import (
     cond_v2,
-    control_flow_util,
+    control_flow_ops,
     custom_gradient,
     list_ops,
     variables,
@@ -121,20 +122,73 @@ def in_control_flow() -> bool:
     return graph.building_function or graph._get_control_flow_context() is not None
 
 
-@contextlib.contextmanager
-def light_control_flow() -> Iterator[None]:
-    """Makes `tf.cond` and `tf.while_loop` build v1 ops, except inside a function.
+def light_while(proceed: Any, advance: Any, start: list[Any], at_once: int = 1) -> list[Any]:
+    """A v1 loop, except inside a function, whichever kind the user has chosen for theirs.
 
     A v2 loop passes every tensor that it reads through three ops in each iteration.
     """
-    before, control_flow_util.ENABLE_CONTROL_FLOW_V2 = (
-        control_flow_util.ENABLE_CONTROL_FLOW_V2,
-        False,
-    )
+    if tf.get_default_graph().building_function:
+        options = {"parallel_iterations": at_once, "return_same_structure": True}
+        return tf.while_loop(proceed, advance, start, **options)
+    with tf.name_scope("while"):
+        loop = control_flow_ops.WhileContext(parallel_iterations=at_once)
+        if loop.outer_context is None:
+            tf.add_to_collection(tf.GraphKeys.WHILE_CONTEXT, loop)
+        return loop.BuildLoop(proceed, advance, start, None, True)
+
+
+def light_cond(
+    is_true: tf.Tensor, if_true: Callable[[], _Result], if_false: Callable[[], _Result]
+) -> _Result:
+    """A v1 branch, in which a v1 loop can lie."""
+    graph = tf.get_default_graph()
+    if graph.building_function:
+        return tf.cond(is_true, if_true, if_false, strict=True)
+    with tf.name_scope("cond"):
+        pivots = [tf.identity(side) for side in tf.raw_ops.Switch(data=is_true, pred=is_true)]
+        predicate, sides = tf.identity(is_true), []
+        for side, build in enumerate((if_false, if_true)):
+            graph.prevent_fetching(pivots[side].op)
+            branch = control_flow_ops.CondContext(predicate, pivots[side], side)
+            branch.Enter()
+            try:
+                structure, results = branch.BuildCondBranch(build)
+                branch.ExitResult(results)
+            finally:
+                branch.Exit()
+            if branch.outer_context is None:
+                tf.add_to_collection(tf.GraphKeys.COND_CONTEXT, branch)
+            sides.append(tf.nest.flatten(results))
+        merged = [tf.raw_ops.Merge(inputs=list(pair))[0] for pair in zip(*sides)]
+    return tf.nest.pack_sequence_as(structure, merged)
+
+
+class _FinalForOthers:
+    """A graph's "finalized" flag, which is false for the thread that made it."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __bool__(self) -> bool:
+        return threading.get_ident() != self._thread
+
+
+@contextlib.contextmanager
+def reopened(graph: tf.Graph) -> Iterator[None]:
+    """Lets this thread add to a finalised graph. No session sees the new ops half made."""
+    before = graph._finalized
+    graph._finalized = before and _FinalForOthers()
     try:
-        yield
+        with graph._mutation_lock() if before else contextlib.nullcontext():
+            yield
     finally:
-        control_flow_util.ENABLE_CONTROL_FLOW_V2 = before
+        if before:
+            graph._finalized = before
+
+
+def is_newer(op: tf.Operation, version: int) -> bool:
+    """Whether `op` was made after its graph had this `version`."""
+    return bool(op._id > version)
 
 
 def loop_passes_gradients(merge: tf.Operation) -> bool:
@@ -157,12 +211,13 @@ def create_like(
 ) -> tf.Operation:
     """An op of the same type, attributes and device in the default graph."""
     graph = tf.get_default_graph()
-    attrs = {key: value for key, value in op.node_def.attr.items() if key not in _NOT_COPIED}
+    dropped = _NOT_COPIED[:-1] if keep_gradient else _NOT_COPIED
+    attrs = {key: value for key, value in op.node_def.attr.items() if key not in dropped}
     attrs.update(changes or {})
-    if keep_gradient and gradient_override(op):
-        attrs[_GRADIENT_OVERRIDE] = op.node_def.attr[_GRADIENT_OVERRIDE]
     dtypes = None if changes else [output.dtype for output in op.outputs]
-    twin = graph.create_op(op.type, list(inputs), dtypes, name=name, attrs=attrs, op_def=op.op_def)
+    # The public method spends as long on its arguments as on the op.
+    create = graph.create_op if graph.building_function else graph._create_op_internal
+    twin = create(op.type, list(inputs), dtypes, name=name, attrs=attrs, op_def=op.op_def)
     # An op that was only put beside a variable would draw the local copy back to the server.
     if op.device and not is_colocated(op):
         set_device(twin, op.device)

@@ -1,4 +1,4 @@
-"""garage's and rllab's constrained optimizer, on the parts of `hvp_tf.TrustRegion`."""
+"""garage's and rllab's constrained optimizer, as a setting of the library's one step."""
 
 from __future__ import annotations
 
@@ -12,18 +12,14 @@ import numpy as np
 
 import hvp_tf
 from hvp_tf import Reason, StepReport
-from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import check_scalar
-from hvp_tf.graph.scopes import Once, hoisted
 from hvp_tf.graph.settings import check_count, check_number, check_setting
 from hvp_tf.optimize.direction import Direction
-from hvp_tf.optimize.trust_region import check_search
-from hvp_tf.optimize.update import Update
-from hvp_tf.optimize.update_ops import SolveOps, UpdateOps
-from hvp_tf.runtime import sessions
-from hvp_tf.runtime.team import team_for
+from hvp_tf.optimize.line_search import LineSearch
+from hvp_tf.optimize.programs import Problem
+from hvp_tf.optimize.step import Step
 from legacy_compat._cg import logger, old_stopping
 from legacy_compat._products import WAY_OUT, HessianVectorProduct, PearlmutterHVP
 from legacy_compat._shared import Reusable, alias, call_target
@@ -31,10 +27,10 @@ from legacy_compat._tensors import LazyDict, as_tuple, row_count, sliced_fun, sl
 
 
 @dataclasses.dataclass(frozen=True)
-class _Problem:
+class _Setup:
     inputs: tuple[tf.Tensor, ...]
     extra_inputs: tuple[tf.Tensor, ...]
-    ops: Once[tuple[UpdateOps, SolveOps | None]]
+    step: Step
 
     def batches(self, values: Sequence[Any], extras: Sequence[Any], count: int) -> hvp_tf.Batches:
         for kind, tensors, given in (
@@ -86,7 +82,8 @@ class ConjugateGradientOptimizer(Reusable):
         if preconditioner and type(hvp_approach) not in (PearlmutterHVP, type(None)):
             raise InputError('"kfac" needs the default hvp_approach, which is exact for loops too.')
         self._preconditioner = preconditioner
-        check_search(cg_iters, backtrack_ratio, max_backtracks)
+        check_count(cg_iters, "cg_iterations", least=1)
+        LineSearch(backtrack_ratio, max_backtracks)  # It checks them.
         check_number(reg_coeff, "reg_coeff")
         check_number(subsample_factor, "subsample_factor", positive=True)
         check_count(num_slices, "num_slices", least=1)
@@ -99,7 +96,7 @@ class ConjugateGradientOptimizer(Reusable):
         self._hvp_approach = PearlmutterHVP(num_slices) if hvp_approach is None else hvp_approach
         self._num_slices = num_slices
         self._constraint_name = "constraint"
-        self._problem: _Problem | None = None
+        self._problem: _Setup | None = None
         self._target: Any = None
         self._opt_fun: LazyDict | None = None
         self._max_constraint_val: Any = None
@@ -125,19 +122,18 @@ class ConjugateGradientOptimizer(Reusable):
         compiled = functools.partial(hvp_tf.compile_function, inputs + extra_inputs)
         self._set_up_approach(constraint, target, inputs, extra_inputs, constraint_name)
 
-        def build() -> tuple[UpdateOps, SolveOps | None]:
-            with hoisted(params.graph, name or type(self).__name__):
-                # A subclass may compute something else, so only the class itself is bypassed.
-                if type(self._hvp_approach) is not PearlmutterHVP:
-                    point = Point(params, once=[loss], values=[constraint])
-                    return UpdateOps(point, params, loss, constraint, bound), None
-                fisher, stopping = hvp_tf.Fisher(constraint, params), old_stopping(self._cg_iters)
-                ops = UpdateOps(fisher._point([loss], WAY_OUT), params, loss, constraint, bound)
-                return ops, SolveOps(
-                    ops.point, ops.gradient, fisher, self._reg_coeff, stopping, self._preconditioner
-                )
-
-        self._problem = _Problem(inputs, extra_inputs, Once(build))
+        # A subclass may compute something else, so only the class itself is bypassed.
+        is_ours = type(self._hvp_approach) is PearlmutterHVP
+        fisher, stopping = hvp_tf.Fisher(constraint, params), old_stopping(self._cg_iters)
+        solved = params, loss, fisher if is_ours else None, self._reg_coeff, stopping
+        step = Step(
+            name or type(self).__name__,
+            Problem(*solved, self._preconditioner, constraint, bound, way_out=WAY_OUT),
+            _old_scale,
+            LineSearch(self._backtrack_ratio, self._max_backtracks, self._accept_violation),
+            write=functools.partial(call_target, target, "set_param_values"),
+        )
+        self._problem = _Setup(inputs, extra_inputs, step)
         self._target = target
         self._max_constraint_val = bound
         self._constraint_name = constraint_name
@@ -150,8 +146,9 @@ class ConjugateGradientOptimizer(Reusable):
 
     def build(self) -> ConjugateGradientOptimizer:
         """Adds the ops that `optimize` needs."""
-        _, solver = self._require(self._problem, "update_opt").ops()
-        if solver is None and isinstance(self._hvp_approach, HessianVectorProduct):
+        step = self._require(self._problem, "update_opt").step
+        step.build()
+        if not step.problem.curvature and isinstance(self._hvp_approach, HessianVectorProduct):
             (self._hvp_approach.opt_fun or {}).get("f_hx_plain")
         return self
 
@@ -171,43 +168,22 @@ class ConjugateGradientOptimizer(Reusable):
         name: str | None = "optimize",
     ) -> None:
         """Takes one step. A rejected one leaves the parameters alone, and logs its reason."""
-        problem = self._require(self._problem, "update_opt")
-        ops, solver = problem.ops()
+        setup, approach = self._require(self._problem, "update_opt"), self._hvp_approach
         inputs, extras = tuple(inputs), as_tuple(extra_inputs)
-        batches = problem.batches(inputs, extras, self._num_slices)
-        sample = self._subsample(inputs, subsample_grouped_inputs)
-        session = sessions.resolve(None, ops.point.layout.graph)
-        team = team_for(session, ops.point.layout)
-
-        def attempt() -> tuple[StepReport, float]:
-            update = Update(ops, solver, batches, session, team)
-            if solver is None:
-                multiply = self._hvp_approach.build_eval(sample + extras)
-                direction = update.direction_by(multiply, old_stopping(self._cg_iters))
-            elif sample is inputs and self._hvp_approach._num_slices == self._num_slices:
-                direction = update.direction(solver)
-            else:
-                feeds = problem.batches(sample, extras, self._hvp_approach._num_slices)
-                direction = update.direction(solver, feeds)
-            return self._step(update, direction), direction.bound
-
-        report, bound = team.persevere(attempt)
+        batches = setup.batches(inputs, extras, self._num_slices)
+        sample, curvature_feeds, multiply = (
+            self._subsample(inputs, subsample_grouped_inputs),
+            None,
+            None,
+        )
+        if not setup.step.problem.curvature:
+            multiply = approach.build_eval(sample + extras)
+        elif sample is not inputs or approach._num_slices != self._num_slices:
+            curvature_feeds = setup.batches(sample, extras, approach._num_slices)
+        direction, report = setup.step.take(batches, None, curvature_feeds, multiply)
         self.last_report = report
         log = logger.info if report.reason is Reason.ACCEPTED else logger.warning
-        log("%s (Constraint %r, bound %g.)", report, self._constraint_name, bound)
-
-    def _step(self, update: Update, direction: Direction) -> StepReport:
-        if direction.obstacle:
-            return direction.refusal(direction.obstacle)
-        curvature = direction.curvature + 1e-8
-        return update.take(
-            direction,
-            direction.scaled(math.sqrt(2 * direction.bound / curvature) if curvature > 0 else 1),
-            functools.partial(call_target, self._target, "set_param_values"),
-            ratio=self._backtrack_ratio,
-            tries=self._max_backtracks,
-            accept_violation=self._accept_violation,
-        )
+        log("%s (Constraint %r, bound %g.)", report, self._constraint_name, direction.bound)
 
     def _subsample(
         self, inputs: tuple[Any, ...], groups: Iterable[Sequence[Any]] | None
@@ -251,3 +227,10 @@ class ConjugateGradientOptimizer(Reusable):
     def _evaluate(self, key: str, inputs: Iterable[Any], extra_inputs: Iterable[Any] | None) -> Any:
         function = self._require(self._opt_fun, "update_opt")[key]
         return sliced_fun(function, self._num_slices)(inputs, extra_inputs)
+
+
+def _old_scale(direction: Direction) -> np.ndarray | Reason:
+    if direction.obstacle:
+        return direction.obstacle
+    curvature = direction.curvature + 1e-8
+    return direction.scaled(math.sqrt(2 * direction.bound / curvature) if curvature > 0 else 1)

@@ -10,7 +10,7 @@ import hvp_tf
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.curvature.operator import Operator
-from hvp_tf.graph.scopes import Once, hoisted
+from hvp_tf.graph.scopes import Lazy, hoisted
 from hvp_tf.graph.settings import check_count, check_number
 from legacy_compat._shared import Reusable, alias, call_target
 from legacy_compat._tensors import LazyDict, sliced_fun
@@ -58,12 +58,11 @@ class HessianVectorProduct(Reusable):
             operator = self._operator(tf.reduce_sum(f), variables)
 
         def compile_product() -> Any:
-            with hoisted(f.graph, name or type(self).__name__):
-                parts = [tf.placeholder(operator.dtype, v.shape) for v in operator.params]
-                product = operator.matvec(operator.params.flatten(parts))
+            parts = [tf.placeholder(operator.dtype, v.shape) for v in operator.params]
+            product = operator.matvec(operator.params.flatten(parts))
             return hvp_tf.compile_function([*inputs, *parts], product)
 
-        product = Once(compile_product)
+        product = Lazy(f.graph, name or type(self).__name__, compile_product)
         self._target, self._reg_coeff = target, reg_coeff
         self._hvp_fun = LazyDict(f_hx_plain=product, f_Hx_plain=product)
 
@@ -104,7 +103,7 @@ class PearlmutterHVP(HessianVectorProduct):
 
 
 class _Fisher(hvp_tf.Fisher):
-    _way_out = WAY_OUT
+    way_out = WAY_OUT
 
 
 class FiniteDifferenceHVP(HessianVectorProduct):
@@ -129,6 +128,6 @@ class FiniteDifferenceHVP(HessianVectorProduct):
 
 
 class _RelativeDifference(hvp_tf.FiniteDifference):
-    def _choose_step(self, point: Point, v: tf.Tensor, default: tf.Tensor) -> tf.Tensor:
-        size = tf.norm(self._params.flatten(point.leaves))
-        return tf.maximum(default, self._step * tf.div_no_nan(tf.norm(v), size))
+    def choose_step(self, point: Point, v: tf.Tensor, default: tf.Tensor) -> tf.Tensor:
+        size = tf.norm(self.params.flatten(point.leaves))
+        return tf.maximum(default, self.step * tf.div_no_nan(tf.norm(v), size))

@@ -11,6 +11,7 @@ import hvp_tf
 from hvp_tf.compat import tf
 from hvp_tf.graph.scopes import building
 from hvp_tf.runtime import sessions
+from hvp_tf.runtime.params import assignment
 from legacy_compat._cg import cg
 from legacy_compat._function import Function
 from legacy_compat._tensors import flatten_tensor_variables
@@ -116,7 +117,7 @@ class SetFromFlat:
         dtype = params.dtype if params.dtype.size > tf.as_dtype(dtype).size else dtype
         with building(params.graph, "SetFromFlat"):
             self.theta = tf.placeholder(dtype, [params.size], name="theta")
-            self.op = params._assign(tf.cast(self.theta, params.dtype))
+            self.op = assignment(params, tf.cast(self.theta, params.dtype))
         self._run = hvp_tf.compile_function([self.theta], self.op)
 
     def __call__(self, theta: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Iterable
 import hvp_tf
 from hvp_tf.compat import tf
 from hvp_tf.graph.scopes import building
+from hvp_tf.runtime.params import assignment
 from legacy_compat._tensors import flatten_tensor_variables
 
 __all__ = ["assign_params_from_flat", "flat_concat", "flat_grad", "hessian_vector_product"]
@@ -31,4 +32,4 @@ def hessian_vector_product(f: tf.Tensor, params: Iterable[Any]) -> tuple[tf.Tens
 
 def assign_params_from_flat(x: Any, params: Iterable[Any]) -> tf.Operation:
     """An op that writes all the variables; or none, if `x` has the wrong length."""
-    return hvp_tf.FlatParams(params)._assign(x)
+    return assignment(hvp_tf.FlatParams(params), x)

@@ -20,7 +20,7 @@ from hvp_tf.graph.layout import Layout, dense
 from hvp_tf.graph.refusal import explaining_refusals
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.scopes import Once
-from hvp_tf.graph.walk import Link, ancestors, key
+from hvp_tf.graph.walk import LiveOp, key, post_order
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.rules.table import RULES, rule_for
 
@@ -42,7 +42,7 @@ def hessian_product(
     return _backward(_backward(ys, xs, None if seed is None else [seed], again=True), xs, direction)
 
 
-class Expansion:
+class Derivatives:
     """The first and second derivatives of `y` in `xs`, which share a backward pass if they can."""
 
     def __init__(self, y: tf.Tensor, xs: Sequence[tf.Tensor]) -> None:
@@ -91,23 +91,32 @@ class _Repairing(Repeating):
     def opens(self, op: tf.Operation) -> bool:
         return rule_for(op).repair(op, self._order) is not None
 
-    def copy(self, link: Link, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
-        repair = rule_for(link.op).repair(link.op, self._order)
-        return list(repair.form(link.op, *inputs)) if repair else super().copy(link, inputs, frame)
+    def copy(self, live_op: LiveOp, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
+        repair = rule_for(live_op.op).repair(live_op.op, self._order)
+        return (
+            list(repair.form(live_op.op, *inputs))
+            if repair
+            else super().copy(live_op, inputs, frame)
+        )
 
 
-def _repaired(results: Parts, given: Sequence[tf.Tensor], order: int) -> list[tf.Tensor | None]:
-    """`results`, with repairs to the ops that are not ancestors of the `given` tensors."""
-    older = [t for op in ancestors(given) for t in op.outputs]
+def _repaired(results: Parts, version: int, order: int) -> list[tf.Tensor | None]:
+    """`results`, with repairs to the ops that were made since the graph had this `version`."""
     wanted, copier = [result for result in results if result is not None], _Repairing(order)
-    if not any(map(copier.insists, ancestors(wanted, set(map(key, older))))):
+
+    def newer(tensors: Sequence[tf.Tensor]) -> list[tf.Operation]:
+        return [tensor.op for tensor in tensors if compat.is_newer(tensor.op, version)]
+
+    ops = post_order(newer(wanted), lambda op: newer(op.inputs))
+    if not any(map(copier.insists, ops)):
         return list(results)
-    copies = iter(Replay(wanted, zip(older, older), copier).results)
+    ends = [*wanted, *(tensor for op in ops for tensor in op.inputs)]
+    copies = iter(Replay(wanted, [(t, t) for t in ends if not newer([t])], copier).results)
     return [None if result is None else next(copies) for result in results]
 
 
-def _has_functions(path: Sequence[Link]) -> bool:
-    return any(compat.function_names(link.op) for link in path)
+def _has_functions(path: Sequence[LiveOp]) -> bool:
+    return any(compat.function_names(live_op.op) for live_op in path)
 
 
 def _fresh(
@@ -118,7 +127,7 @@ def _fresh(
         return ys, xs
     copies = [tf.identity(x) for x in xs]
     # What carries no derivative is shared, and so is out of the way of tf.gradients.
-    on_path = {link.op for link in path}
+    on_path = {live_op.op for live_op in path}
     fixed = {key(t): (t, t) for op in on_path for t in op.inputs if t.op not in on_path}
     return Replay(ys, [*fixed.values(), *zip(xs, copies)], _Retracing()).results, copies
 
@@ -132,12 +141,12 @@ def _backward(
         pairs = [(y, seed) for y, seed in zip(ys, seeds) if y is not None and seed is not None]
     if not pairs:
         return [None] * len(xs)
+    version = tf.get_default_graph().version
     with explaining_refusals():
         found = tf.gradients(
             [y for y, _ in pairs], list(xs), [seed for _, seed in pairs], stop_gradients=list(xs)
         )
-    given = [tensor for pair in pairs for tensor in pair if tensor is not None]
-    results = _repaired([dense(gradient) for gradient in found], [*given, *xs], order=int(again))
+    results = _repaired([dense(gradient) for gradient in found], version, order=int(again))
     for result, x in zip(results, xs):
         if result is not None:
             result.set_shape(x.shape)

@@ -10,7 +10,7 @@ from hvp_tf.compat import tf
 from hvp_tf.graph.frame import Frame
 from hvp_tf.graph.layout import dense
 from hvp_tf.graph.scopes import Once
-from hvp_tf.graph.walk import ancestors, can_vary, descendants, key
+from hvp_tf.graph.walk import ancestors, can_vary, descendants, distinct, key
 from hvp_tf.rules.table import rule_for
 
 
@@ -37,7 +37,7 @@ class Wrapping:
         if op.type == "IdentityN":  # It passes on the results, and then the arguments.
             count = _count_results(op, frame)
             self.results, self.arguments = self.arguments[:count], self.arguments[count:]
-        self.sources = list({key(t): t for t in map(self.source_of, self.arguments)}.values())
+        self.sources = distinct(map(self.source_of, self.arguments))
         starts = {*map(key, self.arguments), *map(key, self.sources)}
         ops = ancestors(self.results, starts.union(frame.plan.given), lambda _: ())
         self.body = descendants([o for o in ops if starts.intersection(map(key, o.inputs))], ops)

@@ -19,7 +19,7 @@ from hvp_tf.graph.frame import Frame
 from hvp_tf.graph.marks import Mark, cut, has_mark, marked
 from hvp_tf.graph.refusal import block_gradient, describe, guarded
 from hvp_tf.graph.scopes import Once
-from hvp_tf.graph.walk import Key, Link, key
+from hvp_tf.graph.walk import Key, LiveOp, key
 from hvp_tf.rules.audit import missing_derivative
 from hvp_tf.rules.table import is_random, rule_for
 
@@ -37,11 +37,11 @@ class Differentiable(Repeating):
         self,
         demands: Sequence[Demand] = (),
         *,
-        taps: Container[Key] = (),
+        boundaries: Container[Key] = (),
         way_out: str = PLAIN_OPS,
         seed: Callable[[], tf.Tensor] | None = None,
     ) -> None:
-        self._demands, self._taps, self._way_out = demands, taps, way_out
+        self._demands, self._boundaries, self._way_out = demands, boundaries, way_out
         self.seed = seed or Once(effects.new_seed)
         self._surveys: dict[Frame, Survey] = {}
         # Draws inside loops and branches that no seed decides, and that further copies redo.
@@ -64,23 +64,25 @@ class Differentiable(Repeating):
         return marked(tf.raw_ops.StopGradient(input=tensor), Mark.HELD)
 
     def finish(self, original: tf.Tensor, copy: Any) -> Any:
-        return marked(tf.identity(copy), Mark.TAP) if key(original) in self._taps else copy
+        return (
+            marked(tf.identity(copy), Mark.BOUNDARY) if key(original) in self._boundaries else copy
+        )
 
-    def copy(self, link: Link, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
-        op, survey, rule = link.op, self._survey(frame), rule_for(link.op)
+    def copy(self, live_op: LiveOp, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
+        op, survey, rule = live_op.op, self._survey(frame), rule_for(live_op.op)
         if op.type == "StopGradient" and op not in survey.wrappings:
-            return [self._copy_stop(link, inputs[0], survey)]
+            return [self._copy_stop(live_op, inputs[0], survey)]
         if rule.seeded:
             return [rule.seeded(op, frame.seed_for(op), *inputs)]
         if is_random(op) and (frame.parent or not compat.is_stateful(op)):
             self.unrepeatable.append(describe(op, frame.site))
-        if op in survey.wrappings and link.inputs:
+        if op in survey.wrappings and live_op.inputs:
             return self._copy_custom(survey.wrappings[op], inputs, frame)
         if op.type == "IdentityN":
             return list(inputs)
-        if not (link.inputs and survey.need(op)):
+        if not (live_op.inputs and survey.need(op)):
             return clone(op, inputs)
-        return self._copy_on_path(link, inputs, frame)
+        return self._copy_on_path(live_op, inputs, frame)
 
     def demands(self, frame: Frame) -> Sequence[Demand]:
         """Of the outermost frame."""
@@ -106,15 +108,15 @@ class Differentiable(Repeating):
             self._surveys[frame] = Survey(frame, demands, is_wrapped)
         return self._surveys[frame]
 
-    def _copy_stop(self, link: Link, x: tf.Tensor, survey: Survey) -> tf.Tensor:
-        if link.op in survey.wrapped or has_mark(link.op, Mark.CUT):
+    def _copy_stop(self, live_op: LiveOp, x: tf.Tensor, survey: Survey) -> tf.Tensor:
+        if live_op.op in survey.wrapped or has_mark(live_op.op, Mark.CUT):
             return cut(x)
-        return x if is_in_variance(link.op) else self.stop(x)
+        return x if is_in_variance(live_op.op) else self.stop(x)
 
     def _copy_on_path(
-        self, link: Link, inputs: Sequence[tf.Tensor], frame: Frame
+        self, live_op: LiveOp, inputs: Sequence[tf.Tensor], frame: Frame
     ) -> list[tf.Tensor]:
-        op, survey, rule = link.op, self._survey(frame), rule_for(link.op)
+        op, survey, rule = live_op.op, self._survey(frame), rule_for(live_op.op)
         need = survey.need(op)
         limit = (
             rule.limit(op, inputs, need is Need.CURVATURE, survey.readers) if rule.limit else None
@@ -131,12 +133,12 @@ class Differentiable(Repeating):
             return [settled]
         repair = rule.repair(op, need.order)
         # A gradient may become part of a loss, so it too must be fit to differentiate.
-        if not repair and rule.repair(op, 2) and missing_derivative(link, 2):
+        if not repair and rule.repair(op, 2) and missing_derivative(live_op, 2):
             repair = rule.repair(op, 2)
-        if repair and (repair.order or not missing_derivative(link, need.order)):
+        if repair and (repair.order or not missing_derivative(live_op, need.order)):
             return list(repair.form(op, *inputs))
-        for order in range(1, need.order + 1) if missing_derivative(link, need.order) else ():
-            reason = missing_derivative(link, order)
+        for order in range(1, need.order + 1) if missing_derivative(live_op, need.order) else ():
+            reason = missing_derivative(live_op, order)
             if reason:
                 return _blocked(clone(op, inputs), self.refusal(op, frame, reason, order))
         return clone(op, inputs)

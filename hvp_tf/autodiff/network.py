@@ -6,7 +6,7 @@ from typing import Sequence
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.constructs import Reader
-from hvp_tf.graph.walk import ancestors, descendants, key, post_order
+from hvp_tf.graph.walk import ancestors, descendants, distinct, post_order
 from hvp_tf.rules.paths import differentiable_path
 
 _LAYERS = ("MatMul", "BatchMatMul", "Conv", "DepthwiseConv", "Einsum", "SparseTensorDenseMatMul")
@@ -19,7 +19,7 @@ def last_layers(loss: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]
     A poor guess costs time and never accuracy.
     """
     path = differentiable_path(leaves, [loss])
-    live = {link.op: [link.op.inputs[index] for index in link.inputs] for link in path}
+    live = {live_op.op: [live_op.op.inputs[index] for index in live_op.inputs] for live_op in path}
     everything = ancestors([loss])
     after_data = descendants([op for op in everything if op.type == "Placeholder"], everything)
     reader = Reader()
@@ -44,4 +44,4 @@ def last_layers(loss: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]
         if adds_bias or any(tensor.dtype == tf.variant for tensor in from_network):
             network.update(post_order([op], feeders))
     handed_on = (t for op, inputs in live.items() if op not in network for t in inputs)
-    return list({key(t): t for t in handed_on if t.op in network}.values())
+    return distinct(tensor for tensor in handed_on if tensor.op in network)

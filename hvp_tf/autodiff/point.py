@@ -39,7 +39,7 @@ class Point:
         values: Sequence[tf.Tensor] = (),
         once: Sequence[tf.Tensor] = (),
         demands: Sequence[Demand] = (),
-        taps: Sequence[tf.Tensor] = (),
+        boundaries: Sequence[tf.Tensor] = (),
         way_out: str = PLAIN_OPS,
         beside: Point | None = None,
     ) -> None:
@@ -49,11 +49,15 @@ class Point:
         demands = [Demand(Need.GRADIENT, once), *demands]
         self._copier: Differentiable = Differentiable(
             demands,
-            taps={key(tensor) for tensor in taps},
+            boundaries={key(tensor) for tensor in boundaries},
             way_out=way_out,
             seed=beside._copier.seed if beside else None,
         )
-        wanted = [*values, *taps, *(tensor for demand in demands for tensor in demand.results)]
+        wanted = [
+            *values,
+            *boundaries,
+            *(tensor for demand in demands for tensor in demand.results),
+        ]
         self._copies = _replay_model(wanted, layout, self.leaves, self._copier).values
 
     def __getitem__(self, tensor: tf.Tensor) -> tf.Tensor:

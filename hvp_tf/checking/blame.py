@@ -7,23 +7,23 @@ from typing import Any
 from hvp_tf import compat
 from hvp_tf.checking.examination import Examination
 from hvp_tf.compat import tf
+from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.finite_difference import FiniteDifference
 from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.curvature.hessian import Hessian
-from hvp_tf.curvature.operator import Operator
 from hvp_tf.errors import UnsupportedOpError
 from hvp_tf.graph.scopes import hoisted
 from hvp_tf.graph.walk import ancestors
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.rules.rule import is_inexact, one, zero
+from hvp_tf.runtime.draws import can_pin
 from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.pins import can_pin
 
 
-def op_at_fault(operator: Operator, feeds: Feeds, session: Any) -> tf.Operation | None:
+def op_at_fault(operator: Curvature, feeds: Feeds, session: Any) -> tf.Operation | None:
     """Halves the suspects by examining one's result alone. A loop or a call counts as one op."""
     sources = [compat.variable_source(variable) for variable in operator.params]
-    path = differentiable_path(sources, [form.loss for form in operator._forms()])
+    path = differentiable_path(sources, [term.loss for term in operator.terms])
     results = {op: [op.outputs[index] for index in outputs] for op, _, outputs in path}
     results = {op: [t for t in ts if is_inexact(t) and can_pin(t)] for op, ts in results.items()}
     suspects, culprit = [op for op, tensors in results.items() if tensors], None
@@ -38,14 +38,14 @@ def op_at_fault(operator: Operator, feeds: Feeds, session: Any) -> tf.Operation 
     return culprit
 
 
-def _is_faulty(operator: Operator, tensors: list[tf.Tensor], feeds: Feeds, session: Any) -> bool:
-    params = operator.params
+def _is_faulty(operator: Curvature, tensors: list[tf.Tensor], feeds: Feeds, session: Any) -> bool:
+    params, outputs = operator.params, operator.terms[0].outputs
     with hoisted(params.graph, "probe"):
         probe = tf.add_n([_score(tensor) for tensor in tensors])
     try:
         if isinstance(operator, FiniteDifference):
-            alone: Operator = FiniteDifference(probe, params)
-        elif isinstance(operator, GaussNewton) and tensors[0].op in ancestors(operator._outputs):
+            alone: Curvature = FiniteDifference(probe, params)
+        elif isinstance(operator, GaussNewton) and tensors[0].op in ancestors(outputs):
             alone = GaussNewton(probe, params, outputs=tensors)
         else:
             alone = Hessian(probe, params)

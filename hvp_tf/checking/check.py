@@ -10,7 +10,7 @@ from hvp_tf import compat
 from hvp_tf.checking.blame import op_at_fault
 from hvp_tf.checking.examination import Errors, Examination
 from hvp_tf.compat import tf
-from hvp_tf.curvature.operator import Operator
+from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.errors import InputTypeError, UnsupportedOpError
 from hvp_tf.graph.layout import plain_variables
 from hvp_tf.graph.refusal import describe
@@ -60,23 +60,22 @@ class CheckReport:
         return "\n".join([verdict if self.ok else "The operator failed its check.", *lines])
 
 
-def check(operator: Operator, feeds: Feeds = None, session: Any = None) -> CheckReport:
+def check(operator: Curvature, feeds: Feeds = None, session: Any = None) -> CheckReport:
     """Tests that undamped products are finite, repeatable, symmetric and true to the loss."""
-    if not isinstance(operator, Operator):
+    if not isinstance(operator, Curvature):
         raise InputTypeError(f"check takes an operator, such as Hessian, got {operator!r}.")
     return _check(operator, feeds, session, twice=True)
 
 
-def check_one_draw(operator: Operator, feeds: Feeds) -> CheckReport:
+def check_one_draw(operator: Curvature, feeds: Feeds) -> CheckReport:
     """The same, for a caller who will fix the random draws."""
     return _check(operator, feeds, None, twice=False)
 
 
-def _check(operator: Operator, feeds: Feeds, session: Any, *, twice: bool) -> CheckReport:
+def _check(operator: Curvature, feeds: Feeds, session: Any, *, twice: bool) -> CheckReport:
     left_out = _left_out(operator)
     try:
-        operator._examination = operator._examination or Examination(operator)
-        errors = operator._examination.run(feeds, session, twice=twice)
+        errors = operator.cached(Examination).run(feeds, session, twice=twice)
     except UnsupportedOpError as error:
         return CheckReport((str(error),), left_out)
 
@@ -123,7 +122,7 @@ def _symptom(errors: Errors) -> str:
     return f"Products disagree with differences of the {source} (error {errors.product:.0e})."
 
 
-def _cause(operator: Operator, feeds: Feeds, session: Any) -> str:
+def _cause(operator: Curvature, feeds: Feeds, session: Any) -> str:
     if operator.params.graph.finalized:
         return "To learn which op is at fault, run check before the graph is finalised."
     culprit = op_at_fault(operator, feeds, session)
@@ -135,8 +134,8 @@ def _cause(operator: Operator, feeds: Feeds, session: Any) -> str:
     )
 
 
-def _left_out(operator: Operator) -> tuple[str, ...]:
-    used = set(smooth_ancestors([operator._loss]))
-    used.difference_update(compat.variable_source(variable).op for variable in operator._whole)
+def _left_out(operator: Curvature) -> tuple[str, ...]:
+    used = set(smooth_ancestors([term.loss for term in operator.terms]))
+    used.difference_update(compat.variable_source(variable).op for variable in operator.all_params)
     trainable = operator.params.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
     return tuple(v.name for v in plain_variables(trainable) if compat.variable_source(v).op in used)

@@ -9,16 +9,20 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from hvp_tf.autodiff.derivatives import central_difference
+from hvp_tf.autodiff.point import Point
 from hvp_tf.checking import lines
 from hvp_tf.checking.values import Values, can_run_beside_copy, plain_point
 from hvp_tf.compat import tf
-from hvp_tf.curvature.bound import FedProduct
-from hvp_tf.curvature.operator import Operator
+from hvp_tf.curvature.curvature import Curvature, Term
+from hvp_tf.curvature.gauss_newton import NetworkAndHead
 from hvp_tf.errors import cause
-from hvp_tf.graph.scopes import Once, hoisted
+from hvp_tf.graph.layout import Layout
+from hvp_tf.graph.scopes import Lazy, hoisted
+from hvp_tf.graph.settings import setting_tensor
 from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.passes import Passes
-from hvp_tf.runtime.pins import draws
+from hvp_tf.runtime.program import Program, products
+from hvp_tf.runtime.runner import Runner
 
 _LINES = 3
 # No one step suits every model, so the best of these multiples of the default counts.
@@ -52,27 +56,27 @@ class Errors:
 class Examination:
     """The operator's ops and its judges, on copies of the model that share their random draws."""
 
-    def __init__(self, operator: Operator) -> None:
+    def __init__(self, operator: Curvature) -> None:
         self._params = params = operator.params
-        forms, loss = operator._forms(), operator._users_loss()
+        terms, loss = operator.terms, operator.loss
         with hoisted(params.graph, "check"):
-            self._point = point = operator._point()
-            self._fed = fed = FedProduct(point, operator._product(point), params, None)
-            self._gradient = tf.add_n([f.scale * point.gradient(f.loss, params) for f in forms])
-            self._stretch = tf.placeholder(params.dtype, [], name="stretch")
-            self._differenced = operator._differenced(point, fed.vector, self._stretch)
-            plain = plain_point(point, forms, loss)
+            self._point = point = operator.point()
+            self._product = products(point, operator.linearise(point))
+            gradient = tf.add_n([t.scale * point.gradient(t.loss, params) for t in terms])
+            self._gradient, self._leaves = (
+                Program(point, [gradient]),
+                Program(point, point.leaves_of(params)),
+            )
+            plain = plain_point(point, terms, loss)
             own = loss if can_run_beside_copy(loss) else plain[loss]
-            self._losses = [tf.reshape(tf.cast(t, tf.float64), []) for t in (point[loss], own)]
-            self._wide = Values(plain, forms, params, widens=True)
-
-        def build_narrow() -> Values:
-            with hoisted(params.graph, "check"):
-                return Values(plain, forms, params, widens=False)
-
-        self._narrow = Once(build_narrow)
-        self._rounding = max(point.rounding(point[form.loss]) for form in forms)
-        self._draws = draws(point, [fed.result, self._gradient, *self._losses, self._wide.result])
+            self._losses = Program(
+                point, [setting_tensor(t, tf.float64) for t in (point[loss], own)]
+            )
+            self._wide = Values(plain, terms, params, widens=True)
+        late = functools.partial(Lazy, params.graph, "check", late=True)
+        self._narrow = late(lambda: Values(plain, terms, params, widens=False))
+        self._differenced = late(lambda: _differenced(point, terms, params))
+        self._rounding = max(point.rounding(point[term.loss]) for term in terms)
 
     def run(self, feeds: Feeds, session: Any, *, twice: bool) -> Errors:
         params, rounding = self._params, self._rounding
@@ -80,14 +84,16 @@ class Examination:
         tolerance = max(4 * rounding**0.5, min(4 * rounding ** (1 / 3), 2e-2))
         vectors = np.random.RandomState(0).standard_normal((_LINES, params.size))
         vectors = vectors.astype(params.dtype.as_numpy_dtype).astype(np.float64)
-        data = Passes(self._point, feeds, session, self._draws)
-        copy, own = data.combined(self._losses)
+        known = [self._losses, self._product, self._gradient, self._wide.program]
+        new_runner = functools.partial(Runner, self._point, feeds, session, known, keeps=False)
+        data = new_runner()
+        copy, own = data.total(self._losses)
         try:
-            products = np.array([self._multiply(data, v) for v in vectors])
-            (gradient,) = data.combined([self._gradient])
+            found = np.array([self._multiply(data, v) for v in vectors])
+            (gradient,) = data.total(self._gradient)
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
             return Errors(tolerance, failure=cause(error))
-        broken = params.unflatten(~np.isfinite(products.sum(axis=0) + gradient))
+        broken = params.unflatten(~np.isfinite(found.sum(axis=0) + gradient))
         not_finite = [variable.name for variable, part in zip(params, broken) if part.any()]
         if not_finite:
             return Errors(tolerance, not_finite)
@@ -95,17 +101,16 @@ class Examination:
         # Curvature that is lost in the gradient's rounding cannot be seen.
         floor = rounding ** (1 / 3) * _norm(gradient)
         # For these vectors, both sides of u·Av = v·Au are about ‖Av‖ in size.
-        size, pairs = max(*map(_norm, products), floor, 1e-300), vectors @ products.T
+        size, pairs = max(*map(_norm, found), floor, 1e-300), vectors @ found.T
         slope_error, product_error = self._by_values(
             data, gradient, vectors, pairs, size, tolerance
         )
         by_values = not math.isnan(product_error)
         if not by_values:
-            product_error = self._by_gradients(data, vectors[0], products[0], floor, tolerance)
+            product_error = self._by_gradients(data, vectors[0], found[0], floor, tolerance)
         repeat = math.nan
         if twice:
-            again = Passes(self._point, feeds, session, self._draws)
-            repeat = _relative(self._multiply(again, vectors[0]), products[0])
+            repeat = _relative(self._multiply(new_runner(), vectors[0]), found[0])
         return Errors(
             tolerance,
             loss=0.0 if copy == own else _relative(copy, own, 64 * rounding / tolerance),
@@ -116,12 +121,12 @@ class Examination:
             by_values=by_values,
         )
 
-    def _multiply(self, data: Passes, v: np.ndarray) -> np.ndarray:
-        return data.combined([self._fed.result], {self._fed.vector: v})[0].astype(np.float64)
+    def _multiply(self, data: Runner, v: np.ndarray) -> np.ndarray:
+        return data.total(self._product, v)[0].astype(np.float64)
 
     def _by_values(
         self,
-        data: Passes,
+        data: Runner,
         gradient: np.ndarray,
         vectors: np.ndarray,
         pairs: np.ndarray,
@@ -131,16 +136,16 @@ class Examination:
         """The errors of the gradient and of the products."""
         values = self._wide
         try:
-            data.first(values.result, {values.move: 0 * vectors[0]})
+            data.first(values.program, 0 * vectors[0])
         except tf.errors.OpError:  # Some float64 kernels lack a layout or an option.
             values = self._narrow()
-        theta = self._params.flatten(data.first(self._point.leaves_of(self._params)))
+        theta = self._params.flatten(data.first(self._leaves))
         reach = 1 + _norm(theta) / math.sqrt(max(theta.size, 1))
         # At a minimum, the gradient is all rounding.
         slope_scale = _norm(gradient) + 64 * self._rounding / tolerance * size * reach
 
         def along(v: np.ndarray, t: float) -> float:
-            return float(data.combined([values.result], {values.move: t * v})[0])
+            return float(data.total(values.program, t * v)[0])
 
         found = []
         for v, curvature in zip(vectors, np.diag(pairs)):
@@ -154,18 +159,34 @@ class Examination:
         return [_worst(errors, tolerance) for errors in zip(*found)]
 
     def _by_gradients(
-        self, data: Passes, v: np.ndarray, product: np.ndarray, floor: float, tolerance: float
+        self, data: Runner, v: np.ndarray, product: np.ndarray, floor: float, tolerance: float
     ) -> float:
         """The product's error by differences of the gradient, with each kink held to its side."""
         estimates, error = [], math.inf
         for stretch in _STRETCHES:
-            feed = {self._fed.vector: v, self._stretch: stretch}
-            estimates += data.combined([self._differenced], feed)
+            estimates += data.total(self._differenced(), v, stretch)
             error = min(error, _relative(estimates[-1], product, floor))
             if error <= tolerance / 10:
                 return error
         spread = min(_relative(a, b, floor) for a, b in zip(estimates, estimates[1:]))
         return error if error <= tolerance or error > 4 * spread else math.nan
+
+
+def _differenced(point: Point, terms: Sequence[Term], params: Layout) -> Program:
+    """The product by central differences of the gradient, at a multiple of the default step."""
+    v, stretch = tf.placeholder(params.dtype, [params.size]), tf.placeholder(params.dtype, [])
+
+    def change(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return central_difference(point, tensors, params, v, lambda step: stretch * step)
+
+    def product(term: Term) -> tf.Tensor:
+        if not term.linearised:
+            return change([point.gradient(term.loss, params)])[0]
+        parts = NetworkAndHead(point, term, params)
+        slopes = zip(parts.cut, parts.head.gradient())
+        return parts.pull_back(change([tf.zeros_like(z) if g is None else g for z, g in slopes]))
+
+    return Program(point, [tf.add_n([t.scale * product(t) for t in terms])], [v, stretch])
 
 
 def _worst(errors: Sequence[float], tolerance: float) -> float:

@@ -8,20 +8,21 @@ from hvp_tf.autodiff.copiers import Moving
 from hvp_tf.autodiff.point import Point
 from hvp_tf.checking.widening import Widening, widened
 from hvp_tf.compat import tf
-from hvp_tf.curvature.operator import Form
+from hvp_tf.curvature.curvature import Term
 from hvp_tf.graph import effects
 from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.layout import Layout
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.walk import ancestors
 from hvp_tf.rules.table import is_random
+from hvp_tf.runtime.program import Program
 
 
-def plain_point(point: Point, forms: Sequence[Form], loss: tf.Tensor) -> Point:
+def plain_point(point: Point, terms: Sequence[Term], loss: tf.Tensor) -> Point:
     """A copy with the same draws as `point`, and with no repair, since it needs no derivative."""
-    taps = [tensor for form in forms for tensor in form.linearised]
-    losses = [loss, *(form.loss for form in forms)]
-    return Point(point.layout, values=losses, taps=taps, beside=point)
+    boundaries = [tensor for term in terms for tensor in term.linearised]
+    losses = [loss, *(term.loss for term in terms)]
+    return Point(point.layout, values=losses, boundaries=boundaries, beside=point)
 
 
 def can_run_beside_copy(tensor: tf.Tensor) -> bool:
@@ -38,22 +39,22 @@ def can_run_beside_copy(tensor: tf.Tensor) -> bool:
 
 
 class Values:
-    """`result` is the function at the parameters plus the fed `move`, with stops held."""
+    """`program` gives the function at the parameters plus a move, with stops held."""
 
     def __init__(
-        self, plain: Point, forms: Sequence[Form], layout: Layout, *, widens: bool
+        self, plain: Point, terms: Sequence[Term], layout: Layout, *, widens: bool
     ) -> None:
-        self.move = tf.placeholder(tf.float64, [layout.size], name="move")
+        move = tf.placeholder(tf.float64, [layout.size], name="move")
         leaves = plain.leaves_of(layout)
         self._start = [tf.identity(widened(leaf)) for leaf in leaves]
         sizes = [leaf.shape.num_elements() for leaf in leaves]
-        self._moves = [tf.reshape(m, t.shape) for m, t in zip(tf.split(self.move, sizes), leaves)]
-        terms, copier = [], Widening(widens=widens)
-        for scale, loss, linearised in forms:
-            moving = [plain[tensor] for tensor in linearised if plain.replaces(tensor)]
-            wide = Replay([plain[loss], *moving], zip(leaves, self._start), copier).results
-            terms.append(scale * tf.reshape(widened(self._moved(wide[0], wide[1:])), []))
-        self.result, self.rounding = tf.add_n(terms), copier.rounding
+        self._moves = [tf.reshape(m, t.shape) for m, t in zip(tf.split(move, sizes), leaves)]
+        parts, copier = [], Widening(widens=widens)
+        for term in terms:
+            moving = [plain[tensor] for tensor in term.linearised if plain.replaces(tensor)]
+            wide = Replay([plain[term.loss], *moving], zip(leaves, self._start), copier).results
+            parts.append(term.scale * tf.reshape(widened(self._moved(wide[0], wide[1:])), []))
+        self.program, self.rounding = Program(plain, [tf.add_n(parts)], [move]), copier.rounding
 
     def _moved(self, loss: tf.Tensor, linearised: Sequence[tf.Tensor]) -> tf.Tensor:
         halves, wholes = (self._at(fraction, linearised) for fraction in (0.5, 1.0))

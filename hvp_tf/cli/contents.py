@@ -15,7 +15,7 @@ from hvp_tf.cli import checkpoint
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.export import loading
-from hvp_tf.export.runtimes import GraphModel, Port
+from hvp_tf.export.runtimes import GraphModel, Port, port_of
 from hvp_tf.graph.effects import VARIABLES, writes_variable
 from hvp_tf.graph.walk import descendants
 
@@ -48,13 +48,12 @@ def read_contents(path: str) -> Contents:
     model = loading.open_any(given)
     sections = {"Inputs": model.inputs, "Outputs": model.outputs}
     if isinstance(model, GraphModel):
-        ops = model._session.graph.get_operations()
+        ops = model.session.graph.get_operations()
         frozen = [op for op in ops if op.type == "Const" and op.name.endswith("/value")]
         frozen = [op for op in frozen if op.name.startswith("variables/")]
         sections["Variables"] = {
             **{
-                op.name[len("variables/") : -len("/value")]: Port._of(op.outputs[0])
-                for op in frozen
+                op.name[len("variables/") : -len("/value")]: port_of(op.outputs[0]) for op in frozen
             },
             **{op.name: _variable_port(op) for op in ops if op.type in VARIABLES},
         }
@@ -96,7 +95,7 @@ def _ends(graph: tf.Graph) -> dict[str, dict[str, Port]]:
     ]
     named = {"Inputs": inputs, "Likely outputs": outputs}
     return {
-        title: {op.name: Port._of(op.outputs[0]) for op in each} for title, each in named.items()
+        title: {op.name: port_of(op.outputs[0]) for op in each} for title, each in named.items()
     }
 
 

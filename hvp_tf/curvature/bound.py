@@ -2,84 +2,53 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Sequence
+import functools
+from typing import Any, Iterable, NamedTuple
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
-from hvp_tf import compat
+from hvp_tf.autodiff.linear_map import LinearMap
 from hvp_tf.autodiff.point import Point
-from hvp_tf.autodiff.template import VectorFunction
 from hvp_tf.compat import tf
-from hvp_tf.curvature.product import Product
 from hvp_tf.graph.layout import Layout, as_array
+from hvp_tf.graph.scopes import Lazy
 from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.passes import Passes
-from hvp_tf.runtime.pins import draws, fixed_part, variable_reads, with_whole_reads
+from hvp_tf.runtime.program import Program, products
+from hvp_tf.runtime.runner import Runner
 
 # Of the vectors that go into one run.
 _MOST_BYTES = 2**26
 
 
-class FedProduct:
-    """The ops that multiply a fed vector. Damping stays apart, to be added once for all batches."""
-
-    def __init__(
-        self, point: Point, product: Product, layout: Layout, damping: tf.Tensor | None
-    ) -> None:
-        self.point = point
-        self.vector = tf.placeholder(layout.dtype, [layout.size], name="vector")
-        self.result = product.use(lambda multiply: multiply(self.vector), None)
-        self.damping = tf.zeros([], layout.dtype) if damping is None else damping
-        self.draws = draws(point, [self.result])
-        self.fixed = fixed_part([self.result], [self.vector])
+class Linearised(NamedTuple):
+    point: Point
+    matrix: LinearMap
+    damping: tf.Tensor
 
 
-class BoundOps:
-    """The same for several vectors, one a row, and the loss beside them."""
+class BoundPrograms:
+    """Damping stays apart from the products, to be added once for all the batches."""
 
-    def __init__(
-        self, point: Point, product: Product, layout: Layout, damping: Any, loss: tf.Tensor
-    ) -> None:
-        self.point, self.layout = point, layout
-        self.vectors = tf.placeholder(layout.dtype, [None, layout.size], name="vectors")
-        self.vector = tf.placeholder(layout.dtype, [layout.size], name="vector")
-        # One vector goes past the loop, which would cost it a tenth more.
-        both = (
-            product.use(lambda A: A(self.vector), None),
-            product.use(lambda A: each_row(A, self.vectors), None),
-        )
-        self.result, self.results, self.loss = with_whole_reads([*both, point.scalar(loss)])
-        self.damping = tf.zeros([], layout.dtype) if damping is None else damping
-        self.draws = draws(point, [self.result, self.results, self.loss])
-        self.reads = variable_reads(
-            [self.result, self.results, self.loss, *point.leaves_of(layout)]
-        )
-        self.fixed = fixed_part([self.result, self.results], [self.vector, self.vectors])
+    def __init__(self, linearised: Linearised, layout: Layout, loss: tf.Tensor) -> None:
+        point, matrix, damping = linearised
+        self.point, self.layout, leaves = point, layout, point.leaves_of(layout)
+        self.product = products(point, matrix, frozen=True)
+        by_rows = functools.partial(products, point, matrix, by_rows=True, frozen=True)
+        self.by_rows = Lazy(layout.graph, "matmat", by_rows, late=True)
+        self.loss = Program(point, [point.scalar(loss)], leaves, frozen=True)
+        self.leaves, self.damping = Program(point, leaves), Program(point, [damping])
 
-
-def each_row(function: VectorFunction, rows: tf.Tensor) -> tf.Tensor:
-    """One at a time, so that memory does not grow with the rows."""
-    with compat.light_control_flow():
-        return tf.map_fn(function, rows, parallel_iterations=1)
-
-
-def snapshot(passes: Passes, reads: Sequence[tf.Tensor], also: Any = ()) -> Any:
-    """Makes all later passes see the variables as they are now. Returns the values of `also`."""
-    values, found = passes.first((list(reads), also))
-    # A fetched array may be the variable's own memory.
-    passes.hold({read: np.array(value) for read, value in zip(reads, values)})
-    return found
-
-
-def in_runs(rows: np.ndarray) -> Iterable[np.ndarray]:
-    return np.array_split(rows, min(len(rows), 1 + rows.nbytes // _MOST_BYTES)) if len(rows) else ()
+    def build(self) -> None:
+        """Adds the ops that were put off."""
+        self.product.build()
+        self.by_rows().build()
 
 
 class Symmetric(LinearOperator):
-    """A subclass supplies `_multiply`, which takes and gives one vector a row."""
+    """A subclass supplies `multiply_rows`, which takes and gives one vector a row."""
 
-    def _multiply(self, rows: np.ndarray) -> np.ndarray:
+    def multiply_rows(self, rows: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
     def _matmat(self, x: np.ndarray) -> np.ndarray:
@@ -88,8 +57,9 @@ class Symmetric(LinearOperator):
         columns = as_array(x, "The vectors", (self.shape[1], None), tf.as_dtype(self.dtype))
         rows = np.ascontiguousarray(columns.T)
         if len(rows) == 1:
-            return self._multiply(rows).T
-        return np.concatenate([rows[:0], *map(self._multiply, in_runs(rows))]).T
+            return self.multiply_rows(rows).T
+        runs = np.array_split(rows, min(len(rows), 1 + rows.nbytes // _MOST_BYTES) or 1)
+        return np.concatenate([self.multiply_rows(run) if len(run) else run for run in runs]).T
 
     def _matvec(self, x: np.ndarray) -> np.ndarray:
         return self._matmat(np.reshape(np.asarray(x), (-1, 1)))[:, 0]
@@ -101,25 +71,22 @@ class Symmetric(LinearOperator):
 
 
 class BoundOperator(Symmetric):
-    def __init__(self, ops: BoundOps, feeds: Feeds, session: Any) -> None:
-        self.params = layout = ops.layout
-        super().__init__(np.dtype(layout.dtype.as_numpy_dtype), (layout.size, layout.size))
-        self._ops = ops
-        self._passes = Passes(ops.point, feeds, session, ops.draws)
-        self._passes.keep(ops.fixed)
-        self._damping = snapshot(self._passes, ops.reads, ops.damping)
+    def __init__(self, programs: BoundPrograms, feeds: Feeds, session: Any) -> None:
+        self._programs, self.params = programs, programs.layout
+        super().__init__(np.dtype(self.params.dtype.as_numpy_dtype), (self.params.size,) * 2)
+        known = [programs.product, programs.loss, programs.leaves]
+        self._runner = Runner(programs.point, feeds, session, known)
+        ((self._damping,),) = self._runner.freeze(programs.damping)
 
-    def _multiply(self, rows: np.ndarray) -> np.ndarray:
-        ops = self._ops
-        if len(rows) == 1:
-            products = self._passes.combined([ops.result], {ops.vector: rows[0]})[0][None]
+    def multiply_rows(self, rows: np.ndarray) -> np.ndarray:
+        if len(rows) == 1:  # One vector goes past the loop, which would cost it a tenth more.
+            found = self._runner.total(self._programs.product, rows[0])[0][None]
         else:
-            (products,) = self._passes.combined([ops.results], {ops.vectors: rows})
-        return products + self._damping * rows if self._damping else products
+            (found,) = self._runner.total(self._programs.by_rows(), rows)
+        return found + self._damping * rows if self._damping else found
 
-    def _losses(self, moves: Iterable[np.ndarray]) -> np.ndarray:
+    def losses_after(self, moves: Iterable[np.ndarray]) -> np.ndarray:
         """The loss at the bound parameters plus each move, with the same random draws."""
-        passes, leaves = self._passes.only(self._ops.draws), self._ops.point.leaves_of(self.params)
-        start = self.params.flatten(passes.first(leaves))
-        feeds = (dict(zip(leaves, self.params.unflatten(start + move))) for move in moves)
-        return np.array([passes.combined([self._ops.loss], feed)[0] for feed in feeds])
+        start = self.params.flatten(self._runner.first(self._programs.leaves))
+        points = (self.params.unflatten(start + move) for move in moves)
+        return np.array([self._runner.total(self._programs.loss, *each)[0] for each in points])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterable
 
-from hvp_tf.autodiff.examples import checked_losses
+from hvp_tf.autodiff.per_example import checked_losses
 from hvp_tf.compat import tf
 from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.graph.scopes import building
@@ -24,8 +24,6 @@ class EmpiricalFisher(GaussNewton):
         with building(params.graph, "EmpiricalFisher"):
             losses = checked_losses(example_losses, params)
             half_square = tf.reduce_mean(tf.square(losses)) / 2
-            self._mean_loss = tf.reduce_mean(losses)
+            mean_loss = tf.reduce_mean(losses)
         super().__init__(half_square, params, outputs=losses, damping=damping)
-
-    def _users_loss(self) -> tf.Tensor:
-        return self._mean_loss
+        self.loss = mean_loss

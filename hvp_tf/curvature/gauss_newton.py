@@ -4,76 +4,64 @@ from __future__ import annotations
 
 from typing import Any, Iterable, Sequence
 
-from hvp_tf.autodiff.backprop import Expansion, Parts, gradients, join
-from hvp_tf.autodiff.derivatives import central_difference
+from hvp_tf.autodiff.backprop import Derivatives, Parts, gradients, join
 from hvp_tf.autodiff.differentiable import PLAIN_OPS
+from hvp_tf.autodiff.linear_map import LinearMap
+from hvp_tf.autodiff.network import last_layers
 from hvp_tf.autodiff.point import Point
-from hvp_tf.autodiff.survey import Demand, Need
+from hvp_tf.autodiff.survey import Need
 from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.autodiff.tuning import Tuning
 from hvp_tf.compat import tf
-from hvp_tf.curvature.operator import Form, Operator
-from hvp_tf.curvature.product import Product, Route
+from hvp_tf.curvature.curvature import Curvature, Term
+from hvp_tf.curvature.product import Route
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import Layout, check_graph
-from hvp_tf.graph.walk import key
+from hvp_tf.graph.walk import distinct
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.runtime.params import as_params
 
 
-class GaussNewton(Operator):
+class GaussNewton(Curvature):
     """Jᵀ·H·J + damping·I, where J = ∂outputs/∂θ and H = ∂²loss/∂outputs².
 
     `outputs` is a tensor or a nest of them. A term that reaches the loss past them, such as weight
     decay, keeps its exact curvature: this is the Hessian of the loss with the outputs linearised.
     """
 
-    _way_out = PLAIN_OPS
+    way_out = PLAIN_OPS
 
     def __init__(
         self, loss: tf.Tensor, params: Iterable[Any], *, outputs: Any, damping: Any = 0.0
     ) -> None:
         params = as_params(params)
-        super().__init__(loss, params, damping, checked_outputs(outputs, params))
+        super().__init__(
+            Term(loss, Need.JACOBIAN, checked_outputs(outputs, params)), params, damping
+        )
 
-    def _demands(self) -> list[Demand]:
-        head = Demand(Need.CURVATURE, [self._loss], self._outputs)
-        return [head, Demand(Need.JACOBIAN, self._outputs)]
-
-    def _forms(self) -> list[Form]:
-        return [Form(1.0, self._loss, self._outputs)]
-
-    def _product(self, point: Point) -> Product:
-        multiply = self._map(point, self._split(point).multiply)
-        return Product(multiply, self._params, Route.GAUSS_NEWTON, Tuning.TILES)
-
-    def _differenced(self, point: Point, v: tf.Tensor, stretch: tf.Tensor) -> tf.Tensor:
-        split = self._split(point)
-        parts = zip(split.cut, split.head.gradient())
-        slopes = [tf.zeros_like(z) if slope is None else slope for z, slope in parts]
-        changes = central_difference(point, slopes, self._params, v, lambda step: stretch * step)
-        return split.pull_back(changes)
-
-    def _split(self, point: Point) -> Split:
-        loss = point.scalar(self._loss)
-        return Split(point, loss, self._params, output_copies(point, loss, self._outputs))
+    def linearise(self, point: Point) -> LinearMap:
+        multiply = NetworkAndHead(point, self.terms[0], self.params).multiply
+        return self._traced(point, multiply, tuning=Tuning.TILES, route=Route.GAUSS_NEWTON)
 
 
-class Split:
-    """A loss, cut into a network that gives `outputs` and a head that reads them."""
+class NetworkAndHead:
+    """A term's loss, cut into a network that gives `outputs` and a head that reads them.
 
-    def __init__(
-        self, point: Point, loss: tf.Tensor, layout: Layout, outputs: Sequence[tf.Tensor]
-    ) -> None:
-        point.require_repeatable()
-        self._layout = layout
-        self._leaves = point.leaves_of(layout)
-        self.outputs = list(outputs)
+    Where the user named none, it `guesses` those of the last layers.
+    """
+
+    def __init__(self, point: Point, term: Term, layout: Layout, *, guesses: bool = False) -> None:
+        self._point, self._layout, self._leaves = point, layout, point.leaves_of(layout)
+        self.loss = loss = point.scalar(term.loss)
+        self.outputs = _output_copies(point, loss, term.outputs)
+        if guesses and not self.outputs:
+            self.outputs = last_layers(loss, self._leaves)
         # The head may read parameters too, and J is the identity for those.
-        self.cut = [*outputs, *self._leaves]
-        self.head = Expansion(loss, self.cut)
+        self.cut = [*self.outputs, *self._leaves]
+        self.head = Derivatives(loss, self.cut)
 
     def multiply(self, v: tf.Tensor) -> tf.Tensor:
+        self._point.require_repeatable()
         direction = self._layout.unflatten(v)
         moves = push_forward(self.outputs, self._leaves, direction)
         return self.pull_back(self.head.product([*moves, *direction]))
@@ -90,10 +78,10 @@ def checked_outputs(outputs: Any, layout: Layout) -> list[tf.Tensor]:
     for tensor in tensors:
         check_graph(tensor, "Each of outputs", layout.graph)
     # A variable is linear in itself, so it need not be named.
-    return list({key(t): t for t in tensors if isinstance(t, tf.Tensor)}.values())
+    return distinct(tensor for tensor in tensors if isinstance(tensor, tf.Tensor))
 
 
-def output_copies(point: Point, loss: tf.Tensor, outputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def _output_copies(point: Point, loss: tf.Tensor, outputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """The copies of those of the user's `outputs` that move with the parameters."""
     moving = [tensor for tensor in outputs if point.replaces(tensor)]
     for tensor in moving:

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Iterable
 
 from hvp_tf.autodiff.derivatives import pearlmutter
+from hvp_tf.autodiff.linear_map import LinearMap
 from hvp_tf.autodiff.point import Point
 from hvp_tf.autodiff.tuning import Tuning
 from hvp_tf.compat import tf
-from hvp_tf.curvature.operator import Operator
-from hvp_tf.curvature.product import Product, Route
+from hvp_tf.curvature.curvature import Curvature, Term
+from hvp_tf.curvature.product import Route
 
 
-class Hessian(Operator):
+class Hessian(Curvature):
     """∇²loss + damping·I, by Pearlmutter's method: H·v is the gradient of ∇loss·v."""
 
     def __init__(self, loss: tf.Tensor, params: Iterable[Any], *, damping: Any = 0.0) -> None:
-        super().__init__(loss, params, damping)
+        super().__init__(Term(loss), params, damping)
 
-    def _product(self, point: Point) -> Product:
-        params = self._params
-        return Product(
-            self._map(point, lambda v: pearlmutter(point, self._loss, params, v)),
-            params,
-            Route.HESSIAN,
-            Tuning.KERNELS,
-        )
+    def linearise(self, point: Point) -> LinearMap:
+        multiply = functools.partial(pearlmutter, point, self.loss, self.params)
+        return self._traced(point, multiply, tuning=Tuning.KERNELS, route=Route.HESSIAN)

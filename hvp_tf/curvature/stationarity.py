@@ -10,7 +10,7 @@ from typing import Sequence
 
 from hvp_tf.autodiff.backprop import gradients
 from hvp_tf.compat import tf
-from hvp_tf.curvature.gauss_newton import Split
+from hvp_tf.curvature.gauss_newton import NetworkAndHead
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.rules.rule import epsilon
 from hvp_tf.rules.table import rule_for
@@ -21,16 +21,16 @@ _ROUNDINGS = 128
 _HEAD_ROUNDINGS = 8
 
 
-def is_stationary(split: Split, kl: tf.Tensor) -> tf.Tensor:
-    outputs = split.outputs
-    slopes = _or_zeros(split.head.gradient(), outputs)
+def is_stationary(parts: NetworkAndHead) -> tf.Tensor:
+    outputs = parts.outputs
+    slopes = _or_zeros(parts.head.gradient(), outputs)
     rounding = max(epsilon(z.dtype) for z in outputs)
     # In half precision, that many roundings would be a real distance.
     tolerance = min(_ROUNDINGS * rounding, max(4 * rounding, 1e-3))
     reaches = [tolerance * _size(z) for z in outputs]
     moves = [tf.sign(g) * reach for g, reach in zip(slopes, reaches)]
-    explained = _or_zeros(split.head.product(moves), outputs)
-    terms = _or_zeros(_exponential_terms(kl, split), outputs)
+    explained = _or_zeros(parts.head.product(moves), outputs)
+    terms = _or_zeros(_exponential_terms(parts.loss, parts), outputs)
 
     verdicts, leftovers = [], []
     for g, change, term, reach in zip(slopes, explained, terms, reaches):
@@ -50,10 +50,10 @@ def _size(z: tf.Tensor) -> tf.Tensor:
     return tf.reduce_max(size, tf.range(tf.rank(z) - 1))
 
 
-def _exponential_terms(kl: tf.Tensor, split: Split) -> Sequence[tf.Tensor | None]:
+def _exponential_terms(kl: tf.Tensor, parts: NetworkAndHead) -> Sequence[tf.Tensor | None]:
     """How large the terms are that cancel in g. A softmax rounds them even where z is 0."""
-    head = [link.op for link in differentiable_path(split.cut, [kl])]
-    after_outputs = {link.op for link in differentiable_path(split.outputs, [kl])}
+    head = [live_op.op for live_op in differentiable_path(parts.cut, [kl])]
+    after_outputs = {live_op.op for live_op in differentiable_path(parts.outputs, [kl])}
     ops = [op for op in head if op in after_outputs and rule_for(op).backward_terms]
     if not ops:
         return []
@@ -62,9 +62,9 @@ def _exponential_terms(kl: tf.Tensor, split: Split) -> Sequence[tf.Tensor | None
         (seed,) = gradients([kl], op.outputs)
         terms = rule_for(op).backward_terms
         sizes.append(None if seed is None or not terms else tf.abs(terms(seed, op.outputs[0])))
-    return gradients([op.inputs[0] for op in ops], split.cut, sizes)
+    return gradients([op.inputs[0] for op in ops], parts.cut, sizes)
 
 
-def _or_zeros(parts: Sequence[tf.Tensor | None], outputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    padded = [*parts, *[None] * len(outputs)]
+def _or_zeros(found: Sequence[tf.Tensor | None], outputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    padded = [*found, *[None] * len(outputs)]
     return [tf.zeros_like(z) if part is None else part for z, part in zip(outputs, padded)]

@@ -12,6 +12,7 @@ from hvp_tf.compat import tf
 from hvp_tf.distributed.faults import ClusterError, logger
 from hvp_tf.errors import InputError
 from hvp_tf.graph.walk import ancestors
+from hvp_tf.runtime import initialize
 from hvp_tf.runtime.folders import in_folder, latest_checkpoint
 from hvp_tf.runtime.initialize import Initializer
 
@@ -64,7 +65,7 @@ class Checkpoints:
         except (tf.errors.DataLossError, tf.errors.OutOfRangeError) as error:
             raise ClusterError(f"{path} is damaged. {_WAY_OUT}") from error
         if is_older:
-            self._initializer._reset(session, feed)
+            initialize.reset(self._initializer, session, feed)
             names = ", ".join(variable.op.name for variable in self._added)
             logger.warning("%s lacks %s, which start from their initial values.", path, names)
         step = "" if self._global_step is None else f", at step {session.run(self._global_step)}"

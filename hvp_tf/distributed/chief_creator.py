@@ -10,6 +10,7 @@ from hvp_tf.distributed.checkpoints import Checkpoints
 from hvp_tf.distributed.creator import NEW, NO_CHECKPOINT, PREPARING, RESUMED, Creator
 from hvp_tf.distributed.faults import ClusterError, logger
 from hvp_tf.graph.layout import plain_variables
+from hvp_tf.runtime import initialize
 from hvp_tf.runtime.initialize import Initializer
 
 
@@ -60,19 +61,19 @@ class ChiefSessionCreator(Creator):
             elif not signal:
                 self._initialize(session)
             if path or signal:
-                self._transient._reset(session, self._init_feed)
+                initialize.reset(self._transient, session, self._init_feed)
             session.run(self._reset_op)
             self._seen = RESUMED if path else signal or NEW + secrets.token_bytes(8)
         self._signal.put(session, {0: self._seen})
 
     def _initialize(self, session: tf.Session) -> None:
-        self._shared._reset(session, self._init_feed)
+        initialize.reset(self._shared, session, self._init_feed)
         if self._scaffold and self._scaffold.init_fn:
             self._scaffold.init_fn(session)
 
     def _keep(self, session: tf.Session) -> bool:
         """With no checkpoint to go back to: whether all the servers' values are still there."""
-        missing = set(map(id, self._shared._missing(session)))
+        missing = set(map(id, initialize.missing(self._shared, session)))
         lost = [variable.op.name for variable in self._saved if id(variable) in missing]
         if lost:
             raise ClusterError(

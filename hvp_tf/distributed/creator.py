@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import functools
 import time
 from typing import Any, Callable, Iterable
 
@@ -20,6 +19,7 @@ from hvp_tf.graph.layout import plain_variables
 from hvp_tf.graph.scopes import Once, hoisted
 from hvp_tf.graph.settings import check_number
 from hvp_tf.graph.walk import needed
+from hvp_tf.runtime import initialize
 from hvp_tf.runtime.initialize import Initializer, probe
 
 # The chief's signal. It is empty where TensorFlow's own creator is the chief.
@@ -71,7 +71,7 @@ class Creator(tf.train.SessionCreator):
             except faults.RECOVERABLE:
                 time.sleep(faults.POLL_SECONDS)
             else:
-                session.guard = lambda run: run()
+                session.join(None, lambda run: run())
                 return session
 
     def _deadline(self, seconds: float) -> Callable[[], None]:
@@ -89,15 +89,13 @@ class Creator(tf.train.SessionCreator):
         return check
 
     def _connect(self, check: Callable[[], None]) -> GuardedSession:
-        session = GuardedSession(self._master, self._graph, self._filtered(), self._probes)
-        session.guard = functools.partial(faults.patiently, check=check)
-        return session
+        return GuardedSession(self._master, self._graph, self._filtered(), self._probes, check)
 
     def _open(self, check: Callable[[], None]) -> GuardedSession:
         session = self._connect(check)
         try:
             self._prepare_shared(session)
-            self._own._reset(session, self._init_feed)
+            initialize.reset(self._own, session, self._init_feed)
             session.run(self._local_init_ops)
             if self._state_fn:
                 self._state_fn(session)

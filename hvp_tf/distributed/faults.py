@@ -11,6 +11,7 @@ from typing import Any, Callable, Sequence, TypeVar
 
 from hvp_tf.compat import tf
 from hvp_tf.errors import HvpError, cause
+from hvp_tf.runtime.team import Team, TeamSession
 
 Result = TypeVar("Result")
 
@@ -47,7 +48,7 @@ def in_background(call: Callable[[], Result]) -> concurrent.futures.Future[Resul
     return future
 
 
-def patiently(call: Callable[[], Result], check: Callable[[], None]) -> Result:
+def call_while_alive(call: Callable[[], Result], check: Callable[[], None]) -> Result:
     """Waits for `call` for as long as `check` does not raise.
 
     TensorFlow's own timeout would cut long computations short, and does not end every wait.
@@ -59,20 +60,29 @@ def patiently(call: Callable[[], Result], check: Callable[[], None]) -> Result:
     return future.result()
 
 
-class GuardedSession(tf.Session):
-    """Passes each run through `guard`, and reports any error of a lost server as recoverable."""
+class GuardedSession(tf.Session, TeamSession):
+    """Waits for a run only until `check` raises. Any error of a lost server is recoverable."""
 
     def __init__(
-        self, master: str, graph: tf.Graph, config: tf.ConfigProto, probes: Sequence[tf.Tensor]
+        self,
+        master: str,
+        graph: tf.Graph,
+        config: tf.ConfigProto,
+        probes: Sequence[tf.Tensor],
+        check: Callable[[], None],
     ) -> None:
         self._is_open = False
         super().__init__(master, graph, config)
         self._is_open = True
-        self.guard: Callable[[Callable[[], Any]], Any] = lambda run: run()
+        self._guard: Callable[..., Any] = functools.partial(call_while_alive, check=check)
         self._probes = list(probes) if master else []
 
+    def join(self, team: Team | None, guard: Callable[[Callable[[], Any]], Any]) -> None:
+        """From now on, each run goes through `guard` instead."""
+        self.team, self._guard = team, guard
+
     def run(self, *arguments: Any, **options: Any) -> Any:
-        return self.guard(functools.partial(self._run_and_diagnose, *arguments, **options))
+        return self._guard(functools.partial(self._run_and_diagnose, *arguments, **options))
 
     def close(self) -> None:
         # Closing talks to the servers, which may be gone.

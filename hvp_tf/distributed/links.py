@@ -52,7 +52,7 @@ class Links:
 
     def ask(self, call: Callable[[Link], Result]) -> Result:
         try:
-            return faults.patiently(functools.partial(call, self._links[0]), self.check)
+            return faults.call_while_alive(functools.partial(call, self._links[0]), self.check)
         except tf.errors.OpError as error:
             raise faults.aborted(f"A parameter server was lost: {cause(error)}.") from None
 

@@ -21,12 +21,13 @@ from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.scopes import hoisted
 from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.runtime import sessions
+from hvp_tf.runtime.team import TeamSession
 
 _FAREWELL_SECONDS = 5.0
 _END_OF_INPUT = (tf.errors.OutOfRangeError, StopIteration)
 
 
-class ClusterSession(tf.train.MonitoredSession):
+class ClusterSession(tf.train.MonitoredSession, TeamSession):
     """What `Cluster.session` returns. Closing it tells the servers that this worker is done."""
 
     def __init__(
@@ -44,9 +45,9 @@ class ClusterSession(tf.train.MonitoredSession):
             with hoisted(creator._graph, "ClusterSession"):
                 self._advance = tf.group(tf.assign_add(self._global_step, 1))
         recover = functools.partial(sessions.run, self, [])
-        self._team = Workers(tasks, creator, recover, self._save_if_due)
+        self.team: Workers = Workers(tasks, creator, recover, self._save_if_due)
         try:
-            super().__init__(self._team, list(hooks))
+            super().__init__(self.team, list(hooks))
             self._is_open = True
             if self._checkpoints and not self._checkpoints.is_current():
                 self.save()
@@ -62,7 +63,7 @@ class ClusterSession(tf.train.MonitoredSession):
 
     def run(self, *arguments: Any, **options: Any) -> Any:
         self._is_saved, self._runs = False, self._runs + 1
-        if self._team.is_busy and self.should_stop():  # An iteration is never left half done.
+        if self.team.is_busy and self.should_stop():  # An iteration is never left half done.
             return compat.past_hooks(self, lambda inner: inner.run(*arguments, **options))
         result = super().run(*arguments, **options)
         self._save_if_due()
@@ -85,7 +86,9 @@ class ClusterSession(tf.train.MonitoredSession):
                 "repeat counts in the global step. Call tf.train.get_or_create_global_step() "
                 "inside cluster.shared(), before opening the session."
             )
-        self._team.persevere(lambda: self._repeat(iteration, np.inf if until is None else until))
+        self.team.retry_after_faults(
+            lambda: self._repeat(iteration, np.inf if until is None else until)
+        )
 
     def mean(self, vector: Any, *, weight: float = 1.0) -> np.ndarray:
         """Σ weight·vector / Σ weight over the workers, which must all call this."""
@@ -95,8 +98,8 @@ class ClusterSession(tf.train.MonitoredSession):
             raise InputTypeError(f"mean takes an array of real numbers, got {vector!r}.")
         flat = array.astype(np.float32 if array.dtype == np.float32 else np.float64).ravel()
         purpose = f"take a mean of shape {array.shape}"
-        combine = functools.partial(self._team.combine, flat, float(weight), purpose)
-        return (self._team.attempt(combine) if flat.size else flat).reshape(array.shape)
+        combine = functools.partial(self.team.combine, flat, float(weight), purpose)
+        return (self.team.attempt(combine) if flat.size else flat).reshape(array.shape)
 
     def save(self) -> str | None:
         """The chief writes a checkpoint now, and returns its path. The others do nothing."""
@@ -131,7 +134,7 @@ class ClusterSession(tf.train.MonitoredSession):
         return kind is None
 
     def _repeat(self, iteration: Callable[[int], Any], until: float) -> None:
-        team, self._is_mid_iteration = self._team, False
+        team, self._is_mid_iteration = self.team, False
         # A task that was restarted at the very end has nobody left to meet.
         if team.anyone_finished() and self._step() >= until:
             return
@@ -162,11 +165,11 @@ class ClusterSession(tf.train.MonitoredSession):
                 f"The input ran out in the middle of iteration {step}, which is not saved. Let the "
                 "dataset repeat, and end the training with `until`."
             ) from error
-        self._team.meet("end an iteration")
+        self.team.meet("end an iteration")
         self._is_mid_iteration = False
 
     def _step(self) -> int:
-        return int(self._team.session.run(self._global_step))
+        return int(self.team.session.run(self._global_step))
 
     @property
     def _checkpoints(self) -> Checkpoints | None:
@@ -176,7 +179,7 @@ class ClusterSession(tf.train.MonitoredSession):
         return bool(self._checkpoints) and time.monotonic() >= self._saved_at + self._save_seconds
 
     def _save_if_due(self) -> None:
-        if not self._team.is_busy and self._is_due():
+        if not self.team.is_busy and self._is_due():
             self._save_if_changed()
 
     def _save_if_changed(self) -> None:
@@ -187,4 +190,4 @@ class ClusterSession(tf.train.MonitoredSession):
         """After any error but the cluster's own, the servers wait for this task to restart."""
         gave_up = failure is not None and issubclass(failure, ClusterError)
         word = FINISHED if failure is None else GAVE_UP if gave_up else b""
-        self._team.links.close(word, wait=1.0 if failure else _FAREWELL_SECONDS)
+        self.team.links.close(word, wait=1.0 if failure else _FAREWELL_SECONDS)

@@ -8,6 +8,7 @@ from hvp_tf.compat import tf
 from hvp_tf.distributed import faults
 from hvp_tf.distributed.creator import NEW, NO_CHECKPOINT, PREPARING, Creator
 from hvp_tf.distributed.faults import ClusterError
+from hvp_tf.runtime import initialize
 
 
 class WorkerSessionCreator(Creator):
@@ -19,7 +20,7 @@ class WorkerSessionCreator(Creator):
 
     def _prepare_shared(self, session: tf.Session) -> None:
         while True:
-            missing = [variable.op.name for variable in self._shared._missing(session)]
+            missing = [variable.op.name for variable in initialize.missing(self._shared, session)]
             (signal,) = self._signal.get(session, [0])
             if not missing and signal != PREPARING:
                 break

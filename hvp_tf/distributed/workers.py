@@ -18,6 +18,7 @@ from hvp_tf.distributed.links import Links
 from hvp_tf.distributed.rendezvous import Rendezvous
 from hvp_tf.distributed.worker_creator import WorkerSessionCreator
 from hvp_tf.errors import cause
+from hvp_tf.runtime import initialize
 from hvp_tf.runtime.feeds import Feeds, total_weight
 from hvp_tf.runtime.team import Team
 
@@ -59,7 +60,8 @@ class Workers(Team, tf.train.SessionCreator):
                     ) from None
                 time.sleep(faults.POLL_SECONDS)
             else:
-                self.session.guard, self.session._team, self._fault = self._guard, self, None
+                self.session.join(self, self._guard)
+                self._fault = None
                 return self.session
 
     def weight(self, feeds: Feeds, graph: tf.Graph) -> float | None:
@@ -95,7 +97,7 @@ class Workers(Team, tf.train.SessionCreator):
             write()
         self.meet("see the step written")
 
-    def persevere(self, work: Callable[[], Result]) -> Result:
+    def retry_after_faults(self, work: Callable[[], Result]) -> Result:
         if self.is_busy:
             return work()
         while True:
@@ -140,12 +142,14 @@ class Workers(Team, tf.train.SessionCreator):
 
     def _describe_missing(self) -> str:
         with contextlib.closing(self._creator._connect(self.links.check)) as session:
-            names = [variable.op.name for variable in self._creator._shared._missing(session)]
+            names = [
+                variable.op.name for variable in initialize.missing(self._creator._shared, session)
+            ]
         return f" These shared variables have no value: {', '.join(names)}." if names else ""
 
     def _guard(self, run: Callable[[], Any]) -> Any:
         with self._noticing_faults():
-            return faults.patiently(run, self.links.check) if self._tasks.ps_hosts else run()
+            return faults.call_while_alive(run, self.links.check) if self._tasks.ps_hosts else run()
 
     @contextlib.contextmanager
     def _noticing_faults(self) -> Iterator[None]:

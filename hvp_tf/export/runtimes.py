@@ -25,11 +25,6 @@ class Port:
     shape: tuple[int | None, ...] | None
     dtype: np.dtype
 
-    @classmethod
-    def _of(cls, tensor: tf.Tensor) -> Port:
-        shape = None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
-        return cls(shape, np.dtype(tensor.dtype.as_numpy_dtype))
-
 
 class Model(abc.ABC):
     """What `load` returns. Call it with an array for each input, by name."""
@@ -64,7 +59,7 @@ class GraphModel(Model):
         inputs: Mapping[str, str],
         outputs: Mapping[str, str],
     ) -> None:
-        self.format, self._session = format, session
+        self.format, self.session = format, session
         self._feeds, self._fetches = (
             {
                 name: session.graph.get_tensor_by_name(tensor)
@@ -72,13 +67,11 @@ class GraphModel(Model):
             }
             for each in (inputs, outputs)
         )
-        self.inputs = {name: Port._of(tensor) for name, tensor in self._feeds.items()}
-        self.outputs = {name: Port._of(tensor) for name, tensor in self._fetches.items()}
+        self.inputs = {name: port_of(tensor) for name, tensor in self._feeds.items()}
+        self.outputs = {name: port_of(tensor) for name, tensor in self._fetches.items()}
 
     def _run(self, arrays: dict[str, Any]) -> Mapping[str, Any]:
-        return dict(
-            self._session.run(self._fetches, {self._feeds[n]: a for n, a in arrays.items()})
-        )
+        return dict(self.session.run(self._fetches, {self._feeds[n]: a for n, a in arrays.items()}))
 
 
 class LiteModel(Model):
@@ -150,3 +143,8 @@ def _onnx_port(sizes: Sequence[Any], kind: str) -> Port:
     name = kind[len("tensor(") : -1]
     shape = tuple(size if isinstance(size, int) else None for size in sizes)
     return Port(shape, np.dtype(_ONNX_TYPES.get(name, name)))
+
+
+def port_of(tensor: tf.Tensor) -> Port:
+    shape = None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
+    return Port(shape, np.dtype(tensor.dtype.as_numpy_dtype))

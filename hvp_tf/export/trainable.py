@@ -47,7 +47,7 @@ def save_trainable(
     feed = None if samples is None else sample_feed(ends, samples)
 
     with writing.staged(path, formats.as_file(_graph_def(ends, updates), path)) as draft:
-        session = loading.open_any(draft)._session  # type: ignore[attr-defined]
+        session = loading.open_any(draft).session  # type: ignore[attr-defined]
         try:
             session.run("init")
             if feed is not None:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Container, Sequence
+from typing import Any, Container, Sequence
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.graph.walk import Link
-
-if TYPE_CHECKING:
-    from hvp_tf.graph.frame import Frame
+from hvp_tf.graph.walk import LiveOp
 
 
 def clone(
@@ -62,9 +59,9 @@ class Copier:
         """What a loop, branch or call gets in place of `value`."""
         return value
 
-    def copy(self, link: Link, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
-        """Results for `link.op`."""
-        return clone(link.op, inputs, keep_gradient=True)
+    def copy(self, live_op: LiveOp, inputs: Sequence[tf.Tensor], frame: Any) -> list[tf.Tensor]:
+        """Results for the op, which the replay's `Frame` has come to."""
+        return clone(live_op.op, inputs, keep_gradient=True)
 
     def copy_effect(self, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
         """The same for an op that has no results, such as an assertion."""

@@ -8,12 +8,12 @@ from typing import Any, Callable, Container, Sequence
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.graph import constructs, effects, retrace, stand_ins
+from hvp_tf.graph import constructs, effects, interrupts, stand_ins
 from hvp_tf.graph.constructs import Body, Construct, Loop
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.plan import Plan, Step
 from hvp_tf.graph.refusal import refuse
-from hvp_tf.graph.walk import Key, Link, can_vary, key
+from hvp_tf.graph.walk import Key, LiveOp, can_vary, key
 from hvp_tf.graph.writes import Writes
 
 _V1_PLUMBING = (*constructs.ENTER, *constructs.EXIT, *constructs.MERGE, *constructs.SWITCH)
@@ -28,6 +28,8 @@ class Frame:
     """The copies of the tensors of `plan`, as far as they have been made."""
 
     copier: Copier
+    # Copies a loop, branch or call, by entering its bodies.
+    retrace: Callable[[Construct, Frame, Sequence[int]], list[Any]]
     plan: Plan
     writes: Writes
     values: dict[Key, Any]
@@ -69,6 +71,7 @@ class Frame:
         values = {argument: inputs[index] for argument, index in body.arguments.items()}
         frame = Frame(
             self.copier,
+            self.retrace,
             Plan(body.results, body.arguments, self.plan.reader, self.copier.keeps),
             self._writes_in(construct, body),
             values,
@@ -91,11 +94,12 @@ class Frame:
         return [inner for plan in plans for op in plan.ops for inner in reader.nested_ops(op)]
 
     def run(self, step: Step) -> None:
+        interrupts.safe_point()
         if not isinstance(step, Construct) and self._must_open(step):
             step = self.plan.reader.functional(step, self.plan.used)
         live = tuple(i for i, tensor in enumerate(step.inputs) if key(tensor) in self.live)
         if isinstance(step, Construct):
-            results = retrace.retrace(step, self, live)
+            results = self.retrace(step, self, live)
         else:
             checks = [
                 getattr(done, "op", done)
@@ -158,7 +162,7 @@ class Frame:
             self._copies[op] = [self.copier.copy_effect(op, inputs)]
             return []
         used = tuple(t.value_index for t in op.outputs if key(t) in self.plan.used and can_vary(t))
-        return self.copier.copy(Link(op, live, used), inputs, self)
+        return self.copier.copy(LiveOp(op, live, used), inputs, self)
 
     def _check_copyable(self, op: tf.Operation) -> None:
         reason = None

@@ -16,9 +16,11 @@ class Mark(enum.Enum):
     # A stop_gradient that only cuts a derivative. Its result moves with the parameters.
     CUT = "cut"
     # A tensor that must stay on the path: no rewrite looks behind it.
-    TAP = "tap"
+    BOUNDARY = "boundary"
     # An assertion that a derivative is right. Copies that give only values leave it out.
     GUARD = "guard"
+    # Tells whether a variable or table is initialised.
+    PROBE = "probe"
 
 
 def mark(op: tf.Operation, note: Mark) -> None:

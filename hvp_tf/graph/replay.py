@@ -14,6 +14,7 @@ from hvp_tf.graph.constructs import Construct
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.frame import Frame
 from hvp_tf.graph.plan import Plan, Step
+from hvp_tf.graph.retrace import retrace
 from hvp_tf.graph.walk import Key, ancestors, computed_from, descendants, key
 from hvp_tf.graph.writes import Writes
 
@@ -36,7 +37,7 @@ class Replay:
         changed = {k for k, value in given.items() if value is not k[0].outputs[k[1]]}
         reader, ops = constructs.Reader(), ancestors(results, given)
         plan, writes = Plan(results, given, reader, copier.keeps), Writes(ops, reader)
-        frame = Frame(copier, plan, writes, dict(given), set(changed), held=lambda tensor: tensor)
+        frame = Frame(copier, retrace, plan, writes, dict(given), set(changed), held=lambda t: t)
         for step in plan.steps if whole else _steps_to_copy(frame, ops, changed):
             frame.site = step.op if isinstance(step, Construct) else step
             frame.run(step)

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import Any, Sequence
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph import effects
 from hvp_tf.graph.constructs import Body, Branch, Construct, Loop
+from hvp_tf.graph.frame import Frame
 from hvp_tf.graph.stand_ins import detached
 from hvp_tf.graph.walk import can_vary, key
-
-if TYPE_CHECKING:
-    from hvp_tf.graph.frame import Frame
 
 
 def retrace(construct: Construct, frame: Frame, live: Sequence[int]) -> list[Any]:

@@ -35,8 +35,8 @@ def check_setting(value: Any, name: str, graph: tf.Graph) -> None:
         check_number(value, name)
 
 
-def setting_tensor(value: Any, dtype: tf.DType) -> tf.Tensor | None:
-    """A checked setting as a scalar tensor, or None if it is a plain zero."""
+def setting_tensor(value: Any, dtype: tf.DType) -> tf.Tensor:
+    """A checked setting as a scalar tensor."""
     if compat.is_tensor(value):
         return tf.cast(tf.reshape(value, []), dtype)
-    return tf.constant(float(value), dtype) if value else None
+    return tf.constant(float(value), dtype)

@@ -19,6 +19,10 @@ def key(tensor: tf.Tensor) -> Key:
     return tensor.op, tensor.value_index
 
 
+def distinct(tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
+    return list({key(tensor): tensor for tensor in tensors}.values())
+
+
 def post_order(roots: Iterable[_Node], parents: Callable[[_Node], Iterable[_Node]]) -> list[_Node]:
     """Everything reachable from `roots`, each after its parents (cycles apart)."""
     order: list[_Node] = []
@@ -78,12 +82,15 @@ def computed_from(sources: Container[Key], among: Iterable[tf.Operation]) -> set
     return set(post_order(first, readers.__getitem__))
 
 
-def frontier(tensors: Sequence[tf.Tensor], source: tf.Tensor) -> list[tf.Tensor]:
-    """What `tensors` are computed from, besides `source`: the last results that ignore it."""
-    ops = ancestors(tensors)
-    moving = descendants([source.op], ops)
-    inputs = [tensor for op in ops if op in moving for tensor in op.inputs]
-    return list({key(t): t for t in (*inputs, *tensors) if t.op not in moving}.values())
+def frontier(
+    results: Sequence[tf.Tensor], is_fixed: Callable[[tf.Tensor], bool]
+) -> list[tf.Tensor]:
+    """The fixed tensors that, once known, spare the ops of `results` all the other fixed ones."""
+    redone = post_order(
+        producers(results),
+        lambda op: [*(t.op for t in op.inputs if not is_fixed(t)), *op.control_inputs],
+    )
+    return list(filter(is_fixed, distinct(tensor for op in redone for tensor in op.inputs)))
 
 
 def can_vary(tensor: tf.Tensor) -> bool:
@@ -92,7 +99,7 @@ def can_vary(tensor: tf.Tensor) -> bool:
     return dtype.is_floating or dtype.is_complex or dtype in (tf.variant, tf.resource)
 
 
-class Link(NamedTuple):
+class LiveOp(NamedTuple):
     """An op on a differentiable path, and which of its inputs and outputs lie on that path."""
 
     op: tf.Operation

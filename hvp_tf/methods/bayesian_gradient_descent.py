@@ -15,7 +15,8 @@ from hvp_tf.methods.parts import Noise, assign_all, present_values, state_variab
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import as_params
-from hvp_tf.runtime.passes import Passes
+from hvp_tf.runtime.program import Program
+from hvp_tf.runtime.runner import Runner
 
 # What the model's variables hold.
 _MEAN, _NEW_SAMPLE, _OTHER = range(3)
@@ -50,6 +51,7 @@ class BayesianGradientDescent:
         with hoisted(params.graph, name):
             self._point = Point(params, once=[loss])
             self._gradient = self._point.gradient(loss, params)
+            self._program = Program(self._point, [self._gradient])
             zeros = tf.zeros([params.size], params.dtype)
             self.std = state_variable(params, "std", zeros + float(std_init))
             self._noise = Noise(params, seed)
@@ -82,11 +84,8 @@ class BayesianGradientDescent:
                 (gradient,) = self._point.at(params, mean + std * noise, [self._gradient])
                 return index + 1, sums + tf.stack([gradient, gradient * noise])
 
-            with compat.light_control_flow():
-                start = [0, tf.zeros(self._sums.shape, params.dtype)]
-                _, sums = tf.while_loop(
-                    lambda i, _: i < self._samples, add_sample, start, parallel_iterations=2
-                )
+            start = [0, tf.zeros(self._sums.shape, params.dtype)]
+            _, sums = compat.light_while(lambda i, _: i < self._samples, add_sample, start, 2)
             return self._update(mean, std, scale * sums, Noise.advanced(state, self._samples))
 
     def randomize_weights(self, force_std: float | None = None, *, session: Any = None) -> None:
@@ -106,7 +105,7 @@ class BayesianGradientDescent:
             )
         if count >= self._samples:
             raise HvpError(f"All {self._samples} samples of this step are in. Call step.")
-        (gradient,) = Passes(self._point, feeds, session).combined([self._gradient])
+        (gradient,) = Runner(self._point, feeds, session, []).total(self._program)
         self._run(session, self._aggregate, {self._summed: batch_size * gradient})
 
     def step(self, session: Any = None) -> None:

@@ -6,10 +6,11 @@ import dataclasses
 from typing import Any, Iterable
 
 from hvp_tf import compat
+from hvp_tf.autodiff.linear_map import LinearMap
 from hvp_tf.autodiff.point import Point
-from hvp_tf.autodiff.template import Template
 from hvp_tf.compat import tf
 from hvp_tf.graph.layout import check_graph
+from hvp_tf.graph.loops import each_row
 from hvp_tf.graph.scopes import building
 from hvp_tf.graph.settings import check_count
 from hvp_tf.methods.monte_carlo import gaussian
@@ -49,7 +50,7 @@ def linearised_predictions(
         points = centre + noise * tf.rsqrt(precision) if samples else centre[None]
         values = tf.reduce_mean(evaluate_population(outputs, params, points), axis=0)
         point, size = Point(params, once=[outputs]), tf.size(values)
-        pull_back = Template(
+        pull_back = LinearMap(
             lambda u: point.gradient(outputs, params, u), values.dtype, outputs.shape
         )
 
@@ -57,18 +58,18 @@ def linearised_predictions(
             chosen = tf.reshape(tf.one_hot(index, size, dtype=values.dtype), tf.shape(values))
             chosen.set_shape(outputs.shape)
             if samples or mean is not None:
-                slopes = tf.map_fn(
-                    lambda theta: pull_back(chosen, point.substitutes(params, theta)), points
+                slopes = each_row(
+                    lambda theta: pull_back(chosen, point.substitutes(params, theta)),
+                    points,
+                    params.dtype,
+                    at_once=10,
                 )
             else:  # Here the outputs share one forward pass.
                 slopes = pull_back(chosen)[None]
             shift = tf.reduce_mean(tf.reduce_sum(slopes * (centre - points), axis=1))
             return tf.stack([shift, tf.reduce_sum(tf.reduce_mean(slopes, axis=0) ** 2 / precision)])
 
-        with compat.light_control_flow():
-            found = tf.map_fn(
-                shift_and_variance, tf.range(size), params.dtype, parallel_iterations=2
-            )
+        found = each_row(shift_and_variance, tf.range(size), params.dtype, at_once=2)
         shift, variance = (
             tf.reshape(tf.cast(column, values.dtype), tf.shape(values))
             for column in tf.unstack(found, 2, axis=1)

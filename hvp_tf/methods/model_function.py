@@ -9,7 +9,7 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, cause
 from hvp_tf.graph.layout import collected_variables
-from hvp_tf.runtime import sessions
+from hvp_tf.runtime import initialize, sessions
 from hvp_tf.runtime.folders import latest_checkpoint
 from hvp_tf.runtime.initialize import Initializer
 from hvp_tf.runtime.params import FlatParams
@@ -46,7 +46,7 @@ class SplitModel:
         """Initialises these variables and no others, or restores them from a prefix or folder."""
         session = sessions.resolve(session, self.params.graph)
         if checkpoint is None:
-            return self._all._reset(session)
+            return initialize.reset(self._all, session)
         path = os.fspath(checkpoint)
         path = (tf.io.gfile.isdir(path) and latest_checkpoint(path)) or path
         try:
@@ -64,4 +64,4 @@ class SplitModel:
             sessions.run(
                 session, definition.restore_op_name, {definition.filename_tensor_name: path}
             )
-        self._unsaved._reset(session)
+        initialize.reset(self._unsaved, session)

@@ -36,7 +36,7 @@ def perturb_variables(
         draws = tf.split(tf.random.normal([sum(sizes)], dtype=tf.float64, seed=seed), sizes)
         spread = setting_tensor(scale, tf.float64)
         for index, value in enumerate(values):
-            if chosen[index] and spread is not None:
+            if chosen[index]:
                 noise = tf.reshape(spread * draws[index], sources[index].shape)
                 values[index] = value + tf.cast(noise, value.dtype)
         return assign_all(targets, values)

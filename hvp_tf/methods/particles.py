@@ -46,7 +46,7 @@ def _apply(name: str, rule: Callable[..., tf.Tensor], x: Any, g: Any, weight: An
         # In float64, since distances come from a Gram matrix, and GFSF's solve is ill-conditioned.
         kernel, push = _kernel_and_push(tf.cast(x, tf.float64))
         scale = setting_tensor(weight, tf.float64)
-        result = rule(tf.cast(g, tf.float64), kernel, push * (0 if scale is None else scale))
+        result = rule(tf.cast(g, tf.float64), kernel, push * scale)
         return tf.cast(result, dtype)
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterable
 
-from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.layout import as_tensor, check_graph
+from hvp_tf.graph.loops import each_row
 from hvp_tf.graph.scopes import building
 from hvp_tf.runtime.params import FlatParams, as_params
 
@@ -26,10 +26,4 @@ def evaluate_each(
     for tensor in tf.nest.flatten(tensors):
         check_graph(tensor, "Each thing to evaluate", params.graph)
     dtypes = tf.nest.map_structure(lambda tensor: tensor.dtype.base_dtype, tensors)
-    with compat.light_control_flow():
-        return tf.map_fn(
-            lambda item: params.substitute(vector(item), tensors),
-            items,
-            dtypes,
-            parallel_iterations=2,
-        )
+    return each_row(lambda item: params.substitute(vector(item), tensors), items, dtypes, at_once=2)

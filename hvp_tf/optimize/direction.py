@@ -8,7 +8,6 @@ import math
 import numpy as np
 
 from hvp_tf.curvature.product import Route
-from hvp_tf.optimize.line_search import Candidate
 from hvp_tf.optimize.report import Reason, StepReport
 from hvp_tf.solvers.host_cg import dot
 from hvp_tf.solvers.solution import Solution, Status
@@ -58,20 +57,4 @@ class Direction:
             status=self.solution.status,
             iterations=int(self.solution.iterations),
             route=self.route,
-        )
-
-    def report(self, step: np.ndarray, last: Candidate, *, taken: bool) -> StepReport:
-        """The report of a search along `step` that ended at `last`."""
-        expected = dot(self.gradient, step)
-        searched = dataclasses.replace(
-            self.refusal(last.reason), expected_improvement=expected, backtracks=last.rejections
-        )
-        if not taken:
-            return searched
-        return dataclasses.replace(
-            searched,
-            accepted=True,
-            loss_after=last.loss,
-            expected_improvement=expected * last.fraction,
-            constraint=last.constraint,
         )

@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from typing import Any, Iterable
 
 import numpy as np
 
-from hvp_tf.autodiff.differentiable import PLAIN_OPS
 from hvp_tf.compat import tf
 from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.curvature.hessian import Hessian
-from hvp_tf.graph.scopes import Once, hoisted
-from hvp_tf.graph.settings import check_number
+from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.optimize.direction import Direction
+from hvp_tf.optimize.line_search import LineSearch
+from hvp_tf.optimize.programs import Problem
 from hvp_tf.optimize.report import Reason, StepReport
-from hvp_tf.optimize.trust_region import check_search
-from hvp_tf.optimize.update import Update
-from hvp_tf.optimize.update_ops import SolveOps, UpdateOps
-from hvp_tf.runtime import sessions
+from hvp_tf.optimize.step import Step
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params
-from hvp_tf.runtime.team import Team, team_for
+from hvp_tf.runtime.team import Team
 from hvp_tf.solvers.cg import check_preconditioner
 from hvp_tf.solvers.host_cg import dot
 from hvp_tf.solvers.solution import Stopping
@@ -57,26 +53,19 @@ class HessianFree:
         self._params = params = as_params(params)
         check_number(damping, "damping", positive=True)
         check_number(tolerance, "tolerance")
-        check_search(cg_iterations, backtrack_ratio, max_backtracks)
+        check_count(cg_iterations, "cg_iterations", least=1)
         check_preconditioner(preconditioner)
         operator = (
             Hessian(loss, params) if outputs is None else GaussNewton(loss, params, outputs=outputs)
         )
         self.damping, self._has_stepped = float(damping), False
-        self._search: dict[str, Any] = {"ratio": float(backtrack_ratio), "tries": max_backtracks}
         self._last_solution = np.zeros(params.size, params.dtype.as_numpy_dtype)
-
-        def build() -> tuple[UpdateOps, SolveOps]:
-            with hoisted(params.graph, "HessianFree"):
-                params.build()
-                point = operator._point(way_out=PLAIN_OPS)
-                no_constraint = tf.zeros([], params.dtype)
-                ops = UpdateOps(point, params, operator._loss, no_constraint, 0.0)
-                fed_damping = tf.placeholder(params.dtype, [], name="damping")
-                stopping = Stopping(cg_iterations, relative=tolerance)
-                return ops, SolveOps(point, None, operator, fed_damping, stopping, preconditioner)
-
-        self._ops = Once(build)
+        stopping = Stopping(cg_iterations, relative=tolerance)
+        problem = Problem(params, operator.loss, operator, None, stopping, preconditioner)
+        search = LineSearch(backtrack_ratio, max_backtracks)
+        self._step = Step(
+            "HessianFree", problem, self._scale, search, recall=self._recall, learn=self._learn
+        )
 
     @property
     def params(self) -> FlatParams:
@@ -84,7 +73,7 @@ class HessianFree:
 
     def build(self) -> HessianFree:
         """Adds every op that `step` needs."""
-        self._ops()
+        self._step.build()
         return self
 
     def step(
@@ -92,30 +81,25 @@ class HessianFree:
     ) -> StepReport:
         """Takes one step, or leaves the variables exactly as they are and raises the damping."""
         check_number(self.damping, "damping", positive=True)
-        session = sessions.resolve(session, self._params.graph)
-        team = team_for(session, self._params)
-        return team.persevere(functools.partial(self._step, feeds, session, curvature_feeds, team))
+        _, report = self._step.take(feeds, session, curvature_feeds)
+        return dataclasses.replace(report, constraint=math.nan)
 
-    def _step(self, feeds: Feeds, session: Any, curvature_feeds: Feeds, team: Team) -> StepReport:
-        ops, solver = self._ops()
+    def _recall(self, team: Team) -> tuple[float, np.ndarray]:
         # The workers must agree. One that was restarted has lost these, and takes the others'.
         mine = np.append(self._last_solution, np.float64(self.damping))
         state = team.combine(mine, 1.0 if self._has_stepped else 1e-100, "share a damping")
-        damping, start = float(state[-1]), _WARMTH * state[:-1].astype(self._last_solution.dtype)
-        update = Update(ops, solver, feeds, session, team, {solver.fed.damping: damping})
-        direction = update.direction(solver, curvature_feeds, start)
-        obstacle = direction.obstacle
-        if obstacle not in (None, Reason.NEGATIVE_CURVATURE):
-            return direction.refusal(obstacle)
+        self.damping = float(state[-1])
+        return self.damping, _WARMTH * state[:-1].astype(self._last_solution.dtype)
 
-        # Where the curvature is negative at once, the gradient is still a way down.
-        step = direction.gradient / damping if obstacle else direction.solution.x
-        write = functools.partial(self._params.set, session=session)
-        report = update.take(direction, step, write, **self._search)
+    def _scale(self, direction: Direction) -> np.ndarray | Reason:
+        if direction.obstacle is Reason.NEGATIVE_CURVATURE:  # The gradient is still a way down.
+            return direction.gradient / self.damping
+        return direction.obstacle or direction.solution.x
+
+    def _learn(self, direction: Direction, report: StepReport) -> None:
         self._last_solution = direction.solution.x * (report.accepted and not report.backtracks)
-        self._has_stepped = True
-        self.damping = float(np.clip(damping * _damping_factor(direction, report), *_DAMPING_RANGE))
-        return dataclasses.replace(report, constraint=math.nan)
+        self._has_stepped, factor = True, _damping_factor(direction, report)
+        self.damping = float(np.clip(self.damping * factor, *_DAMPING_RANGE))
 
 
 def _damping_factor(direction: Direction, report: StepReport) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
+from hvp_tf.graph.scopes import lengthy
 
 _SESSION_RUN = tf.Session.run
 # By session, and then by the ids of what is fetched and fed, which the graph keeps alive.
@@ -23,10 +24,27 @@ def run(session: Any, fetches: Any, feed: Mapping[Any, Any]) -> Any:
     wanted, known = tf.nest.flatten(fetches), _PREPARED.setdefault(session, {})
     signature = tuple(map(id, wanted)), tuple(map(id, feed))
     if signature not in known and _is_plain(session.graph, wanted, list(feed)):
-        known[signature] = _Prepared(session, wanted, list(feed))
+        with lengthy(session.graph, "optimising the graph"):
+            known[signature] = _Prepared(session, wanted, list(feed))
     if signature not in known or not known[signature].accepts(feed):
         return session.run(fetches, feed)
     return _packed(fetches, known[signature](session, list(feed.values())))
+
+
+def aligned(feed: Mapping[Any, Any]) -> dict[Any, Any]:
+    """TensorFlow copies an array in each run, unless it starts at a multiple of 64 bytes."""
+
+    def align(value: Any) -> Any:
+        if not isinstance(value, np.ndarray) or value.size <= 4096 or value.dtype.kind != "f":
+            return np.asarray(value) if isinstance(value, np.generic) else value
+        if value.flags.c_contiguous and value.ctypes.data % 64 == 0:
+            return value
+        raw = np.empty(value.nbytes + 64, np.uint8)
+        moved = np.ndarray(value.shape, value.dtype, raw, -raw.ctypes.data % 64)
+        moved[...] = value
+        return moved
+
+    return {tensor: align(value) for tensor, value in feed.items()}
 
 
 def _packed(like: Any, values: Iterator[Any]) -> Any:

@@ -53,8 +53,11 @@ def as_batches(feeds: Feeds, graph: tf.Graph) -> Batches:
     return Batches(feeds, weights=[1] if isinstance(feeds, list) and len(feeds) == 1 else None)
 
 
-def is_single(batches: Batches) -> bool:
+def is_single(feeds: Feeds) -> bool:
     """Whether the combined loss is simply that of one feed."""
+    if feeds is None or isinstance(feeds, Mapping):
+        return True
+    batches = feeds if isinstance(feeds, Batches) else Batches(feeds)
     unscaled = batches.reduction == "mean" or batches.weights in (None, (1,))
     return isinstance(batches.feeds, Sequence) and len(batches.feeds) == 1 and unscaled
 

@@ -10,12 +10,10 @@ from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.graph.effects import VARIABLES
 from hvp_tf.graph.layout import collected_variables, plain_variables
+from hvp_tf.graph.marks import Mark, has_mark, marked
 from hvp_tf.graph.scopes import hoisted
 from hvp_tf.graph.walk import post_order, producers
 from hvp_tf.runtime import sessions
-
-_SCOPE = "Initializer"
-_PROBE = "hvp_is_set"
 
 
 @dataclasses.dataclass(eq=False)
@@ -55,25 +53,9 @@ class Initializer:
     def run(self, session: Any = None) -> list[tf.Variable]:
         """Takes one run to ask, and one for each level of initialisers that read variables."""
         session = sessions.resolve(session, self._variables[0].graph if self._variables else None)
-        unset = self._unset(session, self._states(session.graph))
+        unset = _unset(session, self._states(session.graph))
         _initialize(session, unset)
         return [state.variable for state in unset if state.variable is not None]
-
-    def _missing(self, session: Any) -> list[tf.Variable]:
-        """The chosen variables that have no value."""
-        chosen = [state for state in self._states(session.graph) if state.variable is not None]
-        return [state.variable for state in self._unset(session, chosen)]
-
-    def _reset(self, session: Any, feed: dict[Any, Any] | None = None) -> None:
-        """Initialises the chosen variables, whether or not they have a value."""
-        states = self._states(session.graph)
-        chosen = [state for state in states if state.initializer is not None]
-        others = [state for state in states if state.initializer is None]
-        _initialize(session, [*chosen, *self._unset(session, others)], feed)
-
-    def _unset(self, session: Any, states: list[_State]) -> list[_State]:
-        answers = sessions.run(session, [probe(state.source) for state in states])
-        return [state for state, is_set in zip(states, answers) if not is_set]
 
     def _states(self, graph: tf.Graph) -> list[_State]:
         """What was chosen, and then all else that its initialisers read."""
@@ -97,6 +79,25 @@ class Initializer:
         return list(states.values())
 
 
+def missing(initializer: Initializer, session: Any) -> list[tf.Variable]:
+    """The chosen variables that have no value."""
+    chosen = [state for state in initializer._states(session.graph) if state.variable is not None]
+    return [state.variable for state in _unset(session, chosen)]
+
+
+def reset(initializer: Initializer, session: Any, feed: dict[Any, Any] | None = None) -> None:
+    """Initialises the chosen variables, whether or not they have a value."""
+    states = initializer._states(session.graph)
+    chosen = [state for state in states if state.initializer is not None]
+    others = [state for state in states if state.initializer is None]
+    _initialize(session, [*chosen, *_unset(session, others)], feed)
+
+
+def _unset(session: Any, states: list[_State]) -> list[_State]:
+    answers = sessions.run(session, [probe(state.source) for state in states])
+    return [state for state, is_set in zip(states, answers) if not is_set]
+
+
 def _initialize(session: Any, states: list[_State], feed: dict[Any, Any] | None = None) -> None:
     for level in _levels(states):
         sessions.run(session, [state.initializer for state in level], feed)
@@ -114,15 +115,15 @@ def table_initializers(graph: tf.Graph) -> list[tf.Operation]:
 def probe(source: tf.Tensor) -> tf.Tensor:
     """A tensor that is nonzero once `source` is initialised. The graph itself remembers it."""
     for op in source.consumers():
-        if op.name.rpartition("/")[2].startswith(_PROBE):
+        if has_mark(op, Mark.PROBE):
             return op.outputs[0]
-    with hoisted(source.graph, _SCOPE), tf.device(source.device or None):
+    with hoisted(source.graph, "Initializer"), tf.device(source.device or None):
         if source.op.type == "VarHandleOp":
-            return tf.raw_ops.VarIsInitializedOp(resource=source, name=_PROBE)
+            return marked(tf.raw_ops.VarIsInitializedOp(resource=source), Mark.PROBE)
         if source.op.type in VARIABLES:
-            return tf.raw_ops.IsVariableInitialized(ref=source, name=_PROBE)
+            return marked(tf.raw_ops.IsVariableInitialized(ref=source), Mark.PROBE)
         size = tf.raw_ops.LookupTableSize if compat.is_ref(source) else tf.raw_ops.LookupTableSizeV2
-        return size(table_handle=source, name=_PROBE)
+        return marked(size(table_handle=source), Mark.PROBE)
 
 
 def _levels(unset: list[_State]) -> list[list[_State]]:

@@ -10,7 +10,7 @@ from hvp_tf import compat
 from hvp_tf.autodiff.point import Point, substitute
 from hvp_tf.compat import tf
 from hvp_tf.graph.layout import Layout, as_array, as_tensor, check_graph
-from hvp_tf.graph.scopes import Once, building, hoisted
+from hvp_tf.graph.scopes import Lazy, building
 from hvp_tf.runtime import sessions
 
 
@@ -22,7 +22,7 @@ class FlatParams(Layout):
 
     def __init__(self, variables: Iterable[Any]) -> None:
         super().__init__(variables)
-        self._setter = Once(self._build_setter)
+        self._setter = Lazy(self.graph, "FlatParams", self._build_setter)
 
     def build(self) -> FlatParams:
         """Adds the ops that `set` needs."""
@@ -67,14 +67,14 @@ class FlatParams(Layout):
         return tf.convert_to_tensor(value)
 
     def _build_setter(self) -> tuple[tf.Tensor, tf.Operation]:
-        with hoisted(self.graph, "FlatParams"):
-            placeholder = tf.placeholder(self.dtype, [self.size], name="values")
-            return placeholder, self._assign(placeholder)
+        placeholder = tf.placeholder(self.dtype, [self.size], name="values")
+        return placeholder, assignment(self, placeholder)
 
-    def _assign(self, flat: Any) -> tf.Operation:
-        with building(self.graph, "assign"):
-            parts = self.unflatten(flat)
-            return tf.group([v.assign(part, read_value=False) for v, part in zip(self, parts)])
+
+def assignment(params: Layout, flat: Any) -> tf.Operation:
+    with building(params.graph, "assign"):
+        parts = params.unflatten(flat)
+        return tf.group([v.assign(part, read_value=False) for v, part in zip(params, parts)])
 
 
 def as_params(params: Iterable[Any]) -> FlatParams:

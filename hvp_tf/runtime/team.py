@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any, Callable, Sequence, TypeVar
 
 import numpy as np
@@ -9,12 +10,11 @@ import numpy as np
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
-from hvp_tf.graph import effects
 from hvp_tf.graph.layout import Layout
-from hvp_tf.graph.walk import ancestors, descendants, key
-from hvp_tf.rules.table import is_random
+from hvp_tf.graph.walk import descendants, frontier
+from hvp_tf.runtime.draws import can_pin, may_change
 from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.pins import can_pin
+from hvp_tf.runtime.program import Program
 
 Result = TypeVar("Result")
 
@@ -42,13 +42,24 @@ class Team:
     def meet(self, purpose: str) -> None:
         """Waits for the others."""
 
+    def meet_over(self, params: Layout) -> None:
+        """The same, for a step of these variables."""
+        names = [variable.name for variable in params]
+        self.meet(f"step {names[0]} and the rest (list {zlib.crc32(repr(names).encode()):x})")
+
     def write(self, write: Callable[[], Any]) -> None:
         """Calls `write` once for each copy of the variables."""
         write()
 
-    def persevere(self, work: Callable[[], Result]) -> Result:
+    def retry_after_faults(self, work: Callable[[], Result]) -> Result:
         """Calls `work`, and calls it anew if a fault interrupts it."""
         return work()
+
+
+class TeamSession:
+    """A session whose process belongs to a team."""
+
+    team: Team | None = None
 
 
 class _AllReduce(Team):
@@ -73,7 +84,7 @@ class _AllReduce(Team):
 
 def team_for(session: Any, params: Layout, all_reduce: Any = None) -> Team:
     """A cluster's workers step shared variables together. Any others are a process's own."""
-    team = getattr(session, "_team", None)
+    team = session.team if isinstance(session, TeamSession) else None
     shared = [v.name for v in params if is_on_server(compat.variable_source(v).op)]
     if team is None or not (shared or team.is_alone):
         return Team() if all_reduce is None else _AllReduce(all_reduce)
@@ -95,13 +106,13 @@ def is_on_server(op: tf.Operation) -> bool:
     return bool(tf.DeviceSpec.from_string(op.device).job == SERVER_JOB)
 
 
-def server_reads(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """What `tensors` need from the servers that is the same for every batch."""
-    ops = ancestors(tensors)
+def server_reads(*programs: Program) -> list[tf.Tensor]:
+    """What the programs need from the servers that is the same for every batch and input."""
+    ops = [op for program in programs for op in program.ops]
     remote = {op for op in ops if op.device or op.type == "ReadVariableOp" if is_on_server(op)}
     if not remote:
         return []
-    inputs = (op for op in ops if op.type.startswith("Placeholder") or is_random(op))
-    steady = remote - descendants([*inputs, *filter(effects.consumes_input, ops)], ops)
-    sent = [t for op in ops if op not in steady for t in op.inputs if t.op in steady]
-    return list({key(tensor): tensor for tensor in sent if can_pin(tensor)}.values())
+    changing = [op for op in ops if op.type.startswith("Placeholder") or may_change(op)]
+    steady = remote - descendants(changing, ops)
+    outputs = [tensor for program in programs for tensor in program.outputs]
+    return frontier(outputs, lambda tensor: tensor.op in steady and can_pin(tensor))

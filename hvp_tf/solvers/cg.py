@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hvp_tf import compat
-from hvp_tf.autodiff.template import Template, VectorFunction
+from hvp_tf.autodiff.linear_map import LinearMap, VectorFunction
 from hvp_tf.compat import tf
+from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import as_tensor
@@ -32,6 +33,7 @@ def cg(
     on the vector is computed once. `preconditioner`, of the same kind, applies an approximation of
     A⁻¹; "kfac" makes one from an operator's layers. The solve stops when ‖b − A·x‖ ≤ tolerance·‖b‖.
     """
+    check_function(operator, "operator")
     shape: tuple[int | None, ...]
     if isinstance(operator, Operator):
         graph, dtype, shape = operator.params.graph, operator.dtype, operator.shape[:1]
@@ -48,17 +50,17 @@ def cg(
         b = as_tensor(b, "b", shape, dtype)
         stopping = Stopping(max_iterations, tolerance)
         if is_kfac(preconditioner):
-            if not isinstance(operator, Operator):
+            if not isinstance(operator, Curvature):
                 raise InputTypeError('"kfac" needs an operator, such as Fisher, not a function.')
-            ops = operator._ops()
-            preconditioner = kfac(ops.point, operator, ops.damping)
+            point, _, damping = operator.linearised()
+            preconditioner = kfac(point, operator, damping)
         precondition = as_preconditioner(preconditioner, b)
         if isinstance(operator, Operator):
-            return operator._use(lambda multiply: solve(multiply, b, stopping, precondition)[0])
+            return operator.use(lambda multiply: solve(multiply, b, stopping, precondition)[0])
         return solve(_traced(operator, "operator", b), b, stopping, precondition)[0]
 
 
-def as_preconditioner(preconditioner: Any, b: tf.Tensor) -> VectorFunction | None:
+def as_preconditioner(preconditioner: Any, b: tf.Tensor) -> Any:
     if preconditioner is None:
         return None
     function = preconditioner.matvec if isinstance(preconditioner, Operator) else preconditioner
@@ -77,9 +79,10 @@ def check_preconditioner(preconditioner: Any) -> None:
 
 
 def check_function(function: Any, name: str) -> None:
-    if not (callable(function) or isinstance(function, Operator)):
+    is_operator = isinstance(function, Operator) and function.is_symmetric
+    if not (callable(function) or is_operator):
         raise InputTypeError(
-            f"{name} must be an operator or a function from tensor to tensor, got {function!r}."
+            f"{name} must be a symmetric operator, or a function of a tensor; got {function!r}."
         )
 
 
@@ -93,14 +96,12 @@ def _dtype_of(b: Any) -> tf.DType:
 
 
 def _traced(function: Any, name: str, b: tf.Tensor) -> VectorFunction:
-    check_function(function, name)
-
     def checked(v: tf.Tensor) -> tf.Tensor:
         shape = tuple(b.shape.as_list())
         return as_tensor(function(v), f"The {name}'s result", shape, b.dtype.base_dtype)
 
-    # A template's placeholder cannot live inside a loop or a function.
-    return checked if compat.in_control_flow() else Template(checked, b.dtype.base_dtype, b.shape)
+    # A linear map's placeholder cannot live inside a loop or a function.
+    return checked if compat.in_control_flow() else LinearMap(checked, b.dtype.base_dtype, b.shape)
 
 
 class _State(NamedTuple):
@@ -173,10 +174,7 @@ def solve(
         is_finite, True, tf.where_v2(largest > 0, tf.constant(np.inf, dtype), largest)
     )
     start = _State(tf.constant(0), status, zero, unit_b, zero, tf.ones([], dtype))
-    with compat.light_control_flow():
-        (end,) = tf.while_loop(
-            proceed, iterate, [start], parallel_iterations=1, return_same_structure=True
-        )
+    (end,) = compat.light_while(proceed, iterate, [start])
     norm = scale * tf.sqrt(dot(end.residual, end.residual))
     return Solution(scale * end.x, end.status, end.iterations, norm), scale * end.residual
 

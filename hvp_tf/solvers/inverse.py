@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
 from hvp_tf import compat
-from hvp_tf.autodiff.template import VectorFunction
+from hvp_tf.autodiff.linear_map import Result, VectorFunction
+from hvp_tf.autodiff.survey import Need
 from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import Symmetric
+from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.errors import HvpError, InputTypeError
-from hvp_tf.graph.layout import as_tensor
-from hvp_tf.graph.scopes import building
 from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.rules.rule import one, zero
 from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.params import FlatParams
 from hvp_tf.solvers.cg import dot, solve
 from hvp_tf.solvers.host_cg import dot as host_dot
 from hvp_tf.solvers.host_cg import solve_on_host
@@ -31,7 +30,7 @@ _WAY_OUT = (
 )
 
 
-class Inverse:
+class Inverse(Operator):
     """(A + damping·I)⁻¹, by conjugate gradient. A solve that does not reach `tolerance` raises.
 
     The residual that the recurrence tracks drifts from b − A·x. So one more product measures the
@@ -41,39 +40,27 @@ class Inverse:
 
     def __init__(
         self,
-        operator: Operator,
+        operator: Curvature,
         *,
         damping: float = 0.0,
         max_iterations: int = 1000,
         tolerance: float = 1e-6,
     ) -> None:
-        if not isinstance(operator, Operator):
+        if not isinstance(operator, Curvature):
             raise InputTypeError(f"Inverse takes an operator, such as Hessian, got {operator!r}.")
         check_number(damping, "damping")
         check_count(max_iterations, "max_iterations", least=1)
         check_number(tolerance, "tolerance", positive=True)
+        super().__init__(operator.params)
         self._operator, self._damping = operator, float(damping)
         self._stopping = Stopping(max_iterations, tolerance)
 
-    @property
-    def params(self) -> FlatParams:
-        return self._operator.params
-
     def build(self) -> Inverse:
-        """Adds the ops that `bind` needs."""
         self._operator.build()
         return self
 
-    def matvec(self, v: Any) -> tf.Tensor:
-        """The product with the flat vector `v`."""
-        with building(self.params.graph, "Inverse"):
-            b = as_tensor(v, "v", (self.params.size,), self.params.dtype)
-            x, status, left = self._operator._use(lambda A: self._solve(A, b))
-            words = [f"Inverse did not converge. {_WAY_OUT} Its hvp_tf.Status and residual:"]
-            with tf.control_dependencies(
-                [tf.Assert(left <= self._enough(), [*words, status, left])]
-            ):
-                return tf.identity(x)
+    def use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
+        return self._operator.use(lambda multiply: consumer(lambda b: self._solve(multiply, b)))
 
     def bind(self, feeds: Feeds = None, session: Any = None) -> LinearOperator:
         """As a SciPy operator: the inverse of the matrix over all the batches."""
@@ -81,11 +68,15 @@ class Inverse:
         return _BoundInverse(bound, self._damping, self._stopping, self._enough())
 
     def _enough(self) -> float:
-        noise = self._operator._noise(self._operator._ops().point)
-        return float(max(self._stopping.relative, noise))
+        """The tolerance, or the relative error to expect of a product if that is more."""
+        point, errors = self._operator.linearised().point, [self._stopping.relative]
+        for term in self._operator.terms:
+            rounding = point.rounding(point[term.loss])
+            exact = min(512 * rounding, max(4 * rounding, 1e-4))
+            errors.append(32 * rounding ** (2 / 3) if term.need is Need.GRADIENT else exact)
+        return float(max(errors))
 
-    def _solve(self, undamped: VectorFunction, b: tf.Tensor) -> list[tf.Tensor]:
-        """x, the last solve's status, and the true residual's size relative to b."""
+    def _solve(self, undamped: VectorFunction, b: tf.Tensor) -> tf.Tensor:
         largest, stopping, enough = tf.reduce_max(tf.abs(b)), self._stopping, self._enough()
 
         def multiply(v: tf.Tensor) -> tf.Tensor:
@@ -108,8 +99,12 @@ class Inverse:
         # A b that is not finite must fail, and one of zeros is solved already.
         left = tf.where_v2(tf.reduce_all(tf.equal(b, 0)), zero(b), 2 * enough + one(b))
         start = [tf.zeros_like(b), int(Status.CONVERGED), left, 3 * left, b, 0]
-        with compat.light_control_flow():
-            return tf.while_loop(proceed, restart, start, parallel_iterations=1)[:3]
+        x, status, left, *_ = compat.light_while(proceed, restart, start)
+        words = f"Inverse did not converge. {_WAY_OUT} Its hvp_tf.Status and residual:"
+        with tf.control_dependencies(
+            [tf.raw_ops.Assert(condition=left <= enough, data=[words, status, left])]
+        ):
+            return tf.identity(x)
 
 
 class _BoundInverse(Symmetric):
@@ -119,7 +114,7 @@ class _BoundInverse(Symmetric):
         self._bound, self._damping, self._stopping = bound, damping, stopping
         self._enough = enough
 
-    def _multiply(self, rows: np.ndarray) -> np.ndarray:
+    def multiply_rows(self, rows: np.ndarray) -> np.ndarray:
         return np.stack([self._solve(row) for row in rows])
 
     def _solve(self, b: np.ndarray) -> np.ndarray:

@@ -10,33 +10,31 @@ from __future__ import annotations
 from typing import Callable
 
 from hvp_tf.autodiff.backprop import gradients
-from hvp_tf.autodiff.network import last_layers
+from hvp_tf.autodiff.linear_map import VectorFunction
 from hvp_tf.autodiff.point import Point
-from hvp_tf.autodiff.template import VectorFunction
 from hvp_tf.compat import tf
-from hvp_tf.curvature.gauss_newton import Split, output_copies
-from hvp_tf.curvature.operator import Operator
+from hvp_tf.curvature.curvature import Curvature
+from hvp_tf.curvature.gauss_newton import NetworkAndHead
 from hvp_tf.solvers.layers import Layer, find_layers
 
 # Added to a factor, as a share of its mean eigenvalue, so that it has an inverse in float32.
 _RIDGE = 1e-4
 
 
-def kfac(point: Point, operator: Operator, damping: tf.Tensor | None) -> VectorFunction:
+def kfac(point: Point, operator: Curvature, damping: tf.Tensor) -> VectorFunction:
     """Applies a positive definite estimate of (operator + damping·I)⁻¹."""
-    params, loss = operator.params, point.scalar(operator._loss)
-    leaves = point.leaves_of(params)
-    outputs = output_copies(point, loss, operator._outputs) or last_layers(loss, leaves)
-    split = Split(point, loss, params, outputs)
+    params, leaves = operator.params, point.leaves_of(operator.params)
+    network = NetworkAndHead(point, operator.terms[0], params, guesses=True)
+    outputs = network.outputs
     # For signs s, |H·s| estimates H's diagonal, and is exactly that where H is diagonal.
-    signs = [_signs(z, salt) for salt, z in enumerate(split.cut)]
+    signs = [_signs(z, salt) for salt, z in enumerate(network.cut)]
     bends = [
         tf.zeros_like(z) if bend is None else tf.abs(bend)
-        for z, bend in zip(split.cut, split.head.product(signs))
+        for z, bend in zip(network.cut, network.head.product(signs))
     ]
     noise = [tf.sqrt(bend) * sign for bend, sign in zip(bends[: len(outputs)], signs)]
     pulled = gradients(outputs, leaves, noise)
-    own = [bend if damping is None else bend + damping for bend in bends[len(outputs) :]]
+    own = [bend + damping for bend in bends[len(outputs) :]]
 
     blocks = [
         (layer, _block_inverse(layer, tf.reduce_mean(own[layer.weights])))

@@ -41,13 +41,13 @@ class _Block(Symmetric):
         super().__init__(whole.dtype, (size, size))
         self._whole, self._spans = whole, spans
 
-    def _multiply(self, rows: np.ndarray) -> np.ndarray:
+    def multiply_rows(self, rows: np.ndarray) -> np.ndarray:
         places = np.r_[tuple(self._spans)]
         results = np.empty_like(rows)
         for start, stop in Products(self._whole).spans(len(rows)):
             padded = np.zeros((stop - start, self._whole.shape[0]), self.dtype)
             padded[:, places] = rows[start:stop]
-            results[start:stop] = self._whole._multiply(padded)[:, places]
+            results[start:stop] = self._whole.multiply_rows(padded)[:, places]
         return results
 
 
@@ -76,7 +76,9 @@ def loss_along(bound: Any, vectors: Any, distances: Iterable[float]) -> np.ndarr
         raise InputTypeError("loss_along takes what a curvature operator's bind returns.")
     columns = np.reshape(vectors, (-1, 1)) if np.ndim(vectors) == 1 else vectors
     rows = as_array(columns, "vectors", (bound.shape[0], None), tf.as_dtype(bound.dtype)).T
-    return bound._losses(float(d) * row for d in distances for row in rows).reshape(-1, len(rows))
+    return bound.losses_after(float(d) * row for d in distances for row in rows).reshape(
+        -1, len(rows)
+    )
 
 
 def _memory() -> int:

@@ -7,11 +7,11 @@ import os
 from typing import Any, Callable
 
 from hvp_tf.compat import tf
-from hvp_tf.curvature.operator import Operator
+from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.errors import HvpError, InputError, InputTypeError
 from hvp_tf.graph import effects
 from hvp_tf.graph.settings import check_count
-from hvp_tf.graph.walk import needed
+from hvp_tf.graph.walk import distinct, needed
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.spectrum.eigen import eigenpairs
 from hvp_tf.spectrum.traces import trace
@@ -28,7 +28,7 @@ class CurvatureHook(tf.train.SessionRunHook):
 
     def __init__(
         self,
-        operator: Operator,
+        operator: Curvature,
         output_dir: Any,
         *,
         feeds: Feeds | Callable[[], Feeds] = None,
@@ -36,7 +36,7 @@ class CurvatureHook(tf.train.SessionRunHook):
         products: int = 30,
         seed: int = 0,
     ) -> None:
-        if not isinstance(operator, Operator):
+        if not isinstance(operator, Curvature):
             raise InputTypeError(f"Expected an operator, such as Hessian, got {operator!r}.")
         check_count(every_steps, "every_steps", least=1)
         check_count(products, "products", least=4)
@@ -47,7 +47,9 @@ class CurvatureHook(tf.train.SessionRunHook):
         self._operator.build()
         self._global_step = tf.train.get_global_step(self._operator.params.graph)
         self._writer = tf.summary.FileWriterCache.get(self._folder)
-        self._piped = [t for t in self._operator._fed().draws if effects.consumes_input(t.op)]
+        programs = self._operator.programs()
+        draws = distinct([*programs.product.draws, *programs.loss.draws])
+        self._piped = [tensor for tensor in draws if effects.consumes_input(tensor.op)]
         self._step, self._last = 0, -self._every
 
     def before_run(self, run_context: Any) -> tf.train.SessionRunArgs | None:

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
-from hvp_tf import HvpError, compat, export
+from hvp_tf import HvpError, export
 from tests.distributed.processes import Job, wait_for
-from tests.truth import initialize, variable
+from tests.truth import control_flow_version, initialize, variable
 
 NAMES = ["model.pb", "model"]
 
@@ -76,7 +76,7 @@ def test_an_export_that_disagrees_with_the_session_is_not_written(session, tmp_p
     count = variable(0.0, use_resource=False)
     with tf.control_dependencies([count.assign_add(1.0)]):
         two = tf.constant(2.0, tf.float64)
-    with compat.light_control_flow():  # A ref variable's snapshot shares its memory.
+    with control_flow_version(False):  # A ref variable's snapshot shares its memory.
         after = tf.cond(two > 0, lambda: count + two, lambda: two)
     initialize()
     with pytest.raises(export.ExportError, match="'count' is off by 1"):

@@ -13,6 +13,7 @@ from tensorflow.python.framework import op_def_registry
 from hvp_tf import compat
 from tests import truth
 from tests.sweep.recipes import RECIPES, ROWS
+from tests.truth import control_flow_version
 
 _ONE_THREAD = tf.ConfigProto(inter_op_parallelism_threads=-1, intra_op_parallelism_threads=1)
 
@@ -66,7 +67,7 @@ class Inputs:
         return tf.convert_to_tensor(rows)[: self.rows] if self.has_rows else rows
 
     def v1_control_flow(self):
-        return compat.light_control_flow()
+        return control_flow_version(False)
 
 
 class _Op:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 
-from hvp_tf.autodiff.tuning.folding import Folding
+from hvp_tf.autodiff.tuning.collapsing import Collapsing
 from hvp_tf.autodiff.tuning.tiles import Tiling
 from hvp_tf.compat import tf
 
@@ -19,10 +19,10 @@ class Tuning(enum.IntEnum):
     ASSUMING = 3
 
 
-def tuned(result: tf.Tensor, probe: tf.Tensor, level: Tuning) -> tuple[tf.Tensor, tf.Tensor]:
-    """A faster `result`, and whether it is right in this run."""
-    folding = Folding(result, probe, may_assume=level >= Tuning.ASSUMING)
-    result = folding.run()
+def tuned(result: tf.Tensor, probe: tf.Tensor, level: Tuning) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """A faster `result`, and the conditions under which it is right."""
+    collapsing = Collapsing(result, probe, may_assume=level >= Tuning.ASSUMING)
+    result = collapsing.run()
     if not tf.config.experimental.list_physical_devices("GPU"):  # The rest suits a CPU's kernels.
         result = Tiling(result, probe, cuts=level >= Tuning.TILES).run()
-    return result, folding.holds()
+    return result, collapsing.assumptions()

@@ -8,7 +8,7 @@ from typing import Callable, Generic, TypeVar
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.graph import constructs, effects
+from hvp_tf.graph import constructs, effects, interrupts
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.walk import Key, ancestors, descendants, key
 
@@ -24,6 +24,11 @@ def can_rewrite(result: tf.Tensor, probe: tf.Tensor) -> bool:
         or any(map(effects.is_assertion, [op, *effects.awaited(op)]))
         for op in _waiting(result, probe)
     )
+
+
+def waits_idly(result: tf.Tensor, probe: tf.Tensor) -> bool:
+    """Gradient functions make ops wait for a vector that they do not read. A copy does not."""
+    return any(op.control_inputs for op in _waiting(result, probe))
 
 
 def _waiting(result: tf.Tensor, probe: tf.Tensor) -> list[tf.Operation]:
@@ -64,6 +69,7 @@ class Rewrite(abc.ABC, Generic[_Form]):
 
     def run(self) -> tf.Tensor:
         for op in self.ops:
+            interrupts.safe_point()
             self._beside(op, self.visit, op)
         return self.value(self._result)
 
@@ -82,7 +88,6 @@ class Rewrite(abc.ABC, Generic[_Form]):
 
     def copy(self, op: tf.Operation) -> None:
         inputs = list(map(self.value, op.inputs))
-        # Gradient functions make ops wait for a vector that they do not read. A copy does not.
         if op.control_inputs or any(new is not old for new, old in zip(inputs, op.inputs)):
             for old, new in zip(op.outputs, clone(op, inputs, keep_gradient=True)):
                 self.replace(old, new)

@@ -37,7 +37,7 @@ def is_even(exponent: float | None) -> bool:
 def square_without_root(x: tf.Tensor) -> tf.Tensor | None:
     """x², if x is a root or a multiple of one."""
     op = x.op
-    if compat.gradient_override(op) or has_mark(op, Mark.TAP) or not x.dtype.is_floating:
+    if compat.gradient_override(op) or has_mark(op, Mark.BOUNDARY) or not x.dtype.is_floating:
         return None
     if op.type == "ComplexAbs":
         return squared_size(op.inputs[0])

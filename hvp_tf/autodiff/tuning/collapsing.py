@@ -20,8 +20,8 @@ _EXACT_ENOUGH = (tf.float32, tf.float64)
 _SUMS = ("Add", "AddN", "AddV2", "Sub")
 
 
-class Folding(Rewrite[_Terms]):
-    """It `may_assume` two things, which `holds` then tests.
+class Collapsing(Rewrite[_Terms]):
+    """It `may_assume` two things, which `assumptions` then tests.
 
     No size that is unknown is a broadcast 1, and no quotient leaves the range when taken first.
     """
@@ -37,7 +37,7 @@ class Folding(Rewrite[_Terms]):
         self._factors: dict[Key, tf.Tensor] = {}
         self._quotients: list[tf.Tensor] = []
         self._shortcuts = {op: found for op in self.ops for found in self._shortcut(op)}
-        self._fits = self._nothing_is_broadcast()
+        self._fits = self._nothing_is_broadcast() if self._assumed else None
 
         def sources(op: tf.Operation) -> list[tf.Operation]:
             inputs = [self._shortcuts[op].source] if op in self._shortcuts else op.inputs
@@ -46,15 +46,15 @@ class Folding(Rewrite[_Terms]):
         needed = set(post_order([result.op], sources))
         self.ops = [op for op in self.ops if op in needed]
 
-    def holds(self) -> tf.Tensor:
+    def assumptions(self) -> list[tf.Tensor]:
         checks = [tf.is_finite(tf.add_n(self._quotients))] if self._quotients else []
         # An underflow leaves no trace, so large divisors are ruled out beforehand.
         checks += [tf.reduce_max(tf.abs(d)) < d.dtype.max**0.25 for d in self._divisors.values()]
-        return tf.reduce_all([self._fits, *checks])
+        return [self._fits, *checks] if self._assumed else checks
 
     def visit(self, op: tf.Operation) -> None:
         is_plain = len(op.outputs) == 1 and not compat.gradient_override(op)
-        found = self._fold(op) if is_plain and op.outputs[0].dtype in _EXACT_ENOUGH else None
+        found = self._collapse(op) if is_plain and op.outputs[0].dtype in _EXACT_ENOUGH else None
         if found is None:
             self.copy(op)
         elif isinstance(found, dict):
@@ -72,8 +72,6 @@ class Folding(Rewrite[_Terms]):
 
     def _nothing_is_broadcast(self) -> tf.Tensor:
         pairs = {_shapes_of(each): (each.own, each.other) for each in self._assumed}.values()
-        if not pairs:
-            return tf.constant(True)
         own, other = ([tf.cast(self.value(s), tf.int32) for s in side] for side in zip(*pairs))
         both = list(map(tf.broadcast_dynamic_shape, own, other))
         return tf.reduce_all(tf.equal(tf.concat(own, 0), tf.concat(both, 0)))
@@ -100,7 +98,7 @@ class Folding(Rewrite[_Terms]):
             return [found]
         return []
 
-    def _fold(self, op: tf.Operation) -> _Terms | tf.Tensor | None:
+    def _collapse(self, op: tf.Operation) -> _Terms | tf.Tensor | None:
         moving = [tensor for tensor in op.inputs if self.moves(tensor)]
         if op in self._shortcuts:
             found = self._shortcuts[op]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterable
 
-from hvp_tf import compat
+from hvp_tf.autodiff.linear_map import LinearMap
 from hvp_tf.autodiff.point import Point
-from hvp_tf.autodiff.template import Template
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import Layout, as_layout, check_graph
+from hvp_tf.graph.loops import each_row
 from hvp_tf.graph.scopes import building
 
 
@@ -23,8 +23,7 @@ def per_example_gradients(example_losses: tf.Tensor, params: Iterable[Any]) -> t
     with building(layout.graph, "per_example_gradients"):
         losses = checked_losses(example_losses, layout)
         gradient, rows = row_gradient(losses, layout), tf.range(tf.size(losses))
-        with compat.light_control_flow():
-            matrix = tf.map_fn(gradient, rows, layout.dtype, parallel_iterations=1)
+        matrix = each_row(gradient, rows, layout.dtype)
         matrix.set_shape([losses.shape[0], layout.size])
         return matrix
 
@@ -32,7 +31,7 @@ def per_example_gradients(example_losses: tf.Tensor, params: Iterable[Any]) -> t
 def row_gradient(values: tf.Tensor, layout: Layout) -> Callable[[tf.Tensor], tf.Tensor]:
     """i ↦ the flat gradient of `values[i]`. All its uses share one forward pass."""
     point, dtype, count = Point(layout, once=[values]), values.dtype.base_dtype, tf.size(values)
-    pull_back = Template(lambda seed: point.gradient(values, layout, seed), dtype, values.shape)
+    pull_back = LinearMap(lambda seed: point.gradient(values, layout, seed), dtype, values.shape)
     return lambda index: pull_back(tf.one_hot(index, count, dtype=dtype))
 
 

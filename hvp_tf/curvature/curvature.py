@@ -1,0 +1,199 @@
+"""The base of every curvature matrix, and their sums. A subclass supplies one product."""
+
+from __future__ import annotations
+
+import abc
+import copy
+import math
+import numbers
+from typing import Any, Callable, Iterable, NamedTuple, Sequence, TypeVar
+
+from scipy.sparse.linalg import LinearOperator
+
+from hvp_tf import compat
+from hvp_tf.autodiff.derivatives import at_unit_scale
+from hvp_tf.autodiff.differentiable import PLAIN_OPS
+from hvp_tf.autodiff.linear_map import LinearMap, Result, VectorFunction, damped
+from hvp_tf.autodiff.point import DIFFERENCES, Point
+from hvp_tf.autodiff.survey import Demand, Need
+from hvp_tf.compat import tf
+from hvp_tf.curvature.bound import BoundOperator, BoundPrograms, Linearised
+from hvp_tf.curvature.operator import Operator
+from hvp_tf.errors import InputError, InputTypeError
+from hvp_tf.graph.layout import as_tensor, check_scalar, same_variables
+from hvp_tf.graph.loops import each_row
+from hvp_tf.graph.scopes import Lazy, building, hoisted
+from hvp_tf.graph.settings import check_setting, setting_tensor
+from hvp_tf.runtime.feeds import Feeds
+from hvp_tf.runtime.params import as_params
+
+_Self = TypeVar("_Self", bound="Curvature")
+
+
+class Term(NamedTuple):
+    """`scale` times the Hessian of `loss`, whose network ends at `outputs` if the user said so.
+
+    `need` is what the product asks of the network. With JACOBIAN, the outputs are linearised.
+    """
+
+    loss: tf.Tensor
+    need: Need = Need.CURVATURE
+    outputs: Sequence[tf.Tensor] = ()
+    scale: float = 1.0
+
+    @property
+    def linearised(self) -> Sequence[tf.Tensor]:
+        return self.outputs if self.need is Need.JACOBIAN else ()
+
+
+class Curvature(Operator):
+    """The sum of its `terms`, plus `damping` times the identity. `loss` is the user's."""
+
+    # What to do about an op that cannot meet a term's need.
+    way_out = DIFFERENCES
+    # So that a NumPy number on the left defers to `__rmul__`.
+    __array_ufunc__ = None
+
+    def __init__(self, term: Term, params: Iterable[Any], damping: Any) -> None:
+        super().__init__(params)
+        check_scalar(term.loss, "The loss", self.params.graph)
+        check_setting(damping, "damping", self.params.graph)
+        with self.params.graph.as_default():
+            self.loss, self.damping = tf.convert_to_tensor(term.loss), damping
+        self.terms = [term._replace(loss=self.loss)]
+        # A block has fewer `params`.
+        self.all_params = self.params
+
+    @abc.abstractmethod
+    def linearise(self, point: Point) -> LinearMap:
+        """The undamped matrix at `point`."""
+
+    def point(self, **options: Any) -> Point:
+        """A copy of the model that suits this operator. `options` ask `Point` for more."""
+        demands = []
+        for term in self.terms:
+            head = [Demand(Need.CURVATURE, [term.loss], term.outputs)] if term.linearised else []
+            demands += [*head, Demand(term.need, term.linearised or [term.loss])]
+        options = {"way_out": self.way_out, **options}
+        values = [self.loss, *(term.loss for term in self.terms), *options.pop("values", ())]
+        outputs = [tensor for term in self.terms for tensor in term.outputs]
+        return Point(self.all_params, values=values, demands=demands, boundaries=outputs, **options)
+
+    def linearised(self) -> Linearised:
+        """At a point of its own, which all its products share."""
+        return self.cached(_linearised)
+
+    def use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
+        _, matrix, damping = self.linearised()
+        return matrix.use(lambda multiply: consumer(damped(multiply, damping)))
+
+    def build(self: _Self) -> _Self:
+        self.programs().build()
+        return self
+
+    def programs(self) -> BoundPrograms:
+        return self.cached(_programs)
+
+    def bind(self, feeds: Feeds = None, session: Any = None) -> LinearOperator:
+        return BoundOperator(self.programs(), feeds, session)
+
+    def matmat(self, vs: Any) -> tf.Tensor:
+        """The product with a matrix that has one vector a column."""
+        with building(self.params.graph, "matmat"):
+            vs = as_tensor(vs, "vs", (self.shape[0], None), self.dtype)
+            products = self.use(lambda multiply: each_row(multiply, tf.transpose(vs), self.dtype))
+            return tf.ensure_shape(tf.transpose(products), vs.shape)
+
+    def block(self: _Self, variables: Iterable[Any]) -> _Self:
+        """The diagonal block of these variables, in the order given."""
+        block = copy.copy(self)
+        Operator.__init__(block, variables)
+        known = {id(compat.variable_source(variable)) for variable in self.params}
+        for variable in block.params:
+            if id(compat.variable_source(variable)) not in known:
+                raise InputError(f"Variable {variable.name!r} is not one of the operator's.")
+        return block
+
+    def __add__(self, other: Curvature) -> Curvature:
+        return Sum((1.0, self), (1.0, other)) if isinstance(other, Curvature) else NotImplemented
+
+    def __sub__(self, other: Curvature) -> Curvature:
+        return Sum((1.0, self), (-1.0, other)) if isinstance(other, Curvature) else NotImplemented
+
+    def __mul__(self, scale: float) -> Curvature:
+        if not (isinstance(scale, numbers.Real) and math.isfinite(scale)):
+            raise InputTypeError(
+                f"An operator can be scaled by a finite number, got {scale!r}. For a product with "
+                "a vector, call matvec."
+            )
+        return Sum((float(scale), self))
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Curvature:
+        return self * -1
+
+    def _traced(self, point: Point, multiply: VectorFunction, **options: Any) -> LinearMap:
+        multiply = at_unit_scale(point, self.terms[0].loss, multiply)
+        return LinearMap(multiply, self.dtype, self.shape[1:], **options)
+
+
+class Sum(Curvature):
+    """Σ scale·operator, on one copy of the model. The dampings add up likewise."""
+
+    def __init__(self, *parts: tuple[float, Curvature]) -> None:
+        first = parts[0][1]
+        if any(not same_variables(part.params, first.params) for _, part in parts):
+            raise InputError("Only operators over the same variables, in one order, can be added.")
+        with hoisted(first.params.graph, "Sum"):
+            loss = tf.add_n([s * setting_tensor(part.loss, first.dtype) for s, part in parts])
+            super().__init__(Term(loss), first.params, 0.0)
+            for scale, part in parts:
+                damping = part.damping
+                is_number = not compat.is_tensor(damping)
+                self.damping += scale * (
+                    damping if is_number else setting_tensor(damping, loss.dtype)
+                )
+        self.terms = [t._replace(scale=s * t.scale) for s, part in parts for t in part.terms]
+        self.all_params = first.all_params
+        if any(part.way_out != self.way_out for _, part in parts):
+            self.way_out = PLAIN_OPS
+        # One for each term.
+        self._parts: list[Curvature] = [p for _, a in parts for p in getattr(a, "_parts", [a])]
+
+    def block(self, variables: Iterable[Any]) -> Sum:
+        block = super().block(as_params(variables))
+        block._parts = [part.block(block.params) for part in self._parts]
+        return block
+
+    def linearise(self, point: Point) -> LinearMap:
+        return self._added([part.linearise(point) for part in self._parts])
+
+    def _added(self, maps: Sequence[LinearMap]) -> LinearMap:
+        """All fall back if one must. A choice for each would double the solver's loops."""
+        conditions = [each.is_valid for each in maps if each.fallback]
+
+        def build_fallback() -> LinearMap:
+            return self._added([each.fallback() if each.fallback else each for each in maps])
+
+        return LinearMap(
+            lambda v: tf.add_n([term.scale * each(v) for term, each in zip(self.terms, maps)]),
+            self.dtype,
+            self.shape[1:],
+            is_valid=tf.reduce_all(conditions) if conditions else True,
+            fallback=Lazy(self.params.graph, "Sum", build_fallback, late=True)
+            if conditions
+            else None,
+            seeds=[seed for each in maps for seed in each.seeds],
+            route=maps[0].route,
+        )
+
+
+def _linearised(operator: Curvature) -> Linearised:
+    point = operator.point()
+    damping = setting_tensor(operator.damping, operator.dtype)
+    return Linearised(point, operator.linearise(point), damping)
+
+
+def _programs(operator: Curvature) -> BoundPrograms:
+    return BoundPrograms(operator.linearised(), operator.params, operator.loss)

@@ -1,0 +1,112 @@
+"""The ops of a step, all on one copy of the model."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+from hvp_tf.autodiff.differentiable import PLAIN_OPS
+from hvp_tf.autodiff.linear_map import LinearMap, damped
+from hvp_tf.autodiff.point import Point
+from hvp_tf.compat import tf
+from hvp_tf.curvature.curvature import Curvature
+from hvp_tf.graph.scopes import Lazy
+from hvp_tf.graph.settings import setting_tensor
+from hvp_tf.runtime.params import FlatParams
+from hvp_tf.runtime.program import Program, products
+from hvp_tf.runtime.team import server_reads
+from hvp_tf.solvers.cg import as_preconditioner, is_kfac, solve
+from hvp_tf.solvers.kfac import kfac
+from hvp_tf.solvers.solution import Stopping
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Lower `loss` along (curvature + damping·I)⁻¹·∇loss, with `constraint` at most `bound`."""
+
+    params: FlatParams
+    loss: tf.Tensor
+    # Undamped. None if the caller of each step brings a function that multiplies.
+    curvature: Curvature | None
+    # None if each step has its own.
+    damping: Any
+    stopping: Stopping
+    preconditioner: Any = None
+    constraint: tf.Tensor | None = None
+    bound: Any = 0.0
+    hold_stopped: bool = True
+    way_out: str = PLAIN_OPS
+
+
+class StepPrograms:
+    """What only some feeds or routes need is a function, which builds it when first called."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, params, curvature = problem, problem.params, problem.curvature
+        given = tf.zeros([], params.dtype) if problem.constraint is None else problem.constraint
+        loss, constraint = map(tf.convert_to_tensor, (problem.loss, given))
+        new_point = curvature.point if curvature else functools.partial(Point, params)
+        self.point = point = new_point(once=[loss], values=[constraint], way_out=problem.way_out)
+        values = [point.scalar(loss), point.scalar(constraint)]
+        self.gradient = point.gradient(loss, params)
+        self.slope = Program(point, [*values, self.gradient])
+        bound = setting_tensor(problem.bound, tf.float64)
+        self.start = Program(point, [params.flatten(point.leaves_of(params)), bound])
+
+        x = tf.placeholder(params.dtype, [params.size], name="candidate")
+        # The loss, and then each reading of the constraint.
+        moved = point.moved(params, x, values, hold_stopped=problem.hold_stopped)
+        if problem.hold_stopped and point.has_stops(values[1]):
+            moved += point.moved(params, x, values[1:], hold_stopped=False)
+        self.candidate = Program(point, moved, [x])
+        self.solves: list[Lazy[Program]] = []
+        self.server_reads = functools.lru_cache(maxsize=None)(server_reads)
+        if curvature:
+            self._add_solves(curvature)
+
+    def build(self) -> None:
+        """Adds the ops that were put off."""
+        for program in (*self.for_host(), *(each() for each in self.solves)):
+            program.build()
+
+    def for_host(self) -> list[Program]:
+        """What a solver on the host calls."""
+        if not self.problem.curvature:
+            return []
+        return list(filter(None, [self.product(), self.preconditioned(), self.damping]))
+
+    def _add_solves(self, curvature: Curvature) -> None:
+        problem, point, dtype = self.problem, self.point, curvature.dtype
+        self._matrix = matrix = curvature.linearise(point)
+        is_fed = problem.damping is None
+        damping = tf.placeholder(dtype, [], name="damping") if is_fed else problem.damping
+        self.damping = Program(point, [setting_tensor(damping, dtype)])
+        precondition = problem.preconditioner
+        if is_kfac(precondition):
+            precondition = kfac(point, curvature, *self.damping.outputs)
+        self._precondition = precondition = as_preconditioner(precondition, self.gradient)
+
+        late = functools.partial(Lazy, curvature.params.graph, "step", late=True)
+        self.product = late(lambda: products(point, matrix))
+        self.preconditioned = late(lambda: precondition and products(point, precondition))
+        # Whole solves in the graph, to be tried in turn. A fed damping comes with a warm start,
+        # which only the host's solver has.
+        if not is_fed:
+            self.solves.append(late(lambda: self._solve(matrix)))
+            self.solves += [late(lambda: self._solve(self.chosen(True)))] * bool(matrix.fallback)
+
+    def chosen(self, fell_back: bool) -> LinearMap:
+        return self._matrix.fallback() if fell_back and self._matrix.fallback else self._matrix
+
+    def _solve(self, matrix: LinearMap) -> Program:
+        """Where the map is not valid, the loop is not entered."""
+        stopping, is_valid = self.problem.stopping, tf.convert_to_tensor(matrix.is_valid)
+        limit = tf.cast(is_valid, tf.int32) * stopping.max_iterations
+        solution, residual = solve(
+            damped(matrix, *self.damping.outputs),
+            self.gradient,
+            dataclasses.replace(stopping, max_iterations=limit),
+            self._precondition,
+        )
+        return Program(self.point, [*tf.nest.flatten(solution), residual, is_valid])

@@ -1,0 +1,91 @@
+"""The contract for running ops again and again on the same data."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+from hvp_tf import compat
+from hvp_tf.autodiff.copiers import replayed
+from hvp_tf.autodiff.linear_map import LinearMap
+from hvp_tf.autodiff.point import Point
+from hvp_tf.compat import tf
+from hvp_tf.graph.loops import each_row
+from hvp_tf.graph.scopes import Lazy
+from hvp_tf.graph.stand_ins import detached
+from hvp_tf.graph.walk import ancestors, descendants, distinct, frontier
+from hvp_tf.runtime.draws import can_pin, draws, may_change
+
+
+class Program:
+    """`outputs`, built on `point`, as a function of `inputs` and of one batch.
+
+    Whatever runs it must fetch a batch's `draws` once, and feed them to all later runs. To save
+    work, it may do the same with the `residuals`, which do not depend on the inputs. Where
+    `is_valid` is false for a batch, it must run the `fallback` instead.
+
+    One that is `frozen` uses variables only through its `reads`, so that feeding those fixes them.
+    """
+
+    def __init__(
+        self,
+        point: Point,
+        outputs: Sequence[tf.Tensor],
+        inputs: Sequence[tf.Tensor] = (),
+        *,
+        frozen: bool = False,
+        is_valid: tf.Tensor | None = None,
+        fallback: Callable[[], Program] | None = None,
+    ) -> None:
+        results: list[Any] = [*outputs, is_valid] if fallback else list(outputs)
+        results = _with_whole_reads(results, point.leaves) if frozen else results
+        self.inputs, self.outputs = inputs, results[: len(outputs)]
+        self.is_valid, self.fallback = results[-1] if fallback else None, fallback
+        self.ops = ops = ancestors(results)
+        is_steady = not any(may_change(op) or compat.function_names(op) for op in ops)
+        self.draws = [] if is_steady else draws(point, results)
+        # Each read, with its variable.
+        self.reads = {
+            op.outputs[0]: op.inputs[0].op if op.inputs else op
+            for op in ops
+            if op.type in ("ReadVariableOp", "Variable", "VariableV2") and can_pin(op.outputs[0])
+        }
+        self.residuals: list[tf.Tensor] = []
+        if inputs:
+            point.require_repeatable()
+            moving = descendants([tensor.op for tensor in inputs], ops)
+            varying = descendants([op for op in ops if op.type != "Const" and not op.inputs], ops)
+            fixed = frontier(self.outputs, lambda t: t.op not in moving and can_pin(t))
+            self.residuals = [t for t in fixed if t.op in varying and t.op.inputs]
+
+    def build(self) -> None:
+        """Adds the ops that were put off."""
+        if self.fallback:
+            self.fallback()
+
+
+def products(
+    point: Point, matrix: LinearMap, *, by_rows: bool = False, frozen: bool = False
+) -> Program:
+    """From a vector to its product, or with `by_rows` from several, one a row."""
+    vector, result, other = matrix.vector, matrix.result, matrix.fallback
+    if by_rows:
+        vector = tf.placeholder(vector.dtype, [None, *vector.shape.as_list()], name="vectors")
+        result = each_row(matrix, vector, result.dtype)
+
+    def build_fallback() -> Program:
+        assert other
+        return products(point, other(), by_rows=by_rows, frozen=frozen)
+
+    fallback = Lazy(vector.graph, "fallback", build_fallback, late=True) if other else None
+    return Program(
+        point, [result], [vector], frozen=frozen, is_valid=matrix.is_valid, fallback=fallback
+    )
+
+
+def _with_whole_reads(tensors: list[tf.Tensor], leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """`tensors`, or copies in which no op takes a variable's handle, as a lookup would."""
+    users = (op for op in ancestors(tensors) if op.type != "ReadVariableOp")
+    handles = distinct(t for op in users for t in op.inputs if t.op.type == "VarHandleOp")
+    if not handles:
+        return tensors
+    return replayed(tensors, [*zip(leaves, leaves), *((t, detached(t)) for t in handles)])

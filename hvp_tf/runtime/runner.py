@@ -1,0 +1,192 @@
+"""Runs programs in a session, on one feed or on batches, alone or in a team."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import threading
+from typing import Any, Callable, Iterator, Sequence
+
+import numpy as np
+
+from hvp_tf.autodiff.point import Point
+from hvp_tf.compat import tf
+from hvp_tf.errors import InputError
+from hvp_tf.graph.walk import distinct
+from hvp_tf.runtime import sessions
+from hvp_tf.runtime.callables import aligned
+from hvp_tf.runtime.draws import Noise, compact
+from hvp_tf.runtime.feeds import Feed, Feeds, as_batches, is_single, weighted
+from hvp_tf.runtime.program import Program
+from hvp_tf.runtime.team import Team
+
+_CHANGED = (
+    "The batches changed between two passes. They must give the same feeds, in the same order, "
+    "each time that they are iterated."
+)
+
+
+class Runner:
+    """All its runs on one batch see the same draws. `common` is fed to each, unless its batch is.
+
+    The first run on a batch fetches the draws of all the `programs`. On a single batch it fetches
+    their residuals too, unless it `keeps` none. On several, memory must not grow with them.
+    """
+
+    def __init__(
+        self,
+        point: Point,
+        feeds: Feeds,
+        session: Any,
+        programs: Sequence[Program],
+        *,
+        team: Team | None = None,
+        common: Feed | None = None,
+        keeps: bool = True,
+    ) -> None:
+        self._point, self._graph = point, point.layout.graph
+        self._batches = as_batches(feeds, self._graph)
+        self._session = sessions.resolve(session, self._graph)
+        self._programs, self._keeps, self._ahead = programs, keeps, programs if keeps else ()
+        self._team, self._common = team or Team(), aligned(common or {})
+        self._weight = self._team.weight(feeds, self._graph)
+        self._is_single = is_single(self._batches)
+        self._only: list[tuple[Feed, float]] = []
+        self._weights: list[float] = []
+        self._count: int | None = None
+        self._frozen: dict[tf.Operation, np.ndarray] = {}
+        # By the batch's number.
+        self._drawn: dict[int, Feed] = collections.defaultdict(dict)
+        self._kept: dict[int, Feed] = collections.defaultdict(dict)
+        self._lock = threading.RLock()
+
+    def freeze(self, *programs: Program) -> list[list[Any]]:
+        """`together`, but all later runs see the variables as they are in this one."""
+        reads = {v: read for each in self._programs for read, v in each.reads.items()}
+        values, *outputs = self._on_first([list(reads.values())], programs)
+        # A fetched array may be the variable's own memory.
+        self._frozen = aligned(dict(zip(reads, map(np.array, values))))
+        return outputs
+
+    def given(self, values: Feed) -> Runner:
+        """A runner with the same draws, that feeds `values` too and keeps its own residuals."""
+        other = copy.copy(self)
+        other._common, other._kept = {**self._common, **values}, collections.defaultdict(dict)
+        other._keeps, other._ahead = True, ()
+        return other
+
+    def together(self, *programs: Program) -> list[list[Any]]:
+        """The outputs of programs that take no inputs, in one run on the first batch."""
+        return self._on_first([], programs)
+
+    def first(self, program: Program, *inputs: Any) -> list[Any]:
+        """The outputs on the first batch alone."""
+        with self._lock:
+            return self._run(0, next(self._each_batch())[0], program, inputs, self._keeps)
+
+    def falls_back(self, program: Program) -> bool:
+        """On the first batch."""
+        with self._lock:
+            return self._chosen(0, next(self._each_batch())[0], program) is not program
+
+    def each(
+        self, program: Program, inputs: Callable[[int], Sequence[Any]], take: Callable[..., Any]
+    ) -> None:
+        """Calls `take(outputs, weight)` for one batch after another. `inputs` gets its number."""
+        with self._lock:
+            keeps = self._keeps and self._is_single
+            for index, (batch, weight) in enumerate(self._each_batch()):
+                take(self._run(index, batch, program, inputs(index), keeps), weight)
+
+    def total(self, program: Program, *inputs: Any, name: str = "") -> list[np.ndarray]:
+        """The weighted mean or sum of each output, over every batch of every process."""
+        values = self.first(program, *inputs) if self._is_single else self._sum(program, inputs)
+        if self._team.is_alone:
+            return values
+        packed = np.concatenate([np.ravel(value) for value in values])
+        common = inputs or list(self._common.values())
+        packed = self._team.combine(packed, self._weight, f"combine {name}", common)
+        pieces = np.split(packed, np.cumsum([np.size(value) for value in values[:-1]]))
+        return [piece.reshape(np.shape(v)).astype(v.dtype) for piece, v in zip(pieces, values)]
+
+    def consensus(self, result: Any, argument: np.ndarray) -> np.ndarray:
+        """The mean of what each process made of one vector, so that all go on alike."""
+        weight = 1.0 if self._weight is None else self._weight
+        result = np.asarray(result, argument.dtype)
+        return self._team.combine(result, weight, "average a result", [argument])
+
+    def _sum(self, program: Program, inputs: Sequence[Any]) -> list[np.ndarray]:
+        totals: list[Any] = [0.0] * len(program.outputs)
+
+        def add(values: Sequence[Any], weight: float) -> None:
+            totals[:] = [t + weight * np.asarray(v, np.float64) for t, v in zip(totals, values)]
+
+        self.each(program, lambda _: inputs, add)
+        divisor = sum(self._weights) if self._batches.reduction == "mean" else 1.0
+        dtypes = [tensor.dtype.as_numpy_dtype for tensor in program.outputs]
+        return [np.asarray(total / divisor, dtype) for total, dtype in zip(totals, dtypes)]
+
+    def _on_first(self, fetches: list[Any], programs: Sequence[Program]) -> list[Any]:
+        with self._lock:
+            fetches = [*fetches, *(program.outputs for program in programs)]
+            return self._fetch(0, next(self._each_batch())[0], fetches, programs, [])
+
+    def _run(
+        self, index: int, batch: Feed, program: Program, inputs: Sequence[Any], keeps: bool
+    ) -> list[Any]:
+        program = self._chosen(index, batch, program)
+        feed = {**batch, **dict(zip(program.inputs, inputs))}
+        return self._fetch(index, feed, program.outputs, [program], program.residuals * keeps)
+
+    def _chosen(self, index: int, batch: Feed, program: Program) -> Program:
+        if program.fallback is None:
+            return program
+        if program.is_valid not in self._kept[index]:
+            self._fetch(index, batch, [], [program], [program.is_valid])
+        return program if self._kept[index][program.is_valid] else program.fallback()
+
+    def _fetch(
+        self, index: int, given: Feed, fetches: Any, programs: Sequence[Program], keep: list[Any]
+    ) -> Any:
+        drawn, kept, known = self._drawn[index], self._kept[index], (*self._programs, *programs)
+        frozen = (pair for each in known if self._frozen for pair in each.reads.items())
+        feed = {**{read: self._frozen[v] for read, v in frozen}, **self._common, **given}
+        draws = distinct(t for each in known for t in each.draws if t not in drawn)
+        if draws and not self._is_single:  # Only seeds are kept, so even this run must use those.
+            values = sessions.run(self._session, draws, {**feed, **_redrawn(drawn)})
+            drawn.update(aligned(dict(zip(draws, map(compact, draws, values)))))
+            draws = []
+        feed.update({**_redrawn(drawn), **{t: kept[t] for t in keep if t in kept}})
+        if not kept:
+            keep = [*keep, *(each.is_valid for each in self._ahead if each.fallback)]
+            keep += [t for each in self._ahead if self._is_single for t in each.residuals]
+        new = distinct(tensor for tensor in keep if tensor not in kept)
+        outputs, *found = sessions.run(self._session, (fetches, draws, new), feed)
+        for store, tensors, values in zip((drawn, kept), (draws, new), found):
+            store.update(aligned(dict(zip(tensors, values))))
+        return outputs
+
+    def _each_batch(self) -> Iterator[tuple[Feed, float]]:
+        if self._only:
+            yield self._only[0]
+            return
+        for index, (batch, weight) in enumerate(weighted(self._batches, self._graph)):
+            for tensor in batch:
+                if isinstance(tensor, tf.Tensor) and self._point.replaces(tensor):
+                    raise InputError(
+                        f"Cannot feed {tensor.name!r}: it is computed from the parameters, so it "
+                        "has no one value as they move. Write the loss against a placeholder."
+                    )
+            self._weights += [weight] * (index == len(self._weights) and index != self._count)
+            if self._weights[index : index + 1] != [weight]:
+                raise InputError(_CHANGED)
+            if self._is_single:  # It is held anyway, so later runs need not check it again.
+                self._only.append((aligned(batch), weight))
+            yield self._only[0] if self._only else (batch, weight)
+        if index + 1 != len(self._weights):
+            raise InputError(_CHANGED)
+        self._count = index + 1
+
+
+def _redrawn(drawn: Feed) -> Feed:
+    return {t: value.draw() if isinstance(value, Noise) else value for t, value in drawn.items()}

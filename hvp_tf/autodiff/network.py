@@ -10,7 +10,7 @@ from hvp_tf.graph.walk import ancestors, descendants, distinct, post_order
 from hvp_tf.rules.paths import differentiable_path
 
 _LAYERS = ("MatMul", "BatchMatMul", "Conv", "DepthwiseConv", "Einsum", "SparseTensorDenseMatMul")
-_BIASES = ("Add", "AddV2", "BiasAdd")
+_SUMS = ("Add", "AddV2", "BiasAdd", "Sub")
 
 
 def last_layers(loss: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -23,6 +23,7 @@ def last_layers(loss: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]
     everything = ancestors([loss])
     after_data = descendants([op for op in everything if op.type == "Placeholder"], everything)
     reader = Reader()
+    network: set[tf.Operation] = set()
 
     def is_weight(tensor: tf.Tensor) -> bool:
         return tensor.op not in after_data
@@ -32,16 +33,21 @@ def last_layers(loss: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]
         return contracts and any(map(is_weight, live[op]))
 
     def feeders(op: tf.Operation) -> list[tf.Operation]:
-        return [tensor.op for tensor in live[op] if tensor.op in live]
+        return [tensor.op for tensor in live[op] if tensor.op in live and tensor.op not in network]
 
-    network = set(post_order(filter(is_layer, live), feeders))
-    reads = {leaf.op for leaf in leaves}
+    network.update(post_order(filter(is_layer, live), feeders))
+    reads, after_layers = {leaf.op for leaf in leaves}, descendants(network, live)
     for op, inputs in live.items():
         from_network = [tensor for tensor in inputs if tensor.op in network]
         if op.type == "Identity" and inputs[0].op in reads:
             reads.add(op)
-        adds_bias = op.type in _BIASES and from_network and any(t.op in reads for t in inputs)
-        if adds_bias or any(tensor.dtype == tf.variant for tensor in from_network):
+        weights = [t.shape for t in inputs if t.op in reads and op.type in _SUMS]
+        # In meta-learning, a weight plus a step that the layers computed is a weight again.
+        is_adapted = op in after_layers and any(op.outputs[0].shape == shape for shape in weights)
+        if is_adapted:
+            reads.add(op)
+        adds_bias = weights and from_network and op.type != "Sub"
+        if is_adapted or adds_bias or any(tensor.dtype == tf.variant for tensor in from_network):
             network.update(post_order([op], feeders))
     handed_on = (t for op, inputs in live.items() if op not in network for t in inputs)
     return distinct(tensor for tensor in handed_on if tensor.op in network)

@@ -120,7 +120,7 @@ class Layout:
             return np.concatenate([array.ravel() for array in arrays])
         with building(self.graph, "flatten"):
             tensors = [as_tensor(*each, self.dtype) for each in zip(parts, names, self._shapes)]
-            return tf.concat([tf.reshape(t, [n]) for t, n in zip(tensors, self._sizes)], axis=0)
+            return tf.concat([_reshaped(t, (n,)) for t, n in zip(tensors, self._sizes)], axis=0)
 
     def unflatten(self, flat: Any) -> list[Any]:
         """Splits a vector into one part a variable. A tensor gives tensors, an array arrays."""
@@ -130,7 +130,11 @@ class Layout:
             return [piece.reshape(shape) for piece, shape in zip(pieces, self._shapes)]
         with building(self.graph, "unflatten"):
             pieces = tf.split(as_tensor(flat, name, shape, self.dtype), self._sizes)
-            return [tf.reshape(piece, shape) for piece, shape in zip(pieces, self._shapes)]
+            return [_reshaped(piece, shape) for piece, shape in zip(pieces, self._shapes)]
+
+
+def _reshaped(tensor: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
+    return tensor if tensor.shape == shape else tf.reshape(tensor, shape)
 
 
 def as_layout(params: Iterable[Any]) -> Layout:

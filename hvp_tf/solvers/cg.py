@@ -82,7 +82,7 @@ def check_function(function: Any, name: str) -> None:
     is_operator = isinstance(function, Operator) and function.is_symmetric
     if not (callable(function) or is_operator):
         raise InputTypeError(
-            f"{name} must be a symmetric operator, or a function of a tensor; got {function!r}."
+            f"{name} must be a symmetric operator or a function of a tensor, got {function!r}."
         )
 
 

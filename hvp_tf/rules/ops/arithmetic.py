@@ -15,6 +15,7 @@ from hvp_tf.rules.rule import (
     Limit,
     Repair,
     Rule,
+    Tangents,
     all_inputs,
     bilinear,
     by_type,
@@ -91,6 +92,12 @@ def _away_from_one(
     return Limit(tf.not_equal(inputs[0], 1), "its input is 1", way_out) if is_curved else None
 
 
+def _quotient(op: tf.Operation, tangents: Tangents) -> list[tf.Tensor]:
+    (_, y), (dx, dy) = op.inputs, tangents
+    change = dx if dy is None else -op.outputs[0] * dy if dx is None else dx - op.outputs[0] * dy
+    return [change / y]
+
+
 def _unbroadcast(op: tf.Operation) -> Sequence[int]:
     """An input has the rows if the other surely does not reach that axis."""
     ranks = [tensor.shape.rank for tensor in op.inputs]
@@ -115,9 +122,10 @@ RULES = by_type(
         "Pow": Rule(is_elementwise=True, rewrite=_power),
         "Exp Sigmoid": Rule(is_elementwise=True, forward=diagonal, backward_terms=tf.multiply),
         "Elu Rsqrt Selu Softplus Tanh": Rule(is_elementwise=True, forward=diagonal),
-        "Asinh Atan Cast Cos Cosh Erf Expm1 Log Log1p RealDiv Reciprocal Sin Sinh Sqrt Tan": Rule(
+        "Asinh Atan Cast Cos Cosh Erf Expm1 Log Log1p Reciprocal Sin Sinh Sqrt Tan": Rule(
             is_elementwise=True
         ),
+        "RealDiv": Rule(is_elementwise=True, forward=_quotient),
         "SquaredDifference": Rule([Repair(1, _squared_distance, is_complex)], is_elementwise=True),
         "MulNoNan": Rule([Repair(1, _product_or_zero, is_complex)]),
         "Digamma": Rule([Repair(1, _in_float64, lambda op: op.get_attr("T") != tf.float64)]),

@@ -36,9 +36,8 @@ def _overwrite(op: tf.Operation, old: tf.Tensor, *rest: tf.Tensor) -> list[tf.Te
 
 RULES = by_type(
     {
-        "ConcatV2 ExpandDims GatherV2 Pack Pad Slice Split SplitV Squeeze StridedSlice Transpose": (
-            Rule(forward=linear)
-        ),
+        "BroadcastTo ConcatV2 ExpandDims GatherV2 Pack Pad Slice Split SplitV Squeeze StridedSlice "
+        "Tile Transpose": Rule(forward=linear),
         "Reshape": Rule(forward=linear, rows=first_input),
         "DynamicStitch": Rule([Repair(1, _stitch)]),
         "TensorScatterUpdate": Rule([Repair(1, _overwrite)]),

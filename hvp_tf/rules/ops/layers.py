@@ -71,7 +71,7 @@ def _unclipped(op: tf.Operation, inputs: Sequence[tf.Tensor], *_: Any) -> Limit 
 RULES = by_type(
     {
         "BiasAdd": Rule(forward=linear, rows=first_input),
-        "BiasAddGrad": Rule(rows=first_input, sums_rows=always),
+        "BiasAddGrad": Rule(forward=linear, rows=first_input, sums_rows=always),
         "Softmax": Rule(backward_terms=tf.multiply),
         "LogSoftmax": Rule(backward_terms=lambda seed, result: seed),
         "SoftmaxCrossEntropyWithLogits": Rule([Repair(1, _cross_entropy)]),

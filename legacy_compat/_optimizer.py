@@ -180,7 +180,7 @@ class ConjugateGradientOptimizer(Reusable):
             multiply = approach.build_eval(sample + extras)
         elif sample is not inputs or approach._num_slices != self._num_slices:
             curvature_feeds = setup.batches(sample, extras, approach._num_slices)
-        direction, report = setup.step.take(batches, None, curvature_feeds, multiply)
+        direction, report = setup.step.take(batches, None, curvature_feeds, multiply=multiply)
         self.last_report = report
         log = logger.info if report.reason is Reason.ACCEPTED else logger.warning
         log("%s (Constraint %r, bound %g.)", report, self._constraint_name, direction.bound)

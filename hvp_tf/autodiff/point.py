@@ -6,7 +6,7 @@ from typing import Sequence
 
 from hvp_tf import compat
 from hvp_tf.autodiff.backprop import gradients, join
-from hvp_tf.autodiff.copiers import Moving, is_held, replayed
+from hvp_tf.autodiff.copiers import Moving, is_held
 from hvp_tf.autodiff.differentiable import PLAIN_OPS, Differentiable, Resampling
 from hvp_tf.autodiff.survey import Demand, Need
 from hvp_tf.compat import tf
@@ -97,10 +97,6 @@ class Point:
         self.require_repeatable()
         copier = Moving(stops=hold_stopped, branches=hold_branches)
         return Replay(copies, self.substitutes(layout, flat), copier).results
-
-    def at(self, layout: Layout, flat: tf.Tensor, copies: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """`copies` as they would be if the variables held `flat`."""
-        return replayed(copies, self.substitutes(layout, flat))
 
     def substitutes(self, layout: Layout, flat: tf.Tensor) -> list[tuple[tf.Tensor, tf.Tensor]]:
         return list(zip(self.leaves_of(layout), layout.unflatten(flat)))

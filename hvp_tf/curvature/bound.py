@@ -76,7 +76,7 @@ class BoundOperator(Symmetric):
         super().__init__(np.dtype(self.params.dtype.as_numpy_dtype), (self.params.size,) * 2)
         known = [programs.product, programs.loss, programs.leaves]
         self._runner = Runner(programs.point, feeds, session, known)
-        ((self._damping,),) = self._runner.freeze(programs.damping)
+        ((self._damping,),) = self._runner.together(programs.damping, freeze=True)
 
     def multiply_rows(self, rows: np.ndarray) -> np.ndarray:
         if len(rows) == 1:  # One vector goes past the loop, which would cost it a tenth more.

@@ -92,7 +92,7 @@ class Jacobian(Operator):
 class _BoundJacobian(LinearOperator):
     def __init__(self, runner: Runner, forward: Program, backward: Program, shape: Program) -> None:
         self._runner, self._forward, self._backward = runner, forward, backward
-        runner.freeze()
+        runner.together(freeze=True)
         self._shapes = self._each(shape)
         self._ends = np.cumsum([int(np.prod(shape)) for shape in self._shapes])
         (v,) = forward.inputs

@@ -12,7 +12,7 @@ from hvp_tf.compat import tf
 from hvp_tf.graph.layout import as_tensor
 from hvp_tf.graph.scopes import Lazy, building
 from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.params import FlatParams, as_params
+from hvp_tf.runtime.params import as_params
 
 Self = TypeVar("Self", bound="Operator")
 
@@ -21,7 +21,7 @@ class Operator(abc.ABC):
     is_symmetric = True
 
     def __init__(self, params: Iterable[Any]) -> None:
-        self._params = as_params(params)
+        self.params = as_params(params)
         self._cache: dict[Any, Lazy[Any]] = {}
 
     @abc.abstractmethod
@@ -37,24 +37,20 @@ class Operator(abc.ABC):
         """One fixed matrix, as a SciPy operator: on this data, with the variables as they are."""
 
     @property
-    def params(self) -> FlatParams:
-        return self._params
-
-    @property
     def shape(self) -> tuple[Any, int]:
-        return self._params.size, self._params.size
+        return self.params.size, self.params.size
 
     @property
     def dtype(self) -> tf.DType:
-        return self._params.dtype
+        return self.params.dtype
 
     def matvec(self, v: Any) -> tf.Tensor:
         """The product with the flat vector `v`."""
-        with building(self._params.graph, "matvec"):
+        with building(self.params.graph, "matvec"):
             v = as_tensor(v, "v", self.shape[1:], self.dtype)
             return self.use(lambda multiply: multiply(v))
 
     def cached(self: Self, build: Callable[[Self], Result]) -> Result:
         """`build(self)`, which adds its ops the first time."""
-        lazy = Lazy(self._params.graph, type(self).__name__.lstrip("_"), lambda: build(self))
+        lazy = Lazy(self.params.graph, type(self).__name__.lstrip("_"), lambda: build(self))
         return self._cache.setdefault(build, lazy)()

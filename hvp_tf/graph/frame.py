@@ -8,13 +8,14 @@ from typing import Any, Callable, Container, Sequence
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.graph import constructs, effects, interrupts, stand_ins
+from hvp_tf.graph import constructs, effects, stand_ins
 from hvp_tf.graph.constructs import Body, Construct, Loop
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.plan import Plan, Step
 from hvp_tf.graph.refusal import refuse
 from hvp_tf.graph.walk import Key, LiveOp, can_vary, key
 from hvp_tf.graph.writes import Writes
+from hvp_tf.waiting import safe_point
 
 _V1_PLUMBING = (*constructs.ENTER, *constructs.EXIT, *constructs.MERGE, *constructs.SWITCH)
 _UPDATED = (
@@ -94,7 +95,7 @@ class Frame:
         return [inner for plan in plans for op in plan.ops for inner in reader.nested_ops(op)]
 
     def run(self, step: Step) -> None:
-        interrupts.safe_point()
+        safe_point()
         if not isinstance(step, Construct) and self._must_open(step):
             step = self.plan.reader.functional(step, self.plan.used)
         live = tuple(i for i, tensor in enumerate(step.inputs) if key(tensor) in self.live)

@@ -120,7 +120,7 @@ class Layout:
             return np.concatenate([array.ravel() for array in arrays])
         with building(self.graph, "flatten"):
             tensors = [as_tensor(*each, self.dtype) for each in zip(parts, names, self._shapes)]
-            return tf.concat([_reshaped(t, (n,)) for t, n in zip(tensors, self._sizes)], axis=0)
+            return _joined([_reshaped(t, (n,)) for t, n in zip(tensors, self._sizes)])
 
     def unflatten(self, flat: Any) -> list[Any]:
         """Splits a vector into one part a variable. A tensor gives tensors, an array arrays."""
@@ -135,6 +135,14 @@ class Layout:
 
 def _reshaped(tensor: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
     return tensor if tensor.shape == shape else tf.reshape(tensor, shape)
+
+
+def _joined(vectors: list[tf.Tensor], most: int = 256) -> tf.Tensor:
+    """Grappler is slow on a wide concat, out of all proportion. It merges those along one axis."""
+    if len(vectors) <= most:
+        return tf.concat(vectors, 0)
+    rows = [tf.concat(vectors[i : i + most], 0)[None] for i in range(0, len(vectors), most)]
+    return tf.reshape(tf.concat(rows, 1), [-1])
 
 
 def as_layout(params: Iterable[Any]) -> Layout:

@@ -3,55 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 import weakref
 from typing import Any, Callable, Generic, Iterator, TypeVar
 
-from tqdm import tqdm
-
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import FinalizedGraphError
-from hvp_tf.graph import interrupts
+from hvp_tf.waiting import lengthy
 
 _Result = TypeVar("_Result")
 
-_QUIET_SECONDS = 2.0
 # A graph has one loop or branch under construction for all threads, so they must take turns.
 _LOCKS: Any = weakref.WeakKeyDictionary()
-_thread = threading.local()
-
-
-@contextlib.contextmanager
-def lengthy(graph: tf.Graph, task: str) -> Iterator[None]:
-    """Work on `graph` that may take long. It shows progress, and Ctrl-C ends it cleanly."""
-    with contextlib.ExitStack() as stack:
-        if not hasattr(_thread, "task"):
-            stack.enter_context(interrupts.deferred())
-            _thread.task = task
-            stack.callback(delattr, _thread, "task")
-            if sys.stderr is not None and sys.stderr.isatty():
-                done = threading.Event()
-                bar = threading.Thread(target=_show, args=(graph, task, done), daemon=True)
-                bar.start()
-                stack.callback(bar.join)
-                stack.callback(done.set)
-        yield
 
 
 @contextlib.contextmanager
 def _turn_to_build(graph: tf.Graph, name: str) -> Iterator[None]:
-    with _LOCKS.setdefault(graph, threading.RLock()), lengthy(graph, f"building {name}"):
+    lock = _LOCKS.setdefault(graph, threading.RLock())
+    with lock, lengthy(f"building {name}", lambda: graph.version):
         yield
-
-
-def _show(graph: tf.Graph, task: str, done: threading.Event) -> None:
-    if not done.wait(_QUIET_SECONDS):
-        with tqdm(bar_format=f"hvp_tf: {task} ({{n}} ops, {{elapsed}})", leave=False) as bar:
-            while not done.wait(0.2):
-                bar.n = graph.version
-                bar.refresh()
 
 
 @contextlib.contextmanager
@@ -83,9 +54,9 @@ def building_on(name: str, *values: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def hoisted(graph: tf.Graph, name: str) -> Iterator[None]:
     """Sends ops to the top level of `graph`, out of any loop or branch, so all can share them."""
-    with _turn_to_build(graph, name), graph.as_default():  # noqa: SIM117 (no room on one line)
-        with graph.control_dependencies(None), building(graph, name):
-            yield
+    turn = _turn_to_build(graph, name)
+    with turn, graph.as_default(), graph.control_dependencies(None), building(graph, name):
+        yield
 
 
 class Once(Generic[_Result]):

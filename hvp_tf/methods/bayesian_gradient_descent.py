@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any, Iterable
 
 from hvp_tf import compat
+from hvp_tf.autodiff.copiers import replayed
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.errors import HvpError, InputError
@@ -48,6 +50,8 @@ class BayesianGradientDescent:
         check_number(mean_eta, "mean_eta")
         check_count(mc_iters, "mc_iters", least=1)
         self._eta, self._samples = float(mean_eta), mc_iters
+        # Some calls take several runs, which another thread must not come between.
+        self._lock = threading.RLock()
         with hoisted(params.graph, name):
             self._point = Point(params, once=[loss])
             self._gradient = self._point.gradient(loss, params)
@@ -81,7 +85,8 @@ class BayesianGradientDescent:
 
             def add_sample(index: tf.Tensor, sums: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
                 noise = self._noise.draw([params.size], state, index + 1)
-                (gradient,) = self._point.at(params, mean + std * noise, [self._gradient])
+                sample = self._point.substitutes(params, mean + std * noise)
+                (gradient,) = replayed([self._gradient], sample)
                 return index + 1, sums + tf.stack([gradient, gradient * noise])
 
             start = [0, tf.zeros(self._sums.shape, params.dtype)]
@@ -98,22 +103,26 @@ class BayesianGradientDescent:
     def aggregate_grads(self, batch_size: float, feeds: Feeds = None, session: Any = None) -> None:
         """Counts the gradient at the sample that the model holds."""
         check_number(batch_size, "batch_size", positive=True)
-        holds, count = self._run(session, [self._holds, self._count])
-        if holds != _NEW_SAMPLE:
-            raise HvpError(
-                "Call randomize_weights, without force_std, before each aggregate_grads."
-            )
-        if count >= self._samples:
-            raise HvpError(f"All {self._samples} samples of this step are in. Call step.")
-        (gradient,) = Runner(self._point, feeds, session, []).total(self._program)
-        self._run(session, self._aggregate, {self._summed: batch_size * gradient})
+        with self._lock:
+            holds, count = self._run(session, [self._holds, self._count])
+            if holds != _NEW_SAMPLE:
+                raise HvpError(
+                    "Call randomize_weights, without force_std, before each aggregate_grads."
+                )
+            if count >= self._samples:
+                raise HvpError(f"All {self._samples} samples of this step are in. Call step.")
+            (gradient,) = Runner(self._point, feeds, session, []).total(self._program)
+            self._run(session, self._aggregate, {self._summed: batch_size * gradient})
 
     def step(self, session: Any = None) -> None:
         """Updates μ and σ from the aggregated samples, and leaves the model at μ."""
-        count = self._run(session, self._count)
-        if count != self._samples:
-            raise InputError(f"A step needs mc_iters = {self._samples} samples, but has {count}.")
-        self._run(session, self._step)
+        with self._lock:
+            count = self._run(session, self._count)
+            if count != self._samples:
+                raise InputError(
+                    f"A step needs mc_iters = {self._samples} samples, but has {count}."
+                )
+            self._run(session, self._step)
 
     def _build_parts(self) -> None:
         params, noise = self.params, self._noise
@@ -160,4 +169,5 @@ class BayesianGradientDescent:
         )
 
     def _run(self, session: Any, fetches: Any, feed: Any = None) -> Any:
-        return sessions.run(sessions.resolve(session, self.params.graph), fetches, feed)
+        with self._lock:
+            return sessions.run(sessions.resolve(session, self.params.graph), fetches, feed)

@@ -18,7 +18,7 @@ from hvp_tf.optimize.programs import Problem
 from hvp_tf.optimize.report import Reason, StepReport
 from hvp_tf.optimize.step import Step
 from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.params import FlatParams, as_params
+from hvp_tf.runtime.params import as_params
 from hvp_tf.runtime.team import Team
 from hvp_tf.solvers.cg import check_preconditioner
 from hvp_tf.solvers.host_cg import dot
@@ -50,7 +50,7 @@ class HessianFree:
         max_backtracks: int = 15,
         preconditioner: Any = None,
     ) -> None:
-        self._params = params = as_params(params)
+        self.params = params = as_params(params)
         check_number(damping, "damping", positive=True)
         check_number(tolerance, "tolerance")
         check_count(cg_iterations, "cg_iterations", least=1)
@@ -66,10 +66,6 @@ class HessianFree:
         self._step = Step(
             "HessianFree", problem, self._scale, search, recall=self._recall, learn=self._learn
         )
-
-    @property
-    def params(self) -> FlatParams:
-        return self._params
 
     def build(self) -> HessianFree:
         """Adds every op that `step` needs."""

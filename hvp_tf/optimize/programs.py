@@ -93,15 +93,17 @@ class StepPrograms:
         # Whole solves in the graph, to be tried in turn. A fed damping comes with a warm start,
         # which only the host's solver has.
         if not is_fed:
-            self.solves.append(late(lambda: self._solve(matrix)))
-            self.solves += [late(lambda: self._solve(self.chosen(True)))] * bool(matrix.fallback)
+            routes = [True, False] if matrix.fallback else [True]
+            self.solves = [late(functools.partial(self._solve, each)) for each in routes]
 
-    def chosen(self, fell_back: bool) -> LinearMap:
-        return self._matrix.fallback() if fell_back and self._matrix.fallback else self._matrix
+    def matrix(self, is_valid: bool) -> LinearMap:
+        """The one to use where the first is valid, or is not."""
+        return self._matrix if is_valid or not self._matrix.fallback else self._matrix.fallback()
 
-    def _solve(self, matrix: LinearMap) -> Program:
+    def _solve(self, is_first: bool) -> Program:
         """Where the map is not valid, the loop is not entered."""
-        stopping, is_valid = self.problem.stopping, tf.convert_to_tensor(matrix.is_valid)
+        matrix, stopping = self.matrix(is_first), self.problem.stopping
+        is_valid = tf.convert_to_tensor(matrix.is_valid)
         limit = tf.cast(is_valid, tf.int32) * stopping.max_iterations
         solution, residual = solve(
             damped(matrix, *self.damping.outputs),

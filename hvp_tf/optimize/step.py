@@ -14,7 +14,7 @@ from hvp_tf.optimize.direction import Direction
 from hvp_tf.optimize.line_search import LineSearch
 from hvp_tf.optimize.programs import Problem, StepPrograms
 from hvp_tf.optimize.report import Reason, StepReport
-from hvp_tf.optimize.solving import Solving
+from hvp_tf.optimize.solving import find_direction
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.team import Team, team_for
@@ -50,41 +50,30 @@ class Step:
         feeds: Feeds,
         session: Any,
         curvature_feeds: Feeds = None,
+        *,
         multiply: ArrayFunction | None = None,
+        moves: bool = True,
     ) -> tuple[Direction, StepReport]:
         """`multiply` is the damped matrix, for a problem without a curvature."""
+        params = self.problem.params
+        session = sessions.resolve(session, params.graph)
+        programs, team = self._programs(), team_for(session, params, self.all_reduce)
+        write = self.write or functools.partial(params.set, session=session)
 
-        def search(solving: Solving, direction: Direction, team: Team) -> StepReport:
-            move, candidate = self.scale(direction), self._programs().candidate
+        def attempt() -> tuple[Direction, StepReport]:
+            memory = self.recall(team) if self.recall else None
+            direction, data = find_direction(
+                programs, feeds, curvature_feeds, session, team, multiply, memory
+            )
+            move = self.scale(direction) if moves else Reason.NO_IMPROVEMENT
             if isinstance(move, Reason):
-                return direction.refusal(move)
-            evaluate = functools.partial(solving.data.total, candidate, name="a candidate")
+                return direction, direction.refusal(move)
+            evaluate = functools.partial(data.total, programs.candidate, name="a candidate")
             report, parameters = self.search.along(direction, move, evaluate)
             if report.accepted:
-                write = self.write or functools.partial(self.problem.params.set, session=session)
                 team.write(lambda: write(parameters))
             self.learn(direction, report)
-            return report
-
-        return self.solve(feeds, session, curvature_feeds, multiply, then=search)
-
-    def solve(
-        self,
-        feeds: Feeds,
-        session: Any,
-        curvature_feeds: Feeds = None,
-        multiply: ArrayFunction | None = None,
-        then: Callable[[Solving, Direction, Team], Any] = lambda *_: None,
-    ) -> tuple[Direction, Any]:
-        """The direction, and what `then` makes of it. A cluster's fault starts both again."""
-        session = sessions.resolve(session, self.problem.params.graph)
-        programs, team = self._programs(), team_for(session, self.problem.params, self.all_reduce)
-
-        def attempt() -> tuple[Direction, Any]:
-            damping, start = self.recall(team) if self.recall else (None, None)
-            solving = Solving(programs, feeds, curvature_feeds, session, team, damping)
-            direction = solving.direction(multiply, start)
-            return direction, then(solving, direction, team)
+            return direction, report
 
         with self._lock:
             return team.retry_after_faults(attempt)

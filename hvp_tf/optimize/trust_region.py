@@ -63,7 +63,7 @@ class TrustRegion:
         all_reduce: Callable[[np.ndarray], np.ndarray] | None = None,
         hold_stopped: bool = True,
     ) -> None:
-        self._params = params = as_params(params)
+        self.params = params = as_params(params)
         check_scalar(loss, "The loss", params.graph)
         check_scalar(constraint, "The constraint", params.graph)
         check_setting(max_constraint, "max_constraint", params.graph)
@@ -80,10 +80,6 @@ class TrustRegion:
         problem = Problem(*solved, constraint, max_constraint, hold_stopped, _WAY_OUT)
         search = LineSearch(backtrack_ratio, max_backtracks)
         self._step = Step("TrustRegion", problem, _to_the_edge, search, all_reduce=all_reduce)
-
-    @property
-    def params(self) -> FlatParams:
-        return self._params
 
     def build(self) -> TrustRegion:
         """Adds every op that `step` and `propose` need."""
@@ -103,7 +99,7 @@ class TrustRegion:
         self, feeds: Feeds = None, session: Any = None, *, curvature_feeds: Feeds = None
     ) -> np.ndarray:
         """The scaled natural gradient, which a full step subtracts from θ. Writes nothing."""
-        direction, _ = self._step.solve(feeds, session, curvature_feeds)
+        direction, _ = self._step.take(feeds, session, curvature_feeds, moves=False)
         move = _to_the_edge(direction)
         if move is Reason.ZERO_GRADIENT:
             return direction.scaled(0)

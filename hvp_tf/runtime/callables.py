@@ -9,7 +9,7 @@ import numpy as np
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.graph.scopes import lengthy
+from hvp_tf.waiting import lengthy
 
 _SESSION_RUN = tf.Session.run
 # By session, and then by the ids of what is fetched and fed, which the graph keeps alive.
@@ -24,7 +24,7 @@ def run(session: Any, fetches: Any, feed: Mapping[Any, Any]) -> Any:
     wanted, known = tf.nest.flatten(fetches), _PREPARED.setdefault(session, {})
     signature = tuple(map(id, wanted)), tuple(map(id, feed))
     if signature not in known and _is_plain(session.graph, wanted, list(feed)):
-        with lengthy(session.graph, "optimising the graph"):
+        with lengthy("preparing the first run", lambda: session.graph.version):
             known[signature] = _Prepared(session, wanted, list(feed))
     if signature not in known or not known[signature].accepts(feed):
         return session.run(fetches, feed)

@@ -60,14 +60,6 @@ class Runner:
         self._kept: dict[int, Feed] = collections.defaultdict(dict)
         self._lock = threading.RLock()
 
-    def freeze(self, *programs: Program) -> list[list[Any]]:
-        """`together`, but all later runs see the variables as they are in this one."""
-        reads = {v: read for each in self._programs for read, v in each.reads.items()}
-        values, *outputs = self._on_first([list(reads.values())], programs)
-        # A fetched array may be the variable's own memory.
-        self._frozen = aligned(dict(zip(reads, map(np.array, values))))
-        return outputs
-
     def given(self, values: Feed) -> Runner:
         """A runner with the same draws, that feeds `values` too and keeps its own residuals."""
         other = copy.copy(self)
@@ -75,19 +67,28 @@ class Runner:
         other._keeps, other._ahead = True, ()
         return other
 
-    def together(self, *programs: Program) -> list[list[Any]]:
-        """The outputs of programs that take no inputs, in one run on the first batch."""
-        return self._on_first([], programs)
+    def together(self, *programs: Program, freeze: bool = False) -> list[list[Any]]:
+        """The outputs of programs that take no inputs, in one run on the first batch.
+
+        With `freeze`, all later runs see the variables as they are in this one.
+        """
+        reads = {v: read for each in self._programs if freeze for read, v in each.reads.items()}
+        fetches = [list(reads.values()), *(program.outputs for program in programs)]
+        with self._lock:
+            values, *outputs = self._fetch(0, next(self._each_batch())[0], fetches, programs, [])
+            # A fetched array may be the variable's own memory.
+            self._frozen.update(aligned(dict(zip(reads, map(np.array, values)))))
+        return outputs
 
     def first(self, program: Program, *inputs: Any) -> list[Any]:
         """The outputs on the first batch alone."""
         with self._lock:
             return self._run(0, next(self._each_batch())[0], program, inputs, self._keeps)
 
-    def falls_back(self, program: Program) -> bool:
+    def is_valid(self, program: Program) -> bool:
         """On the first batch."""
         with self._lock:
-            return self._chosen(0, next(self._each_batch())[0], program) is not program
+            return self._chosen(0, next(self._each_batch())[0], program) is program
 
     def each(
         self, program: Program, inputs: Callable[[int], Sequence[Any]], take: Callable[..., Any]
@@ -125,11 +126,6 @@ class Runner:
         divisor = sum(self._weights) if self._batches.reduction == "mean" else 1.0
         dtypes = [tensor.dtype.as_numpy_dtype for tensor in program.outputs]
         return [np.asarray(total / divisor, dtype) for total, dtype in zip(totals, dtypes)]
-
-    def _on_first(self, fetches: list[Any], programs: Sequence[Program]) -> list[Any]:
-        with self._lock:
-            fetches = [*fetches, *(program.outputs for program in programs)]
-            return self._fetch(0, next(self._each_batch())[0], fetches, programs, [])
 
     def _run(
         self, index: int, batch: Feed, program: Program, inputs: Sequence[Any], keeps: bool

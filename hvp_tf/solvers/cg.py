@@ -14,7 +14,7 @@ from hvp_tf.curvature.operator import Operator
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import as_tensor
 from hvp_tf.graph.scopes import building
-from hvp_tf.graph.settings import check_count, check_setting
+from hvp_tf.graph.settings import check_count, check_setting, setting_tensor
 from hvp_tf.solvers.kfac import kfac
 from hvp_tf.solvers.solution import Solution, Status, Stopping, least_tolerance
 
@@ -131,7 +131,9 @@ def solve(
     largest = tf.reduce_max(tf.abs(b))
     scale = tf.where_v2(is_finite & (largest > 0), largest, tf.ones([], dtype))
     unit_b = b / scale
-    relative = tf.maximum(_number(stopping.relative, dtype), least_tolerance(dtype.as_numpy_dtype))
+    relative = tf.maximum(
+        setting_tensor(stopping.relative, dtype), least_tolerance(dtype.as_numpy_dtype)
+    )
     enough = tf.maximum(relative**2 * dot(unit_b, unit_b), tf.square(stopping.absolute / scale))
 
     def status_of(finite: tf.Tensor, positive: Any, squared_residual: tf.Tensor) -> tf.Tensor:
@@ -181,7 +183,3 @@ def solve(
 
 def _codes(*names: str) -> list[int]:
     return [int(Status[name]) for name in names]
-
-
-def _number(value: Any, dtype: tf.DType) -> tf.Tensor:
-    return tf.cast(value, dtype) if compat.is_tensor(value) else tf.constant(float(value), dtype)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import Dict, Optional
+from typing import Any, Dict, Optional
 
 from hvp_tf import compat
 from hvp_tf.autodiff.tuning.broadcasts import Broadcast, broadcast_at
 from hvp_tf.autodiff.tuning.rewrite import Rewrite
 from hvp_tf.compat import tf
-from hvp_tf.graph.walk import Key, key, post_order
+from hvp_tf.graph.walk import Key, distinct, key, post_order
+from hvp_tf.rules.rule import number
 
 # Σ coefficient·base, by base. Coefficients are fixed, and None is 1.
 _Terms = Dict[Key, Optional[tf.Tensor]]
@@ -33,7 +34,7 @@ class Collapsing(Rewrite[_Terms]):
                 self.copy(op)
         self._may_assume = may_assume
         self._assumed: list[Broadcast] = []
-        self._divisors: dict[Key, tf.Tensor] = {}
+        self._divisors: list[tf.Tensor] = []
         self._factors: dict[Key, tf.Tensor] = {}
         self._quotients: list[tf.Tensor] = []
         self._shortcuts = {op: found for op in self.ops for found in self._shortcut(op)}
@@ -49,7 +50,10 @@ class Collapsing(Rewrite[_Terms]):
     def assumptions(self) -> list[tf.Tensor]:
         checks = [tf.is_finite(tf.add_n(self._quotients))] if self._quotients else []
         # An underflow leaves no trace, so large divisors are ruled out beforehand.
-        checks += [tf.reduce_max(tf.abs(d)) < d.dtype.max**0.25 for d in self._divisors.values()]
+        checks += [
+            _over_all(tf.reduce_max, tf.abs(d)) < d.dtype.max**0.25
+            for d in distinct(self._divisors)
+        ]
         return [self._fits, *checks] if self._assumed else checks
 
     def visit(self, op: tf.Operation) -> None:
@@ -67,7 +71,9 @@ class Collapsing(Rewrite[_Terms]):
         parts = [x if scale is None else x * scale for x, scale in zip(bases, form.values())]
         if self._divisors:
             scales = [scale for scale in form.values() if scale is not None]
-            self._quotients += [tf.cast(tf.reduce_sum(scale), tf.float32) for scale in scales]
+            self._quotients += [
+                tf.cast(_over_all(tf.reduce_sum, scale), tf.float32) for scale in scales
+            ]
         return functools.reduce(tf.add, parts)
 
     def _nothing_is_broadcast(self) -> tf.Tensor:
@@ -114,7 +120,9 @@ class Collapsing(Rewrite[_Terms]):
             terms = self._terms(moving[0]).items()
             return {base: factor if scale is None else scale * factor for base, scale in terms}
         if op.type == "RealDiv" and self._may_assume and not self.moves(op.inputs[1]):
-            divisor = self._divisors[key(op.inputs[1])] = self._factor(op.inputs[1])
+            divisor = self._factor(op.inputs[1])
+            if not 1e-6 < abs(number(divisor) or 0) < 1e6:
+                self._divisors.append(divisor)
             terms = self._terms(moving[0]).items()
             return {base: _or_one(scale, divisor.dtype) / divisor for base, scale in terms}
         if op.type in _SUMS and len(moving) == len(op.inputs):
@@ -169,6 +177,11 @@ def _repeated_row(tensor: tf.Tensor) -> tf.Tensor | None:
     row, width = tensor.op.inputs[0], tensor.shape.as_list()[-1]
     is_row = width and row.shape.num_elements() == width and row.shape.as_list()[-1:] == [width]
     return row if is_row else None
+
+
+def _over_all(reduce: Any, x: tf.Tensor) -> tf.Tensor:
+    """Without the axes, it would take four more ops."""
+    return reduce(x, None if x.shape.rank is None else list(range(x.shape.rank)))
 
 
 def _or_one(scale: tf.Tensor | None, dtype: tf.DType) -> tf.Tensor:

@@ -8,9 +8,10 @@ from typing import Callable, Generic, TypeVar
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.graph import constructs, effects, interrupts
+from hvp_tf.graph import constructs, effects
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.walk import Key, ancestors, descendants, key
+from hvp_tf.waiting import safe_point
 
 _Form = TypeVar("_Form")
 
@@ -69,7 +70,7 @@ class Rewrite(abc.ABC, Generic[_Form]):
 
     def run(self) -> tf.Tensor:
         for op in self.ops:
-            interrupts.safe_point()
+            safe_point()
             self._beside(op, self.visit, op)
         return self.value(self._result)
 

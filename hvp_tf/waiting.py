@@ -1,0 +1,90 @@
+"""Work that may take long shows its progress on a terminal, and Ctrl-C ends it cleanly.
+
+TensorFlow guards a graph with a lock written in Python. An interrupt in the middle of taking or
+freeing it leaves it taken, and every later run then waits for ever. So Ctrl-C is held back until
+a safe point. A second one is not.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import signal
+import sys
+import threading
+from typing import Any, Callable, Iterator
+
+from tqdm import tqdm
+
+_QUIET_SECONDS = 2.0
+
+
+class _Thread(threading.local):
+    is_busy = False
+    interrupt: Callable[[], Any] | None = None
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def lengthy(task: str, count_ops: Callable[[], int]) -> Iterator[None]:
+    """Inside other such work, this does nothing."""
+    if _thread.is_busy:
+        yield
+        return
+    with _deferring_interrupts(), _progress(task, count_ops):
+        try:
+            _thread.is_busy = True
+            yield
+        finally:
+            _thread.is_busy = False
+
+
+def safe_point() -> None:
+    interrupt, _thread.interrupt = _thread.interrupt, None
+    if interrupt:
+        interrupt()
+
+
+@contextlib.contextmanager
+def _deferring_interrupts() -> Iterator[None]:
+    handler: Any = signal.getsignal(signal.SIGINT)
+    if not (callable(handler) and threading.current_thread() is threading.main_thread()):
+        yield  # Only the main thread gets signals.
+        return
+
+    def note(*arguments: Any) -> None:
+        safe_point()
+        _thread.interrupt = functools.partial(handler, *arguments)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        safe_point()
+
+
+@contextlib.contextmanager
+def _progress(task: str, count_ops: Callable[[], int]) -> Iterator[None]:
+    """A thread draws it, since much of the time passes inside TensorFlow."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield
+        return
+    done = threading.Event()
+
+    def draw() -> None:
+        if not done.wait(_QUIET_SECONDS):
+            with tqdm(bar_format=f"hvp_tf: {task}, {{n:,}} ops in the graph", leave=False) as bar:
+                while not done.wait(0.2):
+                    bar.n = count_ops()
+                    bar.refresh()
+
+    drawer = threading.Thread(target=draw, daemon=True)
+    drawer.start()
+    try:
+        yield
+    finally:
+        done.set()
+        drawer.join()

@@ -187,8 +187,8 @@ def reopened(graph: tf.Graph) -> Iterator[None]:
 
 
 def is_newer(op: tf.Operation, version: int) -> bool:
-    """Whether `op` was made after its graph had this `version`."""
-    return bool(op._id > version)
+    """Whether `op` was added to the default graph after that had this `version`."""
+    return bool(op._id > version and op.graph is tf.get_default_graph())
 
 
 def loop_passes_gradients(merge: tf.Operation) -> bool:

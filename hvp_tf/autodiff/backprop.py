@@ -9,7 +9,7 @@ derivatives if they are to be differentiated `again`.
 
 from __future__ import annotations
 
-from typing import Optional, Sequence
+from typing import Any, Optional, Sequence
 
 from hvp_tf import compat
 from hvp_tf.autodiff.copiers import Repeating
@@ -20,7 +20,7 @@ from hvp_tf.graph.layout import Layout, dense
 from hvp_tf.graph.refusal import explaining_refusals
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.scopes import Once
-from hvp_tf.graph.walk import LiveOp, key, post_order
+from hvp_tf.graph.walk import PathNode, key, post_order
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.rules.table import RULES, rule_for
 
@@ -34,26 +34,22 @@ def gradients(
     return _backward(*_fresh(ys, xs), seeds)
 
 
-def hessian_product(
-    y: tf.Tensor, xs: Sequence[tf.Tensor], direction: Parts, seed: tf.Tensor | None = None
-) -> list[tf.Tensor | None]:
-    """∂²y/∂xs²·direction. `seed`, a 1, is where the first backward pass starts."""
-    ys, xs = _fresh([y], xs)
-    return _backward(_backward(ys, xs, None if seed is None else [seed], again=True), xs, direction)
-
-
 class Derivatives:
-    """The first and second derivatives of `y` in `xs`, which share a backward pass if they can."""
+    """The first and second derivatives of `y` in `xs`, which share a backward pass if they can.
 
-    def __init__(self, y: tf.Tensor, xs: Sequence[tf.Tensor]) -> None:
-        self._y, self._xs = y, xs
-        self._can_share = not _has_functions(differentiable_path(xs, [y]))
-        self.gradient = Once(lambda: _backward(*_fresh([y], xs), None, again=self._can_share))
+    `seed`, a 1, is where that pass starts.
+    """
+
+    def __init__(self, y: tf.Tensor, xs: Sequence[tf.Tensor], seed: Any = None) -> None:
+        self._y, self._xs, self._seeds = y, xs, None if seed is None else [seed]
+        self._can_share = shares = not _has_functions(differentiable_path(xs, [y]))
+        self.gradient = Once(lambda: _backward(*_fresh([y], xs), self._seeds, again=shares))
 
     def product(self, direction: Parts) -> list[tf.Tensor | None]:
         if self._can_share:
             return _backward(self.gradient(), self._xs, direction)
-        return hessian_product(self._y, self._xs, direction)
+        ys, xs = _fresh([self._y], self._xs)
+        return _backward(_backward(ys, xs, self._seeds, again=True), xs, direction)
 
 
 def transposed_gradients(
@@ -71,6 +67,10 @@ def join(layout: Layout, parts: Parts) -> tf.Tensor:
         tf.zeros(variable.shape, layout.dtype) if part is None else part
         for variable, part in zip(layout, parts)
     )
+
+
+def or_zeros(parts: Parts, like: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    return [tf.zeros_like(x) if part is None else part for x, part in zip(like, parts)]
 
 
 class _Retracing(Repeating):
@@ -91,13 +91,9 @@ class _Repairing(Repeating):
     def opens(self, op: tf.Operation) -> bool:
         return rule_for(op).repair(op, self._order) is not None
 
-    def copy(self, live_op: LiveOp, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
-        repair = rule_for(live_op.op).repair(live_op.op, self._order)
-        return (
-            list(repair.form(live_op.op, *inputs))
-            if repair
-            else super().copy(live_op, inputs, frame)
-        )
+    def copy(self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
+        repair = rule_for(node.op).repair(node.op, self._order)
+        return list(repair.form(node.op, *inputs)) if repair else super().copy(node, inputs, frame)
 
 
 def _repaired(results: Parts, version: int, order: int) -> list[tf.Tensor | None]:
@@ -115,8 +111,8 @@ def _repaired(results: Parts, version: int, order: int) -> list[tf.Tensor | None
     return [None if result is None else next(copies) for result in results]
 
 
-def _has_functions(path: Sequence[LiveOp]) -> bool:
-    return any(compat.function_names(live_op.op) for live_op in path)
+def _has_functions(path: Sequence[PathNode]) -> bool:
+    return any(compat.function_names(node.op) for node in path)
 
 
 def _fresh(
@@ -127,7 +123,7 @@ def _fresh(
         return ys, xs
     copies = [tf.identity(x) for x in xs]
     # What carries no derivative is shared, and so is out of the way of tf.gradients.
-    on_path = {live_op.op for live_op in path}
+    on_path = {node.op for node in path}
     fixed = {key(t): (t, t) for op in on_path for t in op.inputs if t.op not in on_path}
     return Replay(ys, [*fixed.values(), *zip(xs, copies)], _Retracing()).results, copies
 

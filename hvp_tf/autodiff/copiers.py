@@ -8,7 +8,8 @@ from hvp_tf.compat import tf
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.marks import Mark, has_mark
 from hvp_tf.graph.replay import Replay
-from hvp_tf.rules.table import is_random, passes_derivatives, rule_for
+from hvp_tf.rules.ops.sampling import is_random
+from hvp_tf.rules.table import passes_derivatives, rule_for
 
 
 class Repeating(Copier):

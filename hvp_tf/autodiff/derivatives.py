@@ -6,7 +6,7 @@ from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
-from hvp_tf.autodiff.backprop import hessian_product, join
+from hvp_tf.autodiff.backprop import Derivatives, join
 from hvp_tf.autodiff.point import DIFFERENCES, Point
 from hvp_tf.autodiff.survey import Demand, Need
 from hvp_tf.compat import tf
@@ -56,7 +56,7 @@ def pearlmutter(
 ) -> tf.Tensor:
     """H·v, as the gradient of ∇loss·v. `seed`, a 1, is where the first backward pass starts."""
     leaves, direction = point.leaves_of(layout), layout.unflatten(v)
-    return join(layout, hessian_product(point.scalar(loss), leaves, direction, seed))
+    return join(layout, Derivatives(point.scalar(loss), leaves, seed).product(direction))
 
 
 def central_difference(

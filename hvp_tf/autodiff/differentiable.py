@@ -19,9 +19,10 @@ from hvp_tf.graph.frame import Frame
 from hvp_tf.graph.marks import Mark, cut, has_mark, marked
 from hvp_tf.graph.refusal import block_gradient, describe, guarded
 from hvp_tf.graph.scopes import Once
-from hvp_tf.graph.walk import Key, LiveOp, key
+from hvp_tf.graph.walk import Key, PathNode, key
 from hvp_tf.rules.audit import missing_derivative
-from hvp_tf.rules.table import is_random, rule_for
+from hvp_tf.rules.ops.sampling import is_random
+from hvp_tf.rules.table import rule_for
 
 PLAIN_OPS = "Write this part of the model with plain ops."
 _NO_GRADIENT = (
@@ -68,21 +69,21 @@ class Differentiable(Repeating):
             marked(tf.identity(copy), Mark.BOUNDARY) if key(original) in self._boundaries else copy
         )
 
-    def copy(self, live_op: LiveOp, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
-        op, survey, rule = live_op.op, self._survey(frame), rule_for(live_op.op)
+    def copy(self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
+        op, survey, rule = node.op, self._survey(frame), rule_for(node.op)
         if op.type == "StopGradient" and op not in survey.wrappings:
-            return [self._copy_stop(live_op, inputs[0], survey)]
+            return [self._copy_stop(node, inputs[0], survey)]
         if rule.seeded:
             return [rule.seeded(op, frame.seed_for(op), *inputs)]
         if is_random(op) and (frame.parent or not compat.is_stateful(op)):
             self.unrepeatable.append(describe(op, frame.site))
-        if op in survey.wrappings and live_op.inputs:
+        if op in survey.wrappings and node.inputs:
             return self._copy_custom(survey.wrappings[op], inputs, frame)
         if op.type == "IdentityN":
             return list(inputs)
-        if not (live_op.inputs and survey.need(op)):
+        if not (node.inputs and survey.need(op)):
             return clone(op, inputs)
-        return self._copy_on_path(live_op, inputs, frame)
+        return self._copy_on_path(node, inputs, frame)
 
     def demands(self, frame: Frame) -> Sequence[Demand]:
         """Of the outermost frame."""
@@ -108,15 +109,15 @@ class Differentiable(Repeating):
             self._surveys[frame] = Survey(frame, demands, is_wrapped)
         return self._surveys[frame]
 
-    def _copy_stop(self, live_op: LiveOp, x: tf.Tensor, survey: Survey) -> tf.Tensor:
-        if live_op.op in survey.wrapped or has_mark(live_op.op, Mark.CUT):
+    def _copy_stop(self, node: PathNode, x: tf.Tensor, survey: Survey) -> tf.Tensor:
+        if node.op in survey.wrapped or has_mark(node.op, Mark.CUT):
             return cut(x)
-        return x if is_in_variance(live_op.op) else self.stop(x)
+        return x if is_in_variance(node.op) else self.stop(x)
 
     def _copy_on_path(
-        self, live_op: LiveOp, inputs: Sequence[tf.Tensor], frame: Frame
+        self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Frame
     ) -> list[tf.Tensor]:
-        op, survey, rule = live_op.op, self._survey(frame), rule_for(live_op.op)
+        op, survey, rule = node.op, self._survey(frame), rule_for(node.op)
         need = survey.need(op)
         limit = (
             rule.limit(op, inputs, need is Need.CURVATURE, survey.readers) if rule.limit else None
@@ -133,12 +134,12 @@ class Differentiable(Repeating):
             return [settled]
         repair = rule.repair(op, need.order)
         # A gradient may become part of a loss, so it too must be fit to differentiate.
-        if not repair and rule.repair(op, 2) and missing_derivative(live_op, 2):
+        if not repair and rule.repair(op, 2) and missing_derivative(node, 2):
             repair = rule.repair(op, 2)
-        if repair and (repair.order or not missing_derivative(live_op, need.order)):
+        if repair and (repair.order or not missing_derivative(node, need.order)):
             return list(repair.form(op, *inputs))
-        for order in range(1, need.order + 1) if missing_derivative(live_op, need.order) else ():
-            reason = missing_derivative(live_op, order)
+        for order in range(1, need.order + 1) if missing_derivative(node, need.order) else ():
+            reason = missing_derivative(node, order)
             if reason:
                 return _blocked(clone(op, inputs), self.refusal(op, frame, reason, order))
         return clone(op, inputs)

@@ -17,7 +17,7 @@ from hvp_tf.graph.marks import cut
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.stand_ins import Handle, detached
 from hvp_tf.graph.walk import Key, ancestors, descendants, key, post_order
-from hvp_tf.rules.table import is_random
+from hvp_tf.rules.ops.sampling import is_random
 
 
 class OutOfReachError(Exception):

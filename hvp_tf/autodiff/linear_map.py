@@ -54,12 +54,8 @@ class LinearMap:
         self.residuals = frontier([self.result], lambda tensor: tensor.op not in moving)
         self._shared = list(zip(self.residuals, self.residuals))
 
-    def __call__(
-        self, vector: tf.Tensor, others: Sequence[tuple[tf.Tensor, Any]] = ()
-    ) -> tf.Tensor:
-        """`others` replace tensors that would be shared, and so what follows them is copied too."""
-        substitutes = [(self.vector, vector), *(others or self._shared)]
-        return Replay([self.result], substitutes, Copier()).results[0]
+    def __call__(self, vector: tf.Tensor) -> tf.Tensor:
+        return Replay([self.result], [(self.vector, vector), *self._shared], Copier()).results[0]
 
     def use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
         """Builds `consumer`, such as a whole solve, so that each run takes a map that is right."""

@@ -19,7 +19,7 @@ def last_layers(loss: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]
     A poor guess costs time and never accuracy.
     """
     path = differentiable_path(leaves, [loss])
-    live = {live_op.op: [live_op.op.inputs[index] for index in live_op.inputs] for live_op in path}
+    live = {node.op: [node.op.inputs[index] for index in node.inputs] for node in path}
     everything = ancestors([loss])
     after_data = descendants([op for op in everything if op.type == "Placeholder"], everything)
     reader = Reader()

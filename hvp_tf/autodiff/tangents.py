@@ -8,7 +8,7 @@ from hvp_tf import compat
 from hvp_tf.autodiff.backprop import transposed_gradients
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
-from hvp_tf.graph.walk import Key, LiveOp, descendants, distinct, key, post_order, producers
+from hvp_tf.graph.walk import Key, PathNode, descendants, distinct, key, post_order, producers
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.rules.table import rule_for
 
@@ -20,7 +20,7 @@ def push_forward(
 
     An op without a forward rule has its backward pass transposed, which is slower but general.
     """
-    path = {live_op.op: live_op for live_op in differentiable_path(leaves, results)}
+    path = {node.op: node for node in differentiable_path(leaves, results)}
     tangents = {key(leaf): dx for leaf, dx in zip(leaves, direction) if dx is not None}
     # Lists have no tangents of their own, so loops go as one, with all that lies between them.
     bulky = list(filter(_has_insides, path))
@@ -46,8 +46,8 @@ def _has_insides(op: tf.Operation) -> bool:
     return has_list or bool(compat.function_names(op))
 
 
-def _push(live_op: LiveOp, tangents: dict[Key, tf.Tensor]) -> None:
-    op, rule = live_op.op, rule_for(live_op.op).forward
+def _push(node: PathNode, tangents: dict[Key, tf.Tensor]) -> None:
+    op, rule = node.op, rule_for(node.op).forward
     given = [tangents.get(key(tensor)) for tensor in op.inputs]
     if all(dx is None for dx in given):
         return
@@ -58,5 +58,5 @@ def _push(live_op: LiveOp, tangents: dict[Key, tf.Tensor]) -> None:
     inputs = [x if dx is None else tf.identity(x) for x, dx in zip(op.inputs, given)]
     xs, dxs = zip(*((x, dx) for x, dx in zip(inputs, given) if dx is not None))
     copies = clone(op, inputs, keep_gradient=True)
-    moved = transposed_gradients([copies[index] for index in live_op.outputs], xs, dxs)
-    tangents.update(((op, i), dy) for i, dy in zip(live_op.outputs, moved) if dy is not None)
+    moved = transposed_gradients([copies[index] for index in node.outputs], xs, dxs)
+    tangents.update(((op, i), dy) for i, dy in zip(node.outputs, moved) if dy is not None)

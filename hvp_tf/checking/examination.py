@@ -9,6 +9,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from hvp_tf.autodiff.backprop import or_zeros
 from hvp_tf.autodiff.derivatives import central_difference
 from hvp_tf.autodiff.point import Point
 from hvp_tf.checking import lines
@@ -183,8 +184,7 @@ def _differenced(point: Point, terms: Sequence[Term], params: Layout) -> Program
         if not term.linearised:
             return change([point.gradient(term.loss, params)])[0]
         parts = NetworkAndHead(point, term, params)
-        slopes = zip(parts.cut, parts.head.gradient())
-        return parts.pull_back(change([tf.zeros_like(z) if g is None else g for z, g in slopes]))
+        return parts.pull_back(change(or_zeros(parts.head.gradient(), parts.cut)))
 
     return Program(point, [tf.add_n([t.scale * product(t) for t in terms])], [v, stretch])
 

@@ -14,7 +14,7 @@ from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.layout import Layout
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.walk import ancestors
-from hvp_tf.rules.table import is_random
+from hvp_tf.rules.ops.sampling import is_random
 from hvp_tf.runtime.program import Program
 
 

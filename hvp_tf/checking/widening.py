@@ -9,7 +9,7 @@ from hvp_tf.autodiff.copiers import Repeating
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.frame import Frame
-from hvp_tf.graph.walk import LiveOp
+from hvp_tf.graph.walk import PathNode
 from hvp_tf.rules.rule import epsilon, is_inexact
 from hvp_tf.rules.table import rule_for
 
@@ -46,8 +46,8 @@ class Widening(Repeating):
     def finish(self, original: tf.Tensor, copy: Any) -> Any:
         return widened(copy)
 
-    def copy(self, live_op: LiveOp, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
-        op, wide = live_op.op, list(map(widened, inputs))
+    def copy(self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
+        op, wide = node.op, list(map(widened, inputs))
         if op.type in _PASSING:
             return wide
         is_plumbing = any(t.dtype == tf.variant for t in (*op.inputs, *op.outputs))
@@ -58,8 +58,8 @@ class Widening(Repeating):
         if repair and self._widens and op.type.startswith(_BY_FORM):
             return list(repair.form(op, *wide))
         results = [tensor for tensor in op.outputs if is_inexact(tensor)]
-        if live_op.inputs and results:
-            ends = [*results, *(op.inputs[index] for index in live_op.inputs)]
+        if node.inputs and results:
+            ends = [*results, *(op.inputs[index] for index in node.inputs)]
             self.rounding = max(
                 self.rounding, *(epsilon(t.dtype) for t in filter(is_inexact, ends))
             )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Iterable
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
@@ -21,28 +21,18 @@ from hvp_tf.runtime.runner import Runner
 _MOST_BYTES = 2**26
 
 
-class Linearised(NamedTuple):
-    point: Point
-    matrix: LinearMap
-    damping: tf.Tensor
-
-
 class BoundPrograms:
     """Damping stays apart from the products, to be added once for all the batches."""
 
-    def __init__(self, linearised: Linearised, layout: Layout, loss: tf.Tensor) -> None:
-        point, matrix, damping = linearised
+    def __init__(
+        self, point: Point, matrix: LinearMap, damping: tf.Tensor, layout: Layout, loss: tf.Tensor
+    ) -> None:
         self.point, self.layout, leaves = point, layout, point.leaves_of(layout)
         self.product = products(point, matrix, frozen=True)
         by_rows = functools.partial(products, point, matrix, by_rows=True, frozen=True)
         self.by_rows = Lazy(layout.graph, "matmat", by_rows, late=True)
         self.loss = Program(point, [point.scalar(loss)], leaves, frozen=True)
         self.leaves, self.damping = Program(point, leaves), Program(point, [damping])
-
-    def build(self) -> None:
-        """Adds the ops that were put off."""
-        self.product.build()
-        self.by_rows().build()
 
 
 class Symmetric(LinearOperator):

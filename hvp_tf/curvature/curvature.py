@@ -17,7 +17,7 @@ from hvp_tf.autodiff.linear_map import LinearMap, Result, VectorFunction, damped
 from hvp_tf.autodiff.point import DIFFERENCES, Point
 from hvp_tf.autodiff.survey import Demand, Need
 from hvp_tf.compat import tf
-from hvp_tf.curvature.bound import BoundOperator, BoundPrograms, Linearised
+from hvp_tf.curvature.bound import BoundOperator, BoundPrograms
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import as_tensor, check_scalar, same_variables
@@ -79,20 +79,21 @@ class Curvature(Operator):
         outputs = [tensor for term in self.terms for tensor in term.outputs]
         return Point(self.all_params, values=values, demands=demands, boundaries=outputs, **options)
 
-    def linearised(self) -> Linearised:
-        """At a point of its own, which all its products share."""
-        return self.cached(_linearised)
+    def linearised(self) -> tuple[Point, LinearMap, tf.Tensor]:
+        """The point, the matrix there and the damping, which all its products share."""
+        return self.cached(Curvature._linearised)
 
     def use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
         _, matrix, damping = self.linearised()
         return matrix.use(lambda multiply: consumer(damped(multiply, damping)))
 
     def build(self: _Self) -> _Self:
-        self.programs().build()
+        self.programs().product.build()
+        self.programs().by_rows().build()
         return self
 
     def programs(self) -> BoundPrograms:
-        return self.cached(_programs)
+        return self.cached(Curvature._programs)
 
     def bind(self, feeds: Feeds = None, session: Any = None) -> LinearOperator:
         return BoundOperator(self.programs(), feeds, session)
@@ -133,6 +134,13 @@ class Curvature(Operator):
     def __neg__(self) -> Curvature:
         return self * -1
 
+    def _linearised(self) -> tuple[Point, LinearMap, tf.Tensor]:
+        point = self.point()
+        return point, self.linearise(point), setting_tensor(self.damping, self.dtype)
+
+    def _programs(self) -> BoundPrograms:
+        return BoundPrograms(*self.linearised(), self.params, self.loss)
+
     def _traced(self, point: Point, multiply: VectorFunction, **options: Any) -> LinearMap:
         multiply = at_unit_scale(point, self.terms[0].loss, multiply)
         return LinearMap(multiply, self.dtype, self.shape[1:], **options)
@@ -149,11 +157,8 @@ class Sum(Curvature):
             loss = tf.add_n([s * setting_tensor(part.loss, first.dtype) for s, part in parts])
             super().__init__(Term(loss), first.params, 0.0)
             for scale, part in parts:
-                damping = part.damping
-                is_number = not compat.is_tensor(damping)
-                self.damping += scale * (
-                    damping if is_number else setting_tensor(damping, loss.dtype)
-                )
+                own, is_tensor = part.damping, compat.is_tensor(part.damping)
+                self.damping += scale * (setting_tensor(own, loss.dtype) if is_tensor else own)
         self.terms = [t._replace(scale=s * t.scale) for s, part in parts for t in part.terms]
         self.all_params = first.all_params
         if any(part.way_out != self.way_out for _, part in parts):
@@ -176,24 +181,13 @@ class Sum(Curvature):
         def build_fallback() -> LinearMap:
             return self._added([each.fallback() if each.fallback else each for each in maps])
 
+        fallback = Lazy(self.params.graph, "Sum", build_fallback, late=True)
         return LinearMap(
             lambda v: tf.add_n([term.scale * each(v) for term, each in zip(self.terms, maps)]),
             self.dtype,
             self.shape[1:],
             is_valid=tf.reduce_all(conditions) if conditions else True,
-            fallback=Lazy(self.params.graph, "Sum", build_fallback, late=True)
-            if conditions
-            else None,
+            fallback=fallback if conditions else None,
             seeds=[seed for each in maps for seed in each.seeds],
             route=maps[0].route,
         )
-
-
-def _linearised(operator: Curvature) -> Linearised:
-    point = operator.point()
-    damping = setting_tensor(operator.damping, operator.dtype)
-    return Linearised(point, operator.linearise(point), damping)
-
-
-def _programs(operator: Curvature) -> BoundPrograms:
-    return BoundPrograms(operator.linearised(), operator.params, operator.loss)

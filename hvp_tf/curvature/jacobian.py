@@ -7,6 +7,7 @@ from typing import Any, Callable, Iterable
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
+from hvp_tf.autodiff.backprop import or_zeros
 from hvp_tf.autodiff.derivatives import at_unit_scale
 from hvp_tf.autodiff.linear_map import LinearMap, Result, VectorFunction
 from hvp_tf.autodiff.point import Point
@@ -71,10 +72,10 @@ class Jacobian(Operator):
 
     def _forward(self) -> LinearMap:
         point, params, outputs = self.cached(Jacobian._point), self.params, self._outputs
+        copies = [point[outputs]]
 
         def push(v: tf.Tensor) -> tf.Tensor:
-            (moved,) = push_forward([point[outputs]], point.leaves, params.unflatten(v))
-            return tf.zeros_like(point[outputs]) if moved is None else moved
+            return or_zeros(push_forward(copies, point.leaves, params.unflatten(v)), copies)[0]
 
         return LinearMap(at_unit_scale(point, outputs, push), self.dtype, [params.size])
 

@@ -6,9 +6,8 @@ against bounds that scale as it does, so no large output or large weight can hid
 
 from __future__ import annotations
 
-from typing import Sequence
-
-from hvp_tf.autodiff.backprop import gradients
+from hvp_tf.autodiff.backprop import Parts, gradients, or_zeros
+from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.compat import tf
 from hvp_tf.curvature.gauss_newton import NetworkAndHead
 from hvp_tf.rules.paths import differentiable_path
@@ -23,14 +22,14 @@ _HEAD_ROUNDINGS = 8
 
 def is_stationary(parts: NetworkAndHead) -> tf.Tensor:
     outputs = parts.outputs
-    slopes = _or_zeros(parts.head.gradient(), outputs)
+    slopes = or_zeros(parts.head.gradient(), outputs)
     rounding = max(epsilon(z.dtype) for z in outputs)
     # In half precision, that many roundings would be a real distance.
     tolerance = min(_ROUNDINGS * rounding, max(4 * rounding, 1e-3))
     reaches = [tolerance * _size(z) for z in outputs]
     moves = [tf.sign(g) * reach for g, reach in zip(slopes, reaches)]
-    explained = _or_zeros(parts.head.product(moves), outputs)
-    terms = _or_zeros(_exponential_terms(parts.loss, parts), outputs)
+    explained = or_zeros(_changes(parts, slopes, moves), outputs)
+    terms = or_zeros(_exponential_terms(parts), outputs)
 
     verdicts, leftovers = [], []
     for g, change, term, reach in zip(slopes, explained, terms, reaches):
@@ -44,27 +43,30 @@ def is_stationary(parts: NetworkAndHead) -> tf.Tensor:
     return tf.reduce_all([*verdicts, tf.add_n(leftovers) <= tolerance])
 
 
+def _changes(parts: NetworkAndHead, slopes: list[tf.Tensor], moves: list[tf.Tensor]) -> Parts:
+    """H·moves. Forward rules take a third of the ops that a second backward pass does."""
+    path = differentiable_path(parts.cut, slopes)
+    if all(rule_for(node.op).forward for node in path):
+        return push_forward(slopes, parts.cut, moves)
+    return parts.head.product(moves)
+
+
 def _size(z: tf.Tensor) -> tf.Tensor:
     """Of each output: the largest in its column, since one near zero is so by cancelling."""
     size = tf.abs(z)
     return tf.reduce_max(size, tf.range(tf.rank(z) - 1))
 
 
-def _exponential_terms(kl: tf.Tensor, parts: NetworkAndHead) -> Sequence[tf.Tensor | None]:
+def _exponential_terms(parts: NetworkAndHead) -> Parts:
     """How large the terms are that cancel in g. A softmax rounds them even where z is 0."""
-    head = [live_op.op for live_op in differentiable_path(parts.cut, [kl])]
-    after_outputs = {live_op.op for live_op in differentiable_path(parts.outputs, [kl])}
+    head = [node.op for node in differentiable_path(parts.cut, [parts.loss])]
+    after_outputs = {node.op for node in differentiable_path(parts.outputs, [parts.loss])}
     ops = [op for op in head if op in after_outputs and rule_for(op).backward_terms]
     if not ops:
-        return []
+        return [None] * len(parts.outputs)
     sizes = []
     for op in ops:
-        (seed,) = gradients([kl], op.outputs)
+        (seed,) = gradients([parts.loss], op.outputs)
         terms = rule_for(op).backward_terms
         sizes.append(None if seed is None or not terms else tf.abs(terms(seed, op.outputs[0])))
     return gradients([op.inputs[0] for op in ops], parts.cut, sizes)
-
-
-def _or_zeros(found: Sequence[tf.Tensor | None], outputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    padded = [*found, *[None] * len(outputs)]
-    return [tf.zeros_like(z) if part is None else part for z, part in zip(outputs, padded)]

@@ -9,6 +9,7 @@ from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 
+from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.distributed import faults
 from hvp_tf.distributed.chief_creator import ChiefSessionCreator
@@ -17,10 +18,11 @@ from hvp_tf.distributed.flags import Tasks
 from hvp_tf.distributed.links import Links
 from hvp_tf.distributed.rendezvous import Rendezvous
 from hvp_tf.distributed.worker_creator import WorkerSessionCreator
-from hvp_tf.errors import cause
+from hvp_tf.errors import InputError, cause
+from hvp_tf.graph.layout import Layout
 from hvp_tf.runtime import initialize
 from hvp_tf.runtime.feeds import Feeds, total_weight
-from hvp_tf.runtime.team import Team
+from hvp_tf.runtime.team import Team, is_on_server
 
 
 class Workers(Team, tf.train.SessionCreator):
@@ -64,6 +66,18 @@ class Workers(Team, tf.train.SessionCreator):
                 self._fault = None
                 return self.session
 
+    def takes_steps_of(self, params: Layout, all_reduce: Any) -> bool:
+        """The workers step shared variables together. Any others are a process's own."""
+        shared = [v.name for v in params if is_on_server(compat.variable_source(v).op)]
+        if shared and len(shared) < len(params.variables):
+            raise InputError(
+                f"Of these variables only {shared} are shared. One step moves shared variables, or "
+                "local ones: create them all in the same scope."
+            )
+        if shared and all_reduce is not None:
+            raise InputError("The cluster combines its workers' rows itself. Leave all_reduce out.")
+        return all_reduce is None and (bool(shared) or self.is_alone)
+
     def weight(self, feeds: Feeds, graph: tf.Graph) -> float | None:
         return 1.0 if self.is_alone else total_weight(feeds, graph)
 
@@ -83,6 +97,10 @@ class Workers(Team, tf.train.SessionCreator):
 
     def meet(self, purpose: str) -> None:
         self.anyone(False, purpose)
+
+    def meet_over(self, params: Layout) -> None:
+        names = [variable.name for variable in params]
+        self.meet(f"step {names[0]} and the rest (list {zlib.crc32(repr(names).encode()):x})")
 
     def anyone(self, vote: bool, purpose: str) -> bool:
         """Waits for the others, and tells whether any of them votes for it."""

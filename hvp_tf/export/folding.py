@@ -11,7 +11,7 @@ from hvp_tf.compat import tf
 from hvp_tf.graph.constructs import MERGE
 from hvp_tf.graph.copier import Copier, clone
 from hvp_tf.graph.frame import Frame
-from hvp_tf.graph.walk import LiveOp, key, post_order
+from hvp_tf.graph.walk import PathNode, key, post_order
 
 _SHIFTS = ("Add", "AddV2", "Identity", "Mul")
 
@@ -25,8 +25,8 @@ class Folding(Copier):
     def known(self, tensor: tf.Tensor) -> Any:
         return _evaluate(tensor)
 
-    def copy(self, live_op: LiveOp, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
-        kind = live_op.op.type
+    def copy(self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
+        kind = node.op.type
         if kind in ("StopGradient", "PreventGradient", "IdentityN"):
             return list(inputs)
         if kind in ("Select", "SelectV2") and inputs[0].shape.rank == 0:
@@ -36,7 +36,7 @@ class Folding(Copier):
         draw = _draw_behind(inputs[0]) if kind == "GreaterEqual" else None
         if draw is not None and _always_reaches(inputs[0], draw, inputs[1]):  # Dropout at rate 0.
             return [tf.fill(draw.op.inputs[0], 1.0) > 0]  # 1.15's TFLite cannot fill with True.
-        return clone(live_op.op, inputs)
+        return clone(node.op, inputs)
 
 
 def _same_shape(a: tf.Tensor, b: tf.Tensor) -> bool:

@@ -15,7 +15,7 @@ from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.stand_ins import stand_in
 from hvp_tf.graph.walk import ancestors, key, needed
-from hvp_tf.rules.table import is_random
+from hvp_tf.rules.ops.sampling import is_random
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feed
 

@@ -6,7 +6,7 @@ from typing import Any, Container, Sequence
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.graph.walk import LiveOp
+from hvp_tf.graph.walk import PathNode
 
 
 def clone(
@@ -59,9 +59,9 @@ class Copier:
         """What a loop, branch or call gets in place of `value`."""
         return value
 
-    def copy(self, live_op: LiveOp, inputs: Sequence[tf.Tensor], frame: Any) -> list[tf.Tensor]:
+    def copy(self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Any) -> list[tf.Tensor]:
         """Results for the op, which the replay's `Frame` has come to."""
-        return clone(live_op.op, inputs, keep_gradient=True)
+        return clone(node.op, inputs, keep_gradient=True)
 
     def copy_effect(self, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
         """The same for an op that has no results, such as an assertion."""

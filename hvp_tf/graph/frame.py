@@ -13,7 +13,7 @@ from hvp_tf.graph.constructs import Body, Construct, Loop
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.plan import Plan, Step
 from hvp_tf.graph.refusal import refuse
-from hvp_tf.graph.walk import Key, LiveOp, can_vary, key
+from hvp_tf.graph.walk import Key, PathNode, can_vary, key
 from hvp_tf.graph.writes import Writes
 from hvp_tf.waiting import safe_point
 
@@ -163,7 +163,7 @@ class Frame:
             self._copies[op] = [self.copier.copy_effect(op, inputs)]
             return []
         used = tuple(t.value_index for t in op.outputs if key(t) in self.plan.used and can_vary(t))
-        return self.copier.copy(LiveOp(op, live, used), inputs, self)
+        return self.copier.copy(PathNode(op, live, used), inputs, self)
 
     def _check_copyable(self, op: tf.Operation) -> None:
         reason = None

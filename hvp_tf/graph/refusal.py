@@ -15,25 +15,13 @@ from hvp_tf.errors import HvpError, UnsupportedOpError, cause
 from hvp_tf.graph.marks import Mark, mark
 
 _MARK = "hvp_tf: "
-_LIBRARIES = frozenset(
-    {
-        "hvp_tf",
-        "keras",
-        "tensorflow",
-        "tensorflow_core",
-        "tf_keras",
-        "tensorflow_probability",
-        "tf_slim",
-    }
-)
+_LIBRARIES = re.compile("hvp_tf|(tf_)?keras|tensorflow(_core|_probability)?|tf_slim")
 
 
 def _is_library(path: str) -> bool:
     folders = os.path.dirname(path).split(os.sep)
-    return any(
-        folder in _LIBRARIES and os.path.exists(os.sep.join([*folders[: depth + 1], "__init__.py"]))
-        for depth, folder in enumerate(folders)
-    )
+    depths = (depth for depth, name in enumerate(folders, 1) if _LIBRARIES.fullmatch(name))
+    return any(os.path.exists(os.sep.join([*folders[:depth], "__init__.py"])) for depth in depths)
 
 
 def describe(op: tf.Operation, site: tf.Operation | None = None) -> str:

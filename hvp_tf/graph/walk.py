@@ -99,7 +99,7 @@ def can_vary(tensor: tf.Tensor) -> bool:
     return dtype.is_floating or dtype.is_complex or dtype in (tf.variant, tf.resource)
 
 
-class LiveOp(NamedTuple):
+class PathNode(NamedTuple):
     """An op on a differentiable path, and which of its inputs and outputs lie on that path."""
 
     op: tf.Operation

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any, Iterable
 
 from hvp_tf import compat
 from hvp_tf.autodiff.linear_map import LinearMap
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
+from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.layout import check_graph
 from hvp_tf.graph.loops import each_row
+from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.scopes import building
 from hvp_tf.graph.settings import check_count
 from hvp_tf.methods.monte_carlo import gaussian
@@ -54,15 +57,16 @@ def linearised_predictions(
             lambda u: point.gradient(outputs, params, u), values.dtype, outputs.shape
         )
 
+        def slope_at(chosen: tf.Tensor, theta: tf.Tensor) -> tf.Tensor:
+            substitutes = [(pull_back.vector, chosen), *point.substitutes(params, theta)]
+            return Replay([pull_back.result], substitutes, Copier()).results[0]
+
         def shift_and_variance(index: tf.Tensor) -> tf.Tensor:
             chosen = tf.reshape(tf.one_hot(index, size, dtype=values.dtype), tf.shape(values))
             chosen.set_shape(outputs.shape)
             if samples or mean is not None:
                 slopes = each_row(
-                    lambda theta: pull_back(chosen, point.substitutes(params, theta)),
-                    points,
-                    params.dtype,
-                    at_once=10,
+                    functools.partial(slope_at, chosen), points, params.dtype, at_once=10
                 )
             else:  # Here the outputs share one forward pass.
                 slopes = pull_back(chosen)[None]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Callable
 
 from hvp_tf.autodiff.differentiable import PLAIN_OPS
 from hvp_tf.autodiff.linear_map import LinearMap, damped
@@ -78,8 +78,8 @@ class StepPrograms:
 
     def _add_solves(self, curvature: Curvature) -> None:
         problem, point, dtype = self.problem, self.point, curvature.dtype
-        self._matrix = matrix = curvature.linearise(point)
-        is_fed = problem.damping is None
+        matrix = curvature.linearise(point)
+        self.route, is_fed = matrix.route, problem.damping is None
         damping = tf.placeholder(dtype, [], name="damping") if is_fed else problem.damping
         self.damping = Program(point, [setting_tensor(damping, dtype)])
         precondition = problem.preconditioner
@@ -92,17 +92,12 @@ class StepPrograms:
         self.preconditioned = late(lambda: precondition and products(point, precondition))
         # Whole solves in the graph, to be tried in turn. A fed damping comes with a warm start,
         # which only the host's solver has.
-        if not is_fed:
-            routes = [True, False] if matrix.fallback else [True]
-            self.solves = [late(functools.partial(self._solve, each)) for each in routes]
+        maps = [] if is_fed else filter(None, [lambda: matrix, matrix.fallback])
+        self.solves = [late(functools.partial(self._solve, each)) for each in maps]
 
-    def matrix(self, is_valid: bool) -> LinearMap:
-        """The one to use where the first is valid, or is not."""
-        return self._matrix if is_valid or not self._matrix.fallback else self._matrix.fallback()
-
-    def _solve(self, is_first: bool) -> Program:
+    def _solve(self, get_matrix: Callable[[], LinearMap]) -> Program:
         """Where the map is not valid, the loop is not entered."""
-        matrix, stopping = self.matrix(is_first), self.problem.stopping
+        matrix, stopping = get_matrix(), self.problem.stopping
         is_valid = tf.convert_to_tensor(matrix.is_valid)
         limit = tf.cast(is_valid, tf.int32) * stopping.max_iterations
         solution, residual = solve(

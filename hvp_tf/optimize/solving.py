@@ -57,24 +57,20 @@ def find_direction(
     (parameters, bound), (loss, constraint, gradient) = start, slope
     check_number(bound, "max_constraint")
     if multiply:
-        stopping = programs.problem.stopping
-        found = (
-            *solve_on_host(lambda v: data.consensus(multiply(v), v), gradient, stopping),
-            Route.CALLBACK,
-        )
+        agreed, stopping = functools.partial(data.consensus, multiply), programs.problem.stopping
+        found = *solve_on_host(agreed, gradient, stopping), Route.CALLBACK
     elif in_graph:
         found = _in_graph(programs, sample.given({programs.gradient: gradient}), solved)
     else:
         found = _on_host(programs, sample, gradient, memory[1] if memory else None)
-    return Direction(
-        parameters, float(loss), float(constraint), float(bound), gradient, *found
-    ), data
+    values = float(loss), float(constraint), float(bound)
+    return Direction(parameters, *values, gradient, *found), data
 
 
 def _in_graph(programs: StepPrograms, data: Runner, solved: Any) -> tuple[Solution, Any, Route]:
     *found, is_valid = solved or data.first(programs.solves[0]())
     *solution, residual = found if is_valid else data.first(programs.solves[1]())[:-1]
-    return Solution(*solution), residual, programs.matrix(is_valid).route
+    return Solution(*solution), residual, programs.route if is_valid else Route.HESSIAN
 
 
 def _on_host(
@@ -86,8 +82,9 @@ def _on_host(
     def multiply(v: np.ndarray) -> np.ndarray:
         return data.total(product, v, name="a product")[0] + damping * v
 
-    def precondition(v: np.ndarray) -> np.ndarray:
-        return data.consensus(data.first(preconditioned, v)[0], v) if preconditioned else v
+    def own(v: np.ndarray) -> np.ndarray:
+        return data.first(preconditioned, v)[0]
 
+    precondition = functools.partial(data.consensus, own) if preconditioned else None
     found = solve_on_host(multiply, gradient, programs.problem.stopping, precondition, start=start)
-    return (*found, programs.matrix(data.is_valid(product)).route)
+    return (*found, programs.route if data.is_valid(product) else Route.HESSIAN)

@@ -12,7 +12,7 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph import constructs
 from hvp_tf.graph.layout import dense
-from hvp_tf.graph.walk import LiveOp, ancestors
+from hvp_tf.graph.walk import PathNode, ancestors
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.rules.table import passes_derivatives, rule_for
 
@@ -23,57 +23,55 @@ _TRUSTED = ("TensorList", "EmptyTensorList", "Optional", *constructs.SWITCH, *co
 _complete: set[Hashable] = set()
 
 
-def missing_derivative(live_op: LiveOp, order: int) -> str | None:
-    """What keeps `live_op.op` from being differentiated `order` times, or None if nothing does."""
-    op, rule = live_op.op, rule_for(live_op.op)
-    inputs = tuple(i for i in live_op.inputs if i not in rule.decides)
+def missing_derivative(node: PathNode, order: int) -> str | None:
+    """What keeps `node.op` from being differentiated `order` times, or None if nothing does."""
+    op, rule = node.op, rule_for(node.op)
+    inputs = tuple(i for i in node.inputs if i not in rule.decides)
     trusted = op.type.startswith(_TRUSTED) or compat.function_names(op)
-    if trusted or not (inputs and live_op.outputs and passes_derivatives(op)):
+    if trusted or not (inputs and node.outputs and passes_derivatives(op)):
         return None
     if rule.gap and order >= rule.gap.order and rule.gap.when(op):
         return rule.gap.reason
     attrs = sorted((k, v.SerializeToString()) for k, v in op.node_def.attr.items() if k[0] != "_")
-    fact = (op.type, tuple(attrs), inputs, live_op.outputs, order)
+    fact = (op.type, tuple(attrs), inputs, node.outputs, order)
     if fact in _complete:
         return None
     with tf.Graph().as_default():
-        gap = _find_gap(LiveOp(op, inputs, live_op.outputs), order)
+        gap = _find_gap(PathNode(op, inputs, node.outputs), order)
     if gap is None:
         _complete.add(fact)
     return gap
 
 
-def _find_gap(live_op: LiveOp, order: int) -> str | None:
-    inputs = [
-        _likeness(tensor, i not in live_op.inputs) for i, tensor in enumerate(live_op.op.inputs)
-    ]
+def _find_gap(node: PathNode, order: int) -> str | None:
+    inputs = [_likeness(tensor, i not in node.inputs) for i, tensor in enumerate(node.op.inputs)]
     try:
-        op = compat.create_like(live_op.op, inputs, name="op")
-        for output, original in zip(op.outputs, live_op.op.outputs):
+        op = compat.create_like(node.op, inputs, name="op")
+        for output, original in zip(op.outputs, node.op.outputs):
             output.set_shape(original.shape)
         function = compat.gradient_function(op)
         if function is None:
             return "TensorFlow has no gradient for it"
         seeds = [_likeness(output, False) for output in op.outputs]
         # Backpropagation gives zeros for unused results, and some gradients rely on seeing that.
-        incoming = [s if i in live_op.outputs else tf.zeros_like(s) for i, s in enumerate(seeds)]
+        incoming = [s if i in node.outputs else tf.zeros_like(s) for i, s in enumerate(seeds)]
         found = function(op, *incoming)
     except Exception as error:  # Gradient functions raise whatever they like.
         cause = str(error).partition("\n")[0] or type(error).__name__
         return f"TensorFlow has no gradient for it ({cause})"
 
     found = [dense(each) for each in (found if isinstance(found, (list, tuple)) else [found])]
-    for index in live_op.inputs:
+    for index in node.inputs:
         if found[index] is None:
             return f"TensorFlow has no gradient for its input {index}"
-    for index in live_op.outputs:
+    for index in node.outputs:
         if not (seeds[index].consumers() or any(seeds[index] is each for each in found)):
             return f"TensorFlow's gradient ignores its output {index}"
     if order == 1:
         return None
 
-    gradients = [found[index] for index in live_op.inputs]
-    sources = [*(inputs[i] for i in live_op.inputs), *(seeds[i] for i in live_op.outputs)]
+    gradients = [found[index] for index in node.inputs]
+    sources = [*(inputs[i] for i in node.inputs), *(seeds[i] for i in node.outputs)]
     for backward in ancestors(gradients):
         if backward.type == "StopGradient" and differentiable_path(sources, backward.inputs):
             return "its gradient is computed with a stop_gradient"

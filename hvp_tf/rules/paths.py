@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Callable, Container, Iterable, Sequence
 
 from hvp_tf.compat import tf
-from hvp_tf.graph.walk import Key, LiveOp, can_vary, descendants, key, post_order, producers
+from hvp_tf.graph.walk import Key, PathNode, can_vary, descendants, key, post_order, producers
 from hvp_tf.rules.table import passes_derivatives
 
 
@@ -22,7 +22,9 @@ def smooth_ancestors(
     return post_order(varying(results), lambda op: varying(inputs_of(op)))
 
 
-def differentiable_path(sources: Sequence[tf.Tensor], results: Sequence[tf.Tensor]) -> list[LiveOp]:
+def differentiable_path(
+    sources: Sequence[tf.Tensor], results: Sequence[tf.Tensor]
+) -> list[PathNode]:
     """The ops through which `results` change smoothly with `sources`, in order."""
     starts = {key(source) for source in sources}
     ops = smooth_ancestors(results, starts)
@@ -35,5 +37,5 @@ def differentiable_path(sources: Sequence[tf.Tensor], results: Sequence[tf.Tenso
         if inputs:
             outputs = [t for t in op.outputs if can_vary(t) and key(t) in used]
             live.update(map(key, outputs))
-            path.append(LiveOp(op, inputs, tuple(t.value_index for t in outputs)))
+            path.append(PathNode(op, inputs, tuple(t.value_index for t in outputs)))
     return path

@@ -8,7 +8,6 @@ import pkgutil
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.rules import ops
-from hvp_tf.rules.ops import sampling
 from hvp_tf.rules.rule import Rule
 
 _NAMES = (f"{ops.__name__}.{module.name}" for module in pkgutil.iter_modules(ops.__path__))
@@ -25,8 +24,3 @@ def rule_for(op: tf.Operation) -> Rule:
 def passes_derivatives(op: tf.Operation) -> bool:
     rule = rule_for(op)
     return not rule.is_flat or bool(compat.gradient_override(op) or rule.repair(op, 1))
-
-
-def is_random(op: tf.Operation) -> bool:
-    """Whether two runs of `op` on the same inputs may differ by chance."""
-    return sampling.draws(op)

@@ -15,7 +15,7 @@ from hvp_tf.graph import effects
 from hvp_tf.graph.constructs import Construct, Reader
 from hvp_tf.graph.plan import Plan
 from hvp_tf.graph.walk import ancestors, descendants, key
-from hvp_tf.rules.table import is_random
+from hvp_tf.rules.ops.sampling import is_random
 
 
 def can_pin(tensor: tf.Tensor) -> bool:

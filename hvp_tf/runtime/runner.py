@@ -110,10 +110,10 @@ class Runner:
         pieces = np.split(packed, np.cumsum([np.size(value) for value in values[:-1]]))
         return [piece.reshape(np.shape(v)).astype(v.dtype) for piece, v in zip(pieces, values)]
 
-    def consensus(self, result: Any, argument: np.ndarray) -> np.ndarray:
-        """The mean of what each process made of one vector, so that all go on alike."""
+    def consensus(self, function: Callable[[np.ndarray], Any], argument: np.ndarray) -> np.ndarray:
+        """The mean of what each process makes of one vector, so that all go on alike."""
         weight = 1.0 if self._weight is None else self._weight
-        result = np.asarray(result, argument.dtype)
+        result = np.asarray(function(argument), argument.dtype)
         return self._team.combine(result, weight, "average a result", [argument])
 
     def _sum(self, program: Program, inputs: Sequence[Any]) -> list[np.ndarray]:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import zlib
 from typing import Any, Callable, Sequence, TypeVar
 
 import numpy as np
 
-from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import Layout
@@ -26,6 +24,9 @@ class Team:
 
     is_alone = True
 
+    def takes_steps_of(self, params: Layout, all_reduce: Any) -> bool:
+        return True
+
     def weight(self, feeds: Feeds, graph: tf.Graph) -> float | None:
         """What this process's feeds count for in `combine`."""
         return 1.0
@@ -39,13 +40,8 @@ class Team:
         """
         return vector
 
-    def meet(self, purpose: str) -> None:
-        """Waits for the others."""
-
     def meet_over(self, params: Layout) -> None:
-        """The same, for a step of these variables."""
-        names = [variable.name for variable in params]
-        self.meet(f"step {names[0]} and the rest (list {zlib.crc32(repr(names).encode()):x})")
+        """Waits until the others have come to a step of these variables."""
 
     def write(self, write: Callable[[], Any]) -> None:
         """Calls `write` once for each copy of the variables."""
@@ -83,21 +79,10 @@ class _AllReduce(Team):
 
 
 def team_for(session: Any, params: Layout, all_reduce: Any = None) -> Team:
-    """A cluster's workers step shared variables together. Any others are a process's own."""
     team = session.team if isinstance(session, TeamSession) else None
-    shared = [v.name for v in params if is_on_server(compat.variable_source(v).op)]
-    if team is None or not (shared or team.is_alone):
-        return Team() if all_reduce is None else _AllReduce(all_reduce)
-    if shared and len(shared) < len(params.variables):
-        raise InputError(
-            f"Of these variables only {shared} are shared. One step moves shared variables, or "
-            "local ones: create them all in the same scope."
-        )
-    if all_reduce is None:
+    if team and team.takes_steps_of(params, all_reduce):
         return team
-    if shared:
-        raise InputError("The cluster combines its workers' rows by itself. Leave all_reduce out.")
-    return _AllReduce(all_reduce)
+    return Team() if all_reduce is None else _AllReduce(all_reduce)
 
 
 def is_on_server(op: tf.Operation) -> bool:

@@ -69,7 +69,7 @@ class Inverse(Operator):
 
     def _enough(self) -> float:
         """The tolerance, or the relative error to expect of a product if that is more."""
-        point, errors = self._operator.linearised().point, [self._stopping.relative]
+        point, errors = self._operator.linearised()[0], [self._stopping.relative]
         for term in self._operator.terms:
             rounding = point.rounding(point[term.loss])
             exact = min(512 * rounding, max(4 * rounding, 1e-4))

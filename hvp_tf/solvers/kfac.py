@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Callable
 
-from hvp_tf.autodiff.backprop import gradients
+from hvp_tf.autodiff.backprop import gradients, or_zeros
 from hvp_tf.autodiff.linear_map import VectorFunction
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
@@ -28,10 +28,7 @@ def kfac(point: Point, operator: Curvature, damping: tf.Tensor) -> VectorFunctio
     outputs = network.outputs
     # For signs s, |H·s| estimates H's diagonal, and is exactly that where H is diagonal.
     signs = [_signs(z, salt) for salt, z in enumerate(network.cut)]
-    bends = [
-        tf.zeros_like(z) if bend is None else tf.abs(bend)
-        for z, bend in zip(network.cut, network.head.product(signs))
-    ]
+    bends = list(map(tf.abs, or_zeros(network.head.product(signs), network.cut)))
     noise = [tf.sqrt(bend) * sign for bend, sign in zip(bends[: len(outputs)], signs)]
     pulled = gradients(outputs, leaves, noise)
     own = [bend + damping for bend in bends[len(outputs) :]]

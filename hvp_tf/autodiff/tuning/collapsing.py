@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Dict, Optional
+from typing import Dict, Optional
 
 from hvp_tf import compat
 from hvp_tf.autodiff.tuning.broadcasts import Broadcast, broadcast_at
@@ -36,6 +36,7 @@ class Collapsing(Rewrite[_Terms]):
         self._assumed: list[Broadcast] = []
         self._divisors: list[tf.Tensor] = []
         self._factors: dict[Key, tf.Tensor] = {}
+        self._bounds = functools.lru_cache(maxsize=None)(self._new_bounds)
         self._quotients: list[tf.Tensor] = []
         self._shortcuts = {op: found for op in self.ops for found in self._shortcut(op)}
         self._fits = self._nothing_is_broadcast() if self._assumed else None
@@ -50,10 +51,7 @@ class Collapsing(Rewrite[_Terms]):
     def assumptions(self) -> list[tf.Tensor]:
         checks = [tf.is_finite(tf.add_n(self._quotients))] if self._quotients else []
         # An underflow leaves no trace, so large divisors are ruled out beforehand.
-        checks += [
-            _over_all(tf.reduce_max, tf.abs(d)) < d.dtype.max**0.25
-            for d in distinct(self._divisors)
-        ]
+        checks += [tf.reduce_max(tf.abs(d)) < d.dtype.max**0.25 for d in distinct(self._divisors)]
         return [self._fits, *checks] if self._assumed else checks
 
     def visit(self, op: tf.Operation) -> None:
@@ -71,9 +69,7 @@ class Collapsing(Rewrite[_Terms]):
         parts = [x if scale is None else x * scale for x, scale in zip(bases, form.values())]
         if self._divisors:
             scales = [scale for scale in form.values() if scale is not None]
-            self._quotients += [
-                tf.cast(_over_all(tf.reduce_sum, scale), tf.float32) for scale in scales
-            ]
+            self._quotients += [tf.cast(tf.reduce_sum(scale), tf.float32) for scale in scales]
         return functools.reduce(tf.add, parts)
 
     def _nothing_is_broadcast(self) -> tf.Tensor:
@@ -88,10 +84,16 @@ class Collapsing(Rewrite[_Terms]):
         if not (self._assumed and value.shape.rank) or value.shape.is_fully_defined():
             return value
         if key(tensor) not in self._factors:
-            end = tf.where_v2(self._fits, tf.int32.max, 1)
-            cut = tuple(slice(end if n is None else None) for n in value.shape.as_list())
-            self._factors[key(tensor)] = value[cut]
+            sizes = value.shape.as_list()
+            whole = sum(2**axis for axis, size in enumerate(sizes) if size is not None)
+            bounds = self._bounds(len(sizes))
+            self._factors[key(tensor)] = tf.strided_slice(value, *bounds, whole, whole)
         return self._factors[key(tensor)]
+
+    def _new_bounds(self, rank: int) -> list[tf.Tensor]:
+        """Of a slice that takes all where the sizes fit, and else one entry."""
+        ones = tf.constant([1] * rank)
+        return [tf.constant([0] * rank), tf.where_v2(self._fits, tf.int32.max, ones), ones]
 
     def _shortcut(self, op: tf.Operation) -> list[Broadcast]:
         found = broadcast_at(op) if op.outputs and op.outputs[0].dtype in _EXACT_ENOUGH else None
@@ -177,11 +179,6 @@ def _repeated_row(tensor: tf.Tensor) -> tf.Tensor | None:
     row, width = tensor.op.inputs[0], tensor.shape.as_list()[-1]
     is_row = width and row.shape.num_elements() == width and row.shape.as_list()[-1:] == [width]
     return row if is_row else None
-
-
-def _over_all(reduce: Any, x: tf.Tensor) -> tf.Tensor:
-    """Without the axes, it would take four more ops."""
-    return reduce(x, None if x.shape.rank is None else list(range(x.shape.rank)))
 
 
 def _or_one(scale: tf.Tensor | None, dtype: tf.DType) -> tf.Tensor:

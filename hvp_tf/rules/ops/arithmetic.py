@@ -121,10 +121,9 @@ RULES = by_type(
         "Square": Rule(is_elementwise=True, rewrite=_square, forward=diagonal),
         "Pow": Rule(is_elementwise=True, rewrite=_power),
         "Exp Sigmoid": Rule(is_elementwise=True, forward=diagonal, backward_terms=tf.multiply),
-        "Elu Rsqrt Selu Softplus Tanh": Rule(is_elementwise=True, forward=diagonal),
-        "Asinh Atan Cast Cos Cosh Erf Expm1 Log Log1p Reciprocal Sin Sinh Sqrt Tan": Rule(
-            is_elementwise=True
-        ),
+        "Asinh Atan Cos Cosh Elu Erf Expm1 Log Log1p Reciprocal Rsqrt Selu Sin Sinh Softplus Sqrt "
+        "Tan Tanh": Rule(is_elementwise=True, forward=diagonal),
+        "Cast": Rule(is_elementwise=True),
         "RealDiv": Rule(is_elementwise=True, forward=_quotient),
         "SquaredDifference": Rule([Repair(1, _squared_distance, is_complex)], is_elementwise=True),
         "MulNoNan": Rule([Repair(1, _product_or_zero, is_complex)]),

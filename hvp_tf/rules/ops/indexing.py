@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.stand_ins import gather_items
-from hvp_tf.rules.rule import Repair, Rule, by_type, first_input, linear
+from hvp_tf.rules.rule import Repair, Rule, by_type, first_input, is_inexact, linear
 
 
 def _list_gather(op: tf.Operation, items: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
@@ -39,7 +39,7 @@ RULES = by_type(
         "BroadcastTo ConcatV2 ExpandDims GatherV2 Pack Pad Slice Split SplitV Squeeze StridedSlice "
         "Tile Transpose": Rule(forward=linear),
         "Reshape": Rule(forward=linear, rows=first_input),
-        "DynamicStitch": Rule([Repair(1, _stitch)]),
+        "DynamicStitch": Rule([Repair(1, _stitch, lambda op: is_inexact(op.outputs[0]))]),
         "TensorScatterUpdate": Rule([Repair(1, _overwrite)]),
         "TensorListGather": Rule([Repair(1, _list_gather)]),
     }

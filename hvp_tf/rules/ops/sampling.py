@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Callable
 
 from hvp_tf import compat
@@ -9,20 +10,11 @@ from hvp_tf.compat import tf
 from hvp_tf.rules.rule import Gap, Rule, by_type
 
 # A generator's ops keep their state in a variable, and so have no seed of their own.
-_GENERATORS = [
-    "NonDeterministicInts",
-    "RngReadAndSkip",
-    "StatefulRandomBinomial",
-    "StatefulStandardNormal",
-    "StatefulStandardNormalV2",
-    "StatefulTruncatedNormal",
-    "StatefulUniform",
-    "StatefulUniformFullInt",
-    "StatefulUniformInt",
-]
+_GENERATORS = re.compile("NonDeterministicInts|RngReadAndSkip|Stateful(?!PartitionedCall)")
 
 
-def draws(op: tf.Operation) -> bool:
+def is_random(op: tf.Operation) -> bool:
+    """Whether two runs of `op` on the same inputs may differ by chance."""
     if op.type in ("FractionalAvgPool", "FractionalMaxPool"):
         return not op.get_attr("deterministic")
     if not compat.is_stateful(op) or (op.outputs[:1] and op.outputs[0].dtype == tf.resource):
@@ -30,7 +22,7 @@ def draws(op: tf.Operation) -> bool:
     attrs = {attr.name for attr in op.op_def.attr}
     if "dropout" in attrs:  # cuDNN's layers
         return bool(op.get_attr("dropout"))
-    return "seed" in attrs or op.type in _GENERATORS
+    return "seed" in attrs or bool(_GENERATORS.match(op.type))
 
 
 def _noise(stateless: Callable[..., tf.Tensor]) -> Rule:

@@ -65,9 +65,8 @@ class Differentiable(Repeating):
         return marked(tf.raw_ops.StopGradient(input=tensor), Mark.HELD)
 
     def finish(self, original: tf.Tensor, copy: Any) -> Any:
-        return (
-            marked(tf.identity(copy), Mark.BOUNDARY) if key(original) in self._boundaries else copy
-        )
+        is_boundary = key(original) in self._boundaries
+        return marked(tf.identity(copy), Mark.BOUNDARY) if is_boundary else copy
 
     def copy(self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
         op, survey, rule = node.op, self._survey(frame), rule_for(node.op)

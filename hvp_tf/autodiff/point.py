@@ -53,11 +53,7 @@ class Point:
             way_out=way_out,
             seed=beside._copier.seed if beside else None,
         )
-        wanted = [
-            *values,
-            *boundaries,
-            *(tensor for demand in demands for tensor in demand.results),
-        ]
+        wanted = [*values, *boundaries, *(t for demand in demands for t in demand.results)]
         self._copies = _replay_model(wanted, layout, self.leaves, self._copier).values
 
     def __getitem__(self, tensor: tf.Tensor) -> tf.Tensor:

@@ -9,7 +9,6 @@ from typing import Any, Sequence
 import numpy as np
 
 from hvp_tf import compat
-from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.graph import effects
 from hvp_tf.graph.constructs import Construct, Reader
@@ -31,11 +30,11 @@ def may_change(op: tf.Operation) -> bool:
     return op.type in ("PyFunc", "EagerPyFunc") or is_random(op) or effects.consumes_input(op)
 
 
-def draws(point: Point, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """What `tensors` are computed from that changes from run to run."""
+def draws(tensors: Sequence[tf.Tensor], sources: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """What `tensors` are computed from that changes from run to run, while the `sources` stay."""
     reader = Reader()
     plan = Plan(tensors, (), reader)
-    moving = descendants([leaf.op for leaf in point.leaves], plan.ops)
+    moving = descendants([source.op for source in sources], plan.ops)
 
     def changes(op: tf.Operation) -> bool:  # A py_func may load data, unless it is in the model.
         return may_change(op) and not (op.type.endswith("PyFunc") and op in moving)

@@ -147,8 +147,9 @@ def light_cond(
     with tf.name_scope("cond"):
         pivots = [tf.identity(side) for side in tf.raw_ops.Switch(data=is_true, pred=is_true)]
         predicate, sides = tf.identity(is_true), []
+        for op in (predicate.op, pivots[0].op.inputs[0].op, *(pivot.op for pivot in pivots)):
+            graph.prevent_fetching(op)
         for side, build in enumerate((if_false, if_true)):
-            graph.prevent_fetching(pivots[side].op)
             branch = control_flow_ops.CondContext(predicate, pivots[side], side)
             branch.Enter()
             try:

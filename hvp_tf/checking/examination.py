@@ -86,7 +86,7 @@ class Examination:
         vectors = np.random.RandomState(0).standard_normal((_LINES, params.size))
         vectors = vectors.astype(params.dtype.as_numpy_dtype).astype(np.float64)
         known = [self._losses, self._product, self._gradient, self._wide.program]
-        new_runner = functools.partial(Runner, self._point, feeds, session, known, keeps=False)
+        new_runner = functools.partial(Runner, self._point, feeds, session, known)
         data = new_runner()
         copy, own = data.total(self._losses)
         try:

@@ -65,7 +65,7 @@ class BoundOperator(Symmetric):
         self._programs, self.params = programs, programs.layout
         super().__init__(np.dtype(self.params.dtype.as_numpy_dtype), (self.params.size,) * 2)
         known = [programs.product, programs.loss, programs.leaves]
-        self._runner = Runner(programs.point, feeds, session, known)
+        self._runner = Runner(programs.point, feeds, session, known, [programs.product])
         ((self._damping,),) = self._runner.together(programs.damping, freeze=True)
 
     def multiply_rows(self, rows: np.ndarray) -> np.ndarray:

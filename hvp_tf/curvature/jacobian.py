@@ -63,9 +63,8 @@ class Jacobian(Operator):
         It has a row for each output, row-major, and batch after batch.
         """
         programs = self.cached(Jacobian._programs)
-        return _BoundJacobian(
-            Runner(self.cached(Jacobian._point), feeds, session, programs), *programs
-        )
+        runner = Runner(self.cached(Jacobian._point), feeds, session, programs, programs)
+        return _BoundJacobian(runner, *programs)
 
     def _point(self) -> Point:
         return Point(self.params, demands=[Demand(Need.JACOBIAN, [self._outputs])])

@@ -54,7 +54,7 @@ def _changes(parts: NetworkAndHead, slopes: list[tf.Tensor], moves: list[tf.Tens
 def _size(z: tf.Tensor) -> tf.Tensor:
     """Of each output: the largest in its column, since one near zero is so by cancelling."""
     size = tf.abs(z)
-    return tf.reduce_max(size, tf.range(tf.rank(z) - 1))
+    return tf.reduce_max(size, tf.range(tf.maximum(tf.rank(z) - 1, 0)))
 
 
 def _exponential_terms(parts: NetworkAndHead) -> Parts:

@@ -74,8 +74,8 @@ def dense(tensor: Any) -> tf.Tensor:
 class Layout:
     """Variables seen as one vector: in list order, each row-major."""
 
-    def __init__(self, variables: Iterable[Any]) -> None:
-        self._variables = self._members(variables)
+    def __init__(self, variables: Iterable[Any], unwrap: Any = plain_variables) -> None:
+        self._variables: list[Any] = unwrap(variables)
         _check_members(self._variables)
         self._shapes = [tuple(variable.shape.as_list()) for variable in self._variables]
         self._sizes = [int(np.prod(shape)) for shape in self._shapes]
@@ -96,9 +96,6 @@ class Layout:
     @property
     def graph(self) -> tf.Graph:
         return self._variables[0].graph
-
-    def _members(self, variables: Iterable[Any]) -> list[Any]:
-        return plain_variables(variables)
 
     def __iter__(self) -> Iterator[tf.Variable]:
         return iter(self._variables)

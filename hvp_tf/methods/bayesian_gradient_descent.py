@@ -111,7 +111,7 @@ class BayesianGradientDescent:
                 )
             if count >= self._samples:
                 raise HvpError(f"All {self._samples} samples of this step are in. Call step.")
-            (gradient,) = Runner(self._point, feeds, session, []).total(self._program)
+            (gradient,) = Runner(self._point, feeds, session).total(self._program)
             self._run(session, self._aggregate, {self._summed: batch_size * gradient})
 
     def step(self, session: Any = None) -> None:

@@ -72,7 +72,7 @@ class BoundObjective:
 
     def __init__(self, objective: Objective, feeds: Feeds, session: Any) -> None:
         self._objective, known = objective, [objective._value, objective._gradient]
-        self._runner = Runner(objective._point, feeds, session, known, keeps=False)
+        self._runner = Runner(objective._point, feeds, session, known)
         self._runner.together(freeze=True)
         # The last x of a product, and a runner that keeps the residuals there.
         self._last: tuple[np.ndarray, Runner] | None = None

@@ -106,4 +106,5 @@ class StepPrograms:
             dataclasses.replace(stopping, max_iterations=limit),
             self._precondition,
         )
-        return Program(self.point, [*tf.nest.flatten(solution), residual, is_valid])
+        outputs = [*tf.nest.flatten(solution), residual, is_valid]
+        return Program(self.point, outputs, [self.gradient])

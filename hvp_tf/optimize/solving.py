@@ -46,8 +46,12 @@ def find_direction(
     if memory:
         common[programs.damping.outputs[0]] = memory[1].dtype.type(memory[0])
     new_runner = functools.partial(Runner, programs.point, team=team, common=common)
-    data = new_runner(feeds, session, own + curved * is_shared)
-    sample = data if is_shared else new_runner(curvature_feeds, session, curved)
+    ahead = [] if in_graph else curved
+    if is_shared:
+        data = sample = new_runner(feeds, session, own + curved, own + ahead)
+    else:
+        data = new_runner(feeds, session, own, own)
+        sample = new_runner(curvature_feeds, session, curved, ahead)
 
     solved = None
     if in_graph and is_shared:
@@ -68,8 +72,8 @@ def find_direction(
 
 
 def _in_graph(programs: StepPrograms, data: Runner, solved: Any) -> tuple[Solution, Any, Route]:
-    *found, is_valid = solved or data.first(programs.solves[0]())
-    *solution, residual = found if is_valid else data.first(programs.solves[1]())[:-1]
+    *found, is_valid = solved or data.together(programs.solves[0]())[0]
+    *solution, residual = found if is_valid else data.together(programs.solves[1]())[0][:-1]
     return Solution(*solution), residual, programs.route if is_valid else Route.HESSIAN
 
 

@@ -7,6 +7,7 @@ from typing import Any, Iterable, Sequence
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, InputTypeError
+from hvp_tf.graph.layout import Layout
 from hvp_tf.graph.walk import ancestors
 from hvp_tf.runtime.params import FlatParams
 
@@ -29,15 +30,15 @@ class Activations(FlatParams):
         listed = [tensor.shape for tensor in tensors] if shapes is None else list(shapes)
         if len(listed) != len(tensors):
             raise InputError(f"shapes must list one shape for each of the {len(tensors)} tensors.")
-        super().__init__(map(_AsVariable, tensors, listed))
-
-    def _members(self, variables: Iterable[Any]) -> list[Any]:
-        return list(variables)
+        Layout.__init__(self, map(_AsVariable, tensors, listed), list)
 
     def get(self, session: Any = None) -> Any:
         raise InputError("Activations have no values of their own. Run the tensors with a feed.")
 
-    def _build_setter(self) -> tuple[tf.Tensor, tf.Operation]:
+    def set(self, flat: Any, session: Any = None) -> None:
+        self.build()
+
+    def build(self) -> FlatParams:
         raise InputError("Activations cannot be written, so no step can move them. Pass variables.")
 
 

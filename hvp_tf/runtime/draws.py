@@ -30,11 +30,11 @@ def may_change(op: tf.Operation) -> bool:
     return op.type in ("PyFunc", "EagerPyFunc") or is_random(op) or effects.consumes_input(op)
 
 
-def draws(tensors: Sequence[tf.Tensor], sources: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """What `tensors` are computed from that changes from run to run, while the `sources` stay."""
+def draws(tensors: Sequence[Any], inputs: Sequence[Any], leaves: Sequence[Any]) -> list[tf.Tensor]:
+    """What `tensors` are computed from that changes from run to run, short of the `inputs`."""
     reader = Reader()
-    plan = Plan(tensors, (), reader)
-    moving = descendants([source.op for source in sources], plan.ops)
+    plan = Plan(tensors, set(map(key, inputs)), reader)
+    moving = descendants([source.op for source in (*inputs, *leaves)], plan.ops)
 
     def changes(op: tf.Operation) -> bool:  # A py_func may load data, unless it is in the model.
         return may_change(op) and not (op.type.endswith("PyFunc") and op in moving)

@@ -42,7 +42,7 @@ class Program:
         self.is_valid, self.fallback = results[-1] if fallback else None, fallback
         self.ops = ops = ancestors(results)
         is_steady = not any(may_change(op) or compat.function_names(op) for op in ops)
-        self.draws = [] if is_steady else draws(results, [*point.leaves, *inputs])
+        self.draws = [] if is_steady else draws(results, inputs, point.leaves)
         # Each read, with its variable.
         self.reads = {
             op.outputs[0]: op.inputs[0].op if op.inputs else op

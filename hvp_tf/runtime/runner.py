@@ -29,8 +29,9 @@ _CHANGED = (
 class Runner:
     """All its runs on one batch see the same draws. `common` is fed to each, unless its batch is.
 
-    The first run on a batch fetches the draws of all the `programs`. On a single batch it fetches
-    their residuals too, unless it `keeps` none. On several, memory must not grow with them.
+    The first run on a batch fetches the draws of all the `programs`, and the residuals of those in
+    `ahead`. Other residuals are kept at their first use, unless nothing is `ahead`. On several
+    batches none are, since memory must not grow with them.
     """
 
     def __init__(
@@ -38,16 +39,16 @@ class Runner:
         point: Point,
         feeds: Feeds,
         session: Any,
-        programs: Sequence[Program],
+        programs: Sequence[Program] = (),
+        ahead: Sequence[Program] = (),
         *,
         team: Team | None = None,
         common: Feed | None = None,
-        keeps: bool = True,
     ) -> None:
         self._point, self._graph = point, point.layout.graph
         self._batches = as_batches(feeds, self._graph)
         self._session = sessions.resolve(session, self._graph)
-        self._programs, self._keeps, self._ahead = programs, keeps, programs if keeps else ()
+        self._programs, self._keeps, self._ahead = programs, bool(ahead), ahead
         self._team, self._common = team or Team(), aligned(common or {})
         self._weight = self._team.weight(feeds, self._graph)
         self._is_single = is_single(self._batches)
@@ -68,7 +69,7 @@ class Runner:
         return other
 
     def together(self, *programs: Program, freeze: bool = False) -> list[list[Any]]:
-        """The outputs of programs that take no inputs, in one run on the first batch.
+        """The outputs of several programs, in one run on the first batch. No input is fed.
 
         With `freeze`, all later runs see the variables as they are in this one.
         """

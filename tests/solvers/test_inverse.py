@@ -3,7 +3,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import hvp_tf
-from tests.truth import initialize, normal, variable
+from tests.truth import assert_close, initialize, normal, variable
 
 SOLVES = {
     "in_graph": lambda inverse, b: tf.get_default_session().run(inverse.matvec(b)),
@@ -35,3 +35,18 @@ def test_a_residual_that_rounding_keeps_up_raises(solve, session):
     inverse, _ = problem(1e6, np.float32)
     with pytest.raises((hvp_tf.HvpError, tf.errors.InvalidArgumentError), match="use float64"):
         SOLVES[solve](inverse, normal(20, seed=1))
+
+
+def test_an_inverse_serves_as_an_operator(session):
+    w, scales = variable(np.ones(4)), np.array([1.0, 10, 100, 1000])
+    hessian = hvp_tf.Hessian(tf.reduce_sum(scales * w**2) / 2, [w])
+    inverse = hvp_tf.Inverse(hessian, tolerance=1e-12)
+    initialize()
+    solution = session.run(hvp_tf.cg(hessian, np.ones(4), preconditioner=inverse))
+    assert solution.iterations == 1
+    assert_close(solution.x, 1 / scales)
+    assert_close(session.run(hvp_tf.cg(inverse, np.ones(4), tolerance=1e-10).x), scales)
+    with pytest.raises(hvp_tf.HvpError, match="must be a symmetric operator"):
+        hvp_tf.cg(hvp_tf.Jacobian(w * scales, [w]), np.ones(4))
+    with pytest.raises(TypeError):  # Over batches, the inverse of a mean is no mean of inverses.
+        hessian + inverse

@@ -26,6 +26,7 @@ from hvp_tf.graph.scopes import Lazy, building, hoisted
 from hvp_tf.graph.settings import check_setting, setting_tensor
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import as_params
+from hvp_tf.runtime.program import build_fallbacks
 
 _Self = TypeVar("_Self", bound="Curvature")
 
@@ -89,8 +90,7 @@ class Curvature(Operator):
         return matrix.use(lambda multiply: consumer(damped(multiply, damping)))
 
     def build(self: _Self) -> _Self:
-        self.programs().product.build()
-        self.programs().by_rows().build()
+        build_fallbacks(self.programs().product, self.programs().by_rows())
         return self
 
     def programs(self) -> BoundPrograms:

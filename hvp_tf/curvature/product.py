@@ -1,4 +1,4 @@
-"""How a step's products were computed."""
+"""The ways to compute a product. Pickled reports name this module."""
 
 import enum
 

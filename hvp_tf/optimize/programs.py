@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any, Callable
+from typing import Any
 
 from hvp_tf.autodiff.differentiable import PLAIN_OPS
 from hvp_tf.autodiff.linear_map import LinearMap, damped
@@ -14,7 +14,7 @@ from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.settings import setting_tensor
 from hvp_tf.runtime.params import FlatParams
-from hvp_tf.runtime.program import Program, products
+from hvp_tf.runtime.program import Program, build_fallbacks, products
 from hvp_tf.runtime.team import server_reads
 from hvp_tf.solvers.cg import as_preconditioner, is_kfac, solve
 from hvp_tf.solvers.kfac import kfac
@@ -60,15 +60,16 @@ class StepPrograms:
         if problem.hold_stopped and point.has_stops(values[1]):
             moved += point.moved(params, x, values[1:], hold_stopped=False)
         self.candidate = Program(point, moved, [x])
-        self.solves: list[Lazy[Program]] = []
+        # The whole solve in the graph, by whether the map is valid; and what it was last time.
+        self.solves: dict[bool, Lazy[Program]] = {}
+        self.was_valid = True
         self.server_reads = functools.lru_cache(maxsize=None)(server_reads)
         if curvature:
             self._add_solves(curvature)
 
     def build(self) -> None:
         """Adds the ops that were put off."""
-        for program in (*self.for_host(), *(each() for each in self.solves)):
-            program.build()
+        build_fallbacks(*self.for_host(), *(each() for each in self.solves.values()))
 
     def for_host(self) -> list[Program]:
         """What a solver on the host calls."""
@@ -90,18 +91,17 @@ class StepPrograms:
         late = functools.partial(Lazy, curvature.params.graph, "step", late=True)
         self.product = late(lambda: products(point, matrix))
         self.preconditioned = late(lambda: precondition and products(point, precondition))
-        # Whole solves in the graph, to be tried in turn. A fed damping comes with a warm start,
-        # which only the host's solver has.
-        maps = [] if is_fed else filter(None, [lambda: matrix, matrix.fallback])
-        self.solves = [late(functools.partial(self._solve, each)) for each in maps]
+        # A fed damping comes with a warm start, which only the host's solver has.
+        cases = [] if is_fed else [True, False] if matrix.fallback else [True]
+        self.solves = {case: late(functools.partial(self._solve, matrix, case)) for case in cases}
 
-    def _solve(self, get_matrix: Callable[[], LinearMap]) -> Program:
-        """Where the map is not valid, the loop is not entered."""
-        matrix, stopping = get_matrix(), self.problem.stopping
-        is_valid = tf.convert_to_tensor(matrix.is_valid)
-        limit = tf.cast(is_valid, tf.int32) * stopping.max_iterations
+    def _solve(self, matrix: LinearMap, case: bool) -> Program:
+        """In the other case, the loop is not entered."""
+        stopping, is_valid = self.problem.stopping, tf.convert_to_tensor(matrix.is_valid)
+        limit = tf.cast(is_valid if case else ~is_valid, tf.int32) * stopping.max_iterations
+        chosen = matrix.fallback() if matrix.fallback and not case else matrix
         solution, residual = solve(
-            damped(matrix, *self.damping.outputs),
+            damped(chosen, *self.damping.outputs),
             self.gradient,
             dataclasses.replace(stopping, max_iterations=limit),
             self._precondition,

@@ -37,7 +37,7 @@ def find_direction(
     is_one_run = team.is_alone and is_single(feeds if is_shared else curvature_feeds)
     in_graph = is_one_run and bool(programs.solves)
     own = [programs.start, programs.slope, programs.candidate]
-    curved = [programs.solves[0]()] if in_graph else programs.for_host()
+    curved = [programs.solves[programs.was_valid]()] if in_graph else programs.for_host()
 
     # All use one copy of the shared variables, taken once all have come to the step.
     team.meet_over(programs.point.layout)
@@ -72,8 +72,13 @@ def find_direction(
 
 
 def _in_graph(programs: StepPrograms, data: Runner, solved: Any) -> tuple[Solution, Any, Route]:
-    *found, is_valid = solved or data.together(programs.solves[0]())[0]
-    *solution, residual = found if is_valid else data.together(programs.solves[1]())[0][:-1]
+    """The last step's route is tried first. The wrong one costs a forward pass."""
+    tried = programs.solves[programs.was_valid]()
+    *solution, residual, is_valid = solved or data.together(tried)[0]
+    if is_valid != programs.was_valid:
+        data = data.given({tried.outputs[-1]: np.asarray(is_valid)})  # Rounding must not undo it.
+        *solution, residual, _ = data.together(programs.solves[is_valid]())[0]
+        programs.was_valid = is_valid
     return Solution(*solution), residual, programs.route if is_valid else Route.HESSIAN
 
 

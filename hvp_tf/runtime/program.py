@@ -57,10 +57,9 @@ class Program:
             fixed = frontier(self.outputs, lambda t: t.op not in moving and can_pin(t))
             self.residuals = [t for t in fixed if t.op in varying and t.op.inputs]
 
-    def build(self) -> None:
-        """Adds the ops that were put off."""
-        if self.fallback:
-            self.fallback()
+
+def build_fallbacks(*programs: Program) -> list[Program]:
+    return [program.fallback() for program in programs if program.fallback]
 
 
 def products(

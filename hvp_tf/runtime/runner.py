@@ -59,13 +59,15 @@ class Runner:
         # By the batch's number.
         self._drawn: dict[int, Feed] = collections.defaultdict(dict)
         self._kept: dict[int, Feed] = collections.defaultdict(dict)
+        # For a single batch: all that a program is fed besides its inputs, once that is known.
+        self._ready: dict[Program, Feed] = {}
         self._lock = threading.RLock()
 
     def given(self, values: Feed) -> Runner:
         """A runner with the same draws, that feeds `values` too and keeps its own residuals."""
         other = copy.copy(self)
         other._common, other._kept = {**self._common, **values}, collections.defaultdict(dict)
-        other._keeps, other._ahead = True, ()
+        other._keeps, other._ahead, other._ready = True, (), {}
         return other
 
     def together(self, *programs: Program, freeze: bool = False) -> list[list[Any]]:
@@ -132,8 +134,13 @@ class Runner:
         self, index: int, batch: Feed, program: Program, inputs: Sequence[Any], keeps: bool
     ) -> list[Any]:
         program = self._chosen(index, batch, program)
-        feed = {**batch, **dict(zip(program.inputs, inputs))}
-        return self._fetch(index, feed, program.outputs, [program], program.residuals * keeps)
+        given, keep = dict(zip(program.inputs, inputs)), program.residuals * keeps
+        if program in self._ready:
+            return sessions.run(self._session, program.outputs, {**self._ready[program], **given})
+        outputs = self._fetch(index, batch, program.outputs, [program], keep, given)
+        if self._is_single:
+            self._ready[program] = self._feed(index, batch, [program], keep)
+        return outputs
 
     def _chosen(self, index: int, batch: Feed, program: Program) -> Program:
         if program.fallback is None:
@@ -143,18 +150,17 @@ class Runner:
         return program if self._kept[index][program.is_valid] else program.fallback()
 
     def _fetch(
-        self, index: int, given: Feed, fetches: Any, programs: Sequence[Program], keep: list[Any]
+        self, index: int, batch: Feed, fetches: Any, programs: Any, keep: list[Any], given: Any = ()
     ) -> Any:
+        """Also records the draws that are not yet known, and the tensors to `keep`."""
         drawn, kept, known = self._drawn[index], self._kept[index], (*self._programs, *programs)
-        frozen = (pair for each in known if self._frozen for pair in each.reads.items())
-        feed = {**{read: self._frozen[v] for read, v in frozen}, **self._common, **given}
         draws = distinct(t for each in known for t in each.draws if t not in drawn)
         if draws and not self._is_single:  # Only seeds are kept, so even this run must use those.
-            values = sessions.run(self._session, draws, {**feed, **_redrawn(drawn)})
+            values = sessions.run(self._session, draws, self._feed(index, batch, programs, []))
             drawn.update(aligned(dict(zip(draws, map(compact, draws, values)))))
             draws = []
-        feed.update({**_redrawn(drawn), **{t: kept[t] for t in keep if t in kept}})
-        if not kept:
+        feed = {**self._feed(index, batch, programs, keep), **dict(given)}
+        if not (kept or given):  # Inputs may move the point.
             keep = [*keep, *(each.is_valid for each in self._ahead if each.fallback)]
             keep += [t for each in self._ahead if self._is_single for t in each.residuals]
         new = distinct(tensor for tensor in keep if tensor not in kept)
@@ -162,6 +168,13 @@ class Runner:
         for store, tensors, values in zip((drawn, kept), (draws, new), found):
             store.update(aligned(dict(zip(tensors, values))))
         return outputs
+
+    def _feed(self, index: int, batch: Feed, programs: Any, keep: list[Any]) -> Feed:
+        known, kept = (*self._programs, *programs) if self._frozen else (), self._kept[index]
+        frozen = {read: self._frozen[v] for each in known for read, v in each.reads.items()}
+        drawn = {t: v.draw() if isinstance(v, Noise) else v for t, v in self._drawn[index].items()}
+        residuals = {tensor: kept[tensor] for tensor in keep if tensor in kept}
+        return {**frozen, **self._common, **batch, **drawn, **residuals}
 
     def _each_batch(self) -> Iterator[tuple[Feed, float]]:
         if self._only:
@@ -183,7 +196,3 @@ class Runner:
         if index + 1 != len(self._weights):
             raise InputError(_CHANGED)
         self._count = index + 1
-
-
-def _redrawn(drawn: Feed) -> Feed:
-    return {t: value.draw() if isinstance(value, Noise) else value for t, value in drawn.items()}

@@ -156,3 +156,24 @@ def test_the_exact_route_sees_the_batch_of_the_first_run(session):
     initialize()
     for y_value in (10, 20):
         assert_close(region.propose(), [-np.sqrt(120 / (12 * y_value))])
+
+
+def test_the_route_is_chosen_at_the_bound_point_whatever_runs_first(session):
+    x, w = tf.placeholder(tf.float64, [None]), variable(2.0)
+    z = x * w**2
+    initialize()
+    bound = hvp_tf.Fisher(tf.reduce_mean((z - x) ** 2) / 2, [w], outputs=z).bind([{x: [1]}] * 2)
+    assert hvp_tf.spectrum.loss_along(bound, [1.0], [-1.0]) == 0
+    assert_close(bound @ [1], [6 * 2**2 - 2])
+
+
+def test_the_route_follows_the_policy_back_and_forth(session):
+    old, w = tf.placeholder(tf.float64, []), variable(1.0)
+    z = w**2
+    kl = (z - old) ** 2 / 2
+    options = {"curvature": hvp_tf.Fisher(kl, [w], outputs=z), "max_constraint": 0.5, "damping": 0}
+    region = hvp_tf.TrustRegion(-w, kl, [w], max_backtracks=0, **options)
+    initialize()
+    for value in (1, 0, 0, 1, 1, 0):
+        assert region.step({old: value}).route is (Route.GAUSS_NEWTON if value else Route.HESSIAN)
+        assert_close(region.propose({old: 1 - value}), [-((4 + 2 * value) ** -0.5)])

@@ -12,13 +12,7 @@ from hvp_tf.autodiff.tuning.kernels import Kernels, add
 from hvp_tf.autodiff.tuning.rewrite import Rewrite
 from hvp_tf.compat import tf
 from hvp_tf.graph.walk import Key, key
-from hvp_tf.rules.rows import (
-    as_rows,
-    on_some_rows,
-    row_inputs,
-    row_tensors,
-    sums_rows,
-)
+from hvp_tf.rules.rows import as_rows, on_some_rows, row_inputs, row_tensors, sums_rows
 from hvp_tf.rules.shapes import is_one_axis, row_shape
 
 _TILES = 4

@@ -26,7 +26,7 @@ from hvp_tf.spectrum.plots import new_figure
 
 
 class _Hessian(hvp_tf.Hessian):
-    _way_out = PLAIN_OPS
+    way_out = PLAIN_OPS
 
 
 def run(options: argparse.Namespace) -> None:

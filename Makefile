@@ -5,11 +5,14 @@ PYTHON ?= python3
 PYTHON37 ?= $(shell for p in python3.7 $${PYENV_ROOT:-$$HOME/.pyenv}/versions/3.7*/bin/python; \
 	do $$p -c '' 2>/dev/null && echo $$p && break; done)
 
+PYTHON311 ?= $(shell python3.11 -c "" 2>/dev/null && echo python3.11)
+
 TF1 = tensorflow==1.15.5 'protobuf<3.21' 'numpy<1.19'
 GARAGE = .downloads/garage-2021.3.0
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-tf1 sweep random-models lint peers benchmark benchmark-tf1 real-garage ops-table soak learning
+.PHONY: demo test test-tf1 test-tf215 sweep random-models lint peers benchmark benchmark-tf1 real-garage \
+	real-stable-baselines ops-table soak learning
 
 demo: .venv/examples.done
 	.venv/bin/python examples/trpo.py $(ARGS)
@@ -19,6 +22,12 @@ test: .venv/test.done peers
 
 test-tf1: .venv-tf1/test.done peers
 	.venv-tf1/bin/python -m pytest $(or $(ARGS),--numprocesses=auto --dist=worksteal)
+
+QUICK = tests/curvature/test_operators.py tests/optimize/test_honest_steps.py \
+	tests/legacy_compat/test_contrib.py tests/legacy_compat/test_slim.py tests/test_docs.py
+
+test-tf215: .venv-tf215/test.done
+	.venv-tf215/bin/python -m pytest $(or $(ARGS),--numprocesses=auto --dist=worksteal $(QUICK))
 
 SWEEP = -m pytest --thorough --numprocesses=auto --dist=worksteal tests/sweep tests/checking/test_blame.py
 
@@ -38,7 +47,7 @@ lint: .venv/lint.done
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-# BENCHMARK is update, curvature, methods, cluster or resnet.
+# BENCHMARK is update, first_step, curvature, physics, methods, cluster or resnet.
 BENCHMARK ?= update
 
 benchmark: .venv/test.done .venv-peers/peers.done peers
@@ -56,6 +65,9 @@ soak: .venv/test.done .venv-tf1/test.done
 
 real-garage: .venv-garage/garage.done
 	.venv-garage/bin/python -m benchmarks.real_garage $(ARGS)
+
+real-stable-baselines: .venv-stable/stable.done
+	.venv-stable/bin/python -m benchmarks.real_stable_baselines $(ARGS)
 
 ops-table: .venv/test.done .venv-tf1/test.done
 	.venv-tf1/bin/python -m tests.sweep.table
@@ -99,4 +111,22 @@ $(GARAGE): | .venv/bin/python
 	.venv-garage/bin/python -m pip install --quiet $(TF1) --editable . \
 		gym==0.17.2 akro dowel click psutil setproctitle scikit-image cma==2.7.0 ray decorator
 	.venv-garage/bin/python -m pip install --quiet --no-deps tensorflow-probability==0.8.0 garage==2021.3.0
+	touch $@
+
+# The README's commands for someone who has another build of TensorFlow, which must stay the only one.
+.venv-tf215/test.done: pyproject.toml
+	$(if $(PYTHON311),$(PYTHON311) -m venv .venv-tf215,micromamba create -qy -p ./.venv-tf215 -c conda-forge python=3.11 pip)
+	.venv-tf215/bin/python -m pip install --quiet tensorflow-cpu==2.15.1 pytest pytest-xdist
+	.venv-tf215/bin/python -m pip install --quiet --no-deps --editable .
+	.venv-tf215/bin/python -m pip install --quiet scipy tf-slim absl-py threadpoolctl tqdm
+	! .venv-tf215/bin/python -m pip show --quiet tensorflow
+	.venv-tf215/bin/python -c 'import tensorflow as tf; assert tf.__version__ == "2.15.1"'
+	touch $@
+
+# stable-baselines' TRPO needs MPI, which conda-forge has.
+.venv-stable/stable.done: pyproject.toml
+	micromamba create -qy -p ./.venv-stable -c conda-forge python=3.7 pip mpi4py mpich
+	.venv-stable/bin/python -m pip install --quiet $(TF1) --editable . \
+		gym==0.17.2 joblib pandas matplotlib 'opencv-python-headless<4.6'
+	.venv-stable/bin/python -m pip install --quiet --no-deps stable-baselines==2.10.2
 	touch $@

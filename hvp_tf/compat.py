@@ -47,8 +47,8 @@ _Class = TypeVar("_Class", bound=type)
 _Result = TypeVar("_Result")
 
 _GRADIENT_OVERRIDE = "_gradient_op_type"
-# These speak of the original's neighbours, shapes and gradient, not of what it computes.
-_NOT_COPIED = ("_class", "_output_shapes", _GRADIENT_OVERRIDE)
+# These speak of the original's neighbours and shapes, not of what it computes.
+_NOT_COPIED = ("_class", "_output_shapes")
 
 # On TensorFlow 2, `tf.compat.v1.Variable` is a subclass that most variables do not belong to.
 Variable = variables.Variable
@@ -192,6 +192,11 @@ def is_newer(op: tf.Operation, version: int) -> bool:
     return bool(op._id > version and op.graph is tf.get_default_graph())
 
 
+def is_in_context(op: tf.Operation) -> bool:
+    """Whether it lies in a v1 loop or branch."""
+    return op._get_control_flow_context() is not None
+
+
 def loop_passes_gradients(merge: tf.Operation) -> bool:
     """False for a v1 loop that was made with `back_prop=False`."""
     return bool(getattr(merge._get_control_flow_context(), "back_prop", True))
@@ -212,7 +217,7 @@ def create_like(
 ) -> tf.Operation:
     """An op of the same type, attributes and device in the default graph."""
     graph = tf.get_default_graph()
-    dropped = _NOT_COPIED[:-1] if keep_gradient else _NOT_COPIED
+    dropped = _NOT_COPIED if keep_gradient else (*_NOT_COPIED, _GRADIENT_OVERRIDE)
     attrs = {key: value for key, value in op.node_def.attr.items() if key not in dropped}
     attrs.update(changes or {})
     dtypes = None if changes else [output.dtype for output in op.outputs]
@@ -247,6 +252,23 @@ def cpu_kernels(op_type: str) -> list[dict[str, set[int]]]:
         for kernel in kernels.get_registered_kernels_for_op(op_type).kernel
         if kernel.device_type == "CPU" and not kernel.label
     ]
+
+
+@functools.lru_cache(maxsize=None)
+def is_installed(op_type: str) -> bool:
+    graph = tf.Graph()
+    try:
+        return bool((getattr(graph, "op_def_for_type", None) or graph._get_op_def)(op_type))
+    except (tf.errors.OpError, RuntimeError):
+        return False
+
+
+def function_library(graph: tf.Graph, *, shapes: bool) -> Any:
+    """The definitions of its functions. The whole graph may be too large to write out."""
+    scratch = tf.Graph()
+    for function in list(graph._functions.values()):
+        scratch._add_function(function)
+    return scratch.as_graph_def(add_shapes=shapes).library
 
 
 def is_colocated(op: tf.Operation) -> bool:

@@ -69,7 +69,10 @@ def _deferring_interrupts() -> Iterator[None]:
 @contextlib.contextmanager
 def _progress(task: str, count_ops: Callable[[], int]) -> Iterator[None]:
     """A thread draws it, since much of the time passes inside TensorFlow."""
-    if sys.stderr is None or not sys.stderr.isatty():
+    is_terminal = False
+    with contextlib.suppress(AttributeError, ValueError):  # It may be a logger, or closed.
+        is_terminal = sys.stderr.isatty()
+    if not is_terminal:
         yield
         return
     done = threading.Event()

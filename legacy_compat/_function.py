@@ -35,6 +35,15 @@ class Function:
         self._get_session = get_session
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
+        session = self._get_session()
+        return self._run(session, self._feed(session, arguments, named))
+
+    def _run(self, session: Any, feed: dict[Any, Any], **options: Any) -> Any:
+        if any(value is not None for value in options.values()):
+            return session.run(self._fetches, feed, **options)[0]
+        return sessions.run(session, self._fetches, feed)[0]
+
+    def _feed(self, session: Any, arguments: Any, named: Mapping[str, Any]) -> dict[Any, Any]:
         if len(arguments) > len(self._inputs):
             raise InputTypeError(
                 f"Expected at most {len(self._inputs)} values, for {self._names}, "
@@ -52,23 +61,22 @@ class Function:
         for target, value in given:
             is_tensor = isinstance(target, tf.Tensor)
             feed.update(
-                {target: _fitted(target, value)} if is_tensor else target.make_feed_dict(value)
+                {target: adjust_shape(target, value)} if is_tensor else target.make_feed_dict(value)
             )
-        session = self._get_session()
-        return sessions.run(session, self._fetches, prepare(feed, session.graph))[0]
+        return prepare(feed, session.graph)
 
 
-def _fitted(tensor: tf.Tensor, value: Any) -> Any:
-    """`value` with axes of size 1 added or dropped to fit `tensor`, if that is enough."""
-    if tensor.shape.is_compatible_with(np.shape(value)):
-        return value
-    sizes = [size for size in np.shape(value) if size != 1]
-    wanted = tensor.shape.as_list()
+def adjust_shape(placeholder: tf.Tensor, data: Any) -> Any:
+    """`data` with axes of size 1 added or dropped to fit `placeholder`, if that is enough."""
+    if placeholder.shape.is_compatible_with(np.shape(data)):
+        return data
+    sizes = [size for size in np.shape(data) if size != 1]
+    wanted = placeholder.shape.as_list()
     spare = len(sizes) - sum(size not in (1, None) for size in wanted)
     shape = []
     for size in wanted:
         takes_an_axis = spare > 0 if size is None else size != 1
         spare -= size is None
         shape.append(sizes.pop(0) if takes_an_axis and sizes else 1)
-    fits = not sizes and tensor.shape.is_compatible_with(shape)
-    return np.reshape(value, shape) if fits else value
+    fits = not sizes and placeholder.shape.is_compatible_with(shape)
+    return np.reshape(data, shape) if fits else data

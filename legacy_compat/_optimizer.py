@@ -15,6 +15,7 @@ from hvp_tf import Reason, StepReport
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import check_scalar
+from hvp_tf.graph.scopes import Once
 from hvp_tf.graph.settings import check_count, check_number, check_setting
 from hvp_tf.optimize.direction import Direction
 from hvp_tf.optimize.line_search import LineSearch
@@ -30,7 +31,7 @@ from legacy_compat._tensors import LazyDict, as_tuple, row_count, sliced_fun, sl
 class _Setup:
     inputs: tuple[tf.Tensor, ...]
     extra_inputs: tuple[tf.Tensor, ...]
-    step: Step
+    step: Once[Step]
 
     def batches(self, values: Sequence[Any], extras: Sequence[Any], count: int) -> hvp_tf.Batches:
         for kind, tensors, given in (
@@ -83,7 +84,6 @@ class ConjugateGradientOptimizer(Reusable):
             raise InputError('"kfac" needs the default hvp_approach, which is exact for loops too.')
         self._preconditioner = preconditioner
         check_count(cg_iters, "cg_iterations", least=1)
-        LineSearch(backtrack_ratio, max_backtracks)  # It checks them.
         check_number(reg_coeff, "reg_coeff")
         check_number(subsample_factor, "subsample_factor", positive=True)
         check_count(num_slices, "num_slices", least=1)
@@ -93,6 +93,7 @@ class ConjugateGradientOptimizer(Reusable):
         self._backtrack_ratio = backtrack_ratio
         self._max_backtracks = max_backtracks
         self._accept_violation = accept_violation
+        self._search()  # It checks them.
         self._hvp_approach = PearlmutterHVP(num_slices) if hvp_approach is None else hvp_approach
         self._num_slices = num_slices
         self._constraint_name = "constraint"
@@ -122,18 +123,24 @@ class ConjugateGradientOptimizer(Reusable):
         compiled = functools.partial(hvp_tf.compile_function, inputs + extra_inputs)
         self._set_up_approach(constraint, target, inputs, extra_inputs, constraint_name)
 
-        # A subclass may compute something else, so only the class itself is bypassed.
-        is_ours = type(self._hvp_approach) is PearlmutterHVP
-        fisher, stopping = hvp_tf.Fisher(constraint, params), old_stopping(self._cg_iters)
-        solved = params, loss, fisher if is_ours else None, self._reg_coeff, stopping
-        step = Step(
-            name or type(self).__name__,
-            Problem(*solved, self._preconditioner, constraint, bound, way_out=WAY_OUT),
-            _old_scale,
-            LineSearch(self._backtrack_ratio, self._max_backtracks, self._accept_violation),
-            write=functools.partial(call_target, target, "set_param_values"),
-        )
-        self._problem = _Setup(inputs, extra_inputs, step)
+        def new_step() -> Step:
+            # A subclass may compute something else, so only the class itself is bypassed.
+            is_ours = type(self._hvp_approach) is PearlmutterHVP
+            problem = Problem(
+                params,
+                loss,
+                curvature=hvp_tf.Fisher(constraint, params) if is_ours else None,
+                damping=self._reg_coeff,
+                stopping=old_stopping(self._cg_iters),
+                preconditioner=self._preconditioner,
+                way_out=WAY_OUT,
+                constraint=constraint,
+                bound=bound,
+            )
+            label = name or type(self).__name__
+            return Step(label, problem, _old_scale, self._search(), write=self._write)
+
+        self._problem = _Setup(inputs, extra_inputs, Once(new_step))
         self._target = target
         self._max_constraint_val = bound
         self._constraint_name = constraint_name
@@ -146,7 +153,7 @@ class ConjugateGradientOptimizer(Reusable):
 
     def build(self) -> ConjugateGradientOptimizer:
         """Adds the ops that `optimize` needs."""
-        step = self._require(self._problem, "update_opt").step
+        step = self._require(self._problem, "update_opt").step()
         step.build()
         if not step.problem.curvature and isinstance(self._hvp_approach, HessianVectorProduct):
             (self._hvp_approach.opt_fun or {}).get("f_hx_plain")
@@ -171,19 +178,23 @@ class ConjugateGradientOptimizer(Reusable):
         setup, approach = self._require(self._problem, "update_opt"), self._hvp_approach
         inputs, extras = tuple(inputs), as_tuple(extra_inputs)
         batches = setup.batches(inputs, extras, self._num_slices)
-        sample, curvature_feeds, multiply = (
-            self._subsample(inputs, subsample_grouped_inputs),
-            None,
-            None,
-        )
-        if not setup.step.problem.curvature:
+        step, sample = setup.step(), self._subsample(inputs, subsample_grouped_inputs)
+        step.search = self._search()  # A schedule may have changed it.
+        curvature_feeds = multiply = None
+        if not step.problem.curvature:
             multiply = approach.build_eval(sample + extras)
         elif sample is not inputs or approach._num_slices != self._num_slices:
             curvature_feeds = setup.batches(sample, extras, approach._num_slices)
-        direction, report = setup.step.take(batches, None, curvature_feeds, multiply=multiply)
+        direction, report = step.take(batches, None, curvature_feeds, multiply=multiply)
         self.last_report = report
         log = logger.info if report.reason is Reason.ACCEPTED else logger.warning
         log("%s (Constraint %r, bound %g.)", report, self._constraint_name, direction.bound)
+
+    def _search(self) -> LineSearch:
+        return LineSearch(self._backtrack_ratio, self._max_backtracks, self._accept_violation)
+
+    def _write(self, parameters: np.ndarray) -> None:
+        call_target(self._target, "set_param_values", parameters)
 
     def _subsample(
         self, inputs: tuple[Any, ...], groups: Iterable[Sequence[Any]] | None

@@ -13,13 +13,14 @@ from hvp_tf.graph.scopes import building
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.params import assignment
 from legacy_compat._cg import cg
-from legacy_compat._function import Function
+from legacy_compat._function import Function, adjust_shape
 from legacy_compat._tensors import flatten_tensor_variables
 
 __all__ = [
     "ALREADY_INITIALIZED",
     "GetFlat",
     "SetFromFlat",
+    "adjust_shape",
     "cg",
     "flatgrad",
     "function",

@@ -80,7 +80,10 @@ class ConjugateGradientOptimizer(garage.ConjugateGradientOptimizer):
         extra_inputs: Iterable[tf.Tensor] | None = None,
         constraint_name: str = "constraint",
         name: str | None = None,
+        *unused: Any,
+        **also_unused: Any,
     ) -> None:
+        """rllab's regressors give every optimizer the same arguments, such as `network_outputs`."""
         super().update_opt(
             loss, target, leq_constraint, inputs, extra_inputs, name, constraint_name
         )

@@ -13,7 +13,7 @@ ROOT = pathlib.Path(hvp_tf.__file__).parents[1]
 # From the bottom up. Packages on one line are independent of one another.
 LAYERS = """
     compat errors waiting
-    graph
+    checkpoint_files graph
     rules
     autodiff
     runtime

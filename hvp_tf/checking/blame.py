@@ -49,7 +49,7 @@ def _is_faulty(operator: Curvature, tensors: list[tf.Tensor], feeds: Feeds, sess
             alone = GaussNewton(probe, params, outputs=tensors)
         else:
             alone = Hessian(probe, params)
-        return Examination(alone).run(feeds, session, twice=False).has_wrong_number
+        return alone.cached(Examination).run(feeds, session, twice=False).has_wrong_number
     except UnsupportedOpError:
         return False
 

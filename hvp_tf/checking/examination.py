@@ -19,7 +19,7 @@ from hvp_tf.curvature.curvature import Curvature, Term
 from hvp_tf.curvature.gauss_newton import NetworkAndHead
 from hvp_tf.errors import cause
 from hvp_tf.graph.layout import Layout
-from hvp_tf.graph.scopes import Lazy, hoisted
+from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.settings import setting_tensor
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.program import Program, products
@@ -60,20 +60,17 @@ class Examination:
     def __init__(self, operator: Curvature) -> None:
         self._params = params = operator.params
         terms, loss = operator.terms, operator.loss
-        with hoisted(params.graph, "check"):
-            self._point = point = operator.point()
-            self._product = products(point, operator.linearise(point))
-            gradient = tf.add_n([t.scale * point.gradient(t.loss, params) for t in terms])
-            self._gradient, self._leaves = (
-                Program(point, [gradient]),
-                Program(point, point.leaves_of(params)),
-            )
-            plain = plain_point(point, terms, loss)
-            own = loss if can_run_beside_copy(loss) else plain[loss]
-            self._losses = Program(
-                point, [setting_tensor(t, tf.float64) for t in (point[loss], own)]
-            )
-            self._wide = Values(plain, terms, params, widens=True)
+        self._point = point = operator.point()
+        self._product = products(point, operator.linearise(point))
+        gradient = tf.add_n([t.scale * point.gradient(t.loss, params) for t in terms])
+        self._gradient, self._leaves = (
+            Program(point, [gradient]),
+            Program(point, point.leaves_of(params)),
+        )
+        plain = plain_point(point, terms, loss)
+        own = loss if can_run_beside_copy(loss) else plain[loss]
+        self._losses = Program(point, [setting_tensor(t, tf.float64) for t in (point[loss], own)])
+        self._wide = Values(plain, terms, params, widens=True)
         late = functools.partial(Lazy, params.graph, "check", late=True)
         self._narrow = late(lambda: Values(plain, terms, params, widens=False))
         self._differenced = late(lambda: _differenced(point, terms, params))

@@ -8,6 +8,7 @@ import zlib
 import numpy as np
 
 from hvp_tf.errors import InputError
+from hvp_tf.spectrum.blocks import physical_memory
 
 
 def read_arrays(path: str) -> dict[str, np.ndarray]:
@@ -19,10 +20,21 @@ def read_arrays(path: str) -> dict[str, np.ndarray]:
         file.seek(0)
         try:
             with np.load(file, allow_pickle=False) as archive:
+                _check_size(path, sum(each.file_size for each in archive.zip.infolist()))
                 arrays = {name: archive[name] for name in archive.files}
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        except InputError:
+            raise
+        except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
             cause = "holds Python objects" if "pickle" in str(error) else f"is damaged ({error})"
             raise InputError(f"{path} {cause}. Save plain arrays, with np.savez.") from None
     if not (arrays and all(isinstance(array, np.ndarray) for array in arrays.values())):
         raise InputError(f"{path} is not an archive of arrays. Write it with np.savez.")
     return arrays
+
+
+def _check_size(path: str, size: int) -> None:
+    if size > physical_memory():
+        raise InputError(
+            f"{path} unpacks to {size / 2**30:,.1f} GiB, and the limit is this machine's memory, "
+            f"{physical_memory() / 2**30:,.1f} GiB. Save a sample of its rows."
+        )

@@ -7,16 +7,17 @@ import glob
 import os
 import pathlib
 import re
-from typing import Iterable
+from typing import Iterable, Sequence
 
 import numpy as np
 
-from hvp_tf.cli import checkpoint
+from hvp_tf.cli import sources
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.export import loading
+from hvp_tf.export.graph_defs import missing_ops
 from hvp_tf.export.runtimes import GraphModel, Port, port_of
-from hvp_tf.graph.effects import VARIABLES, writes_variable
+from hvp_tf.graph.effects import VARIABLES, consumes_input, writes_variable
 from hvp_tf.graph.walk import descendants
 
 # The scopes of ops that only train, save or are ours.
@@ -36,16 +37,24 @@ class Contents:
     kind: str
     size: int
     sections: dict[str, dict[str, Port]]
+    missing_ops: Sequence[str] = ()
 
 
 def read_contents(path: str) -> Contents:
     given = pathlib.Path(path).expanduser()
-    prefix = None if (given / loading.SAVED_MODEL).is_file() else checkpoint.find_prefix(path)
+    prefix = None if (given / loading.SAVED_MODEL).is_file() else sources.find_prefix(path)
     if prefix:
-        return _of_checkpoint(path, prefix)
+        files = filter(os.path.isfile, [prefix, *glob.glob(glob.escape(prefix) + ".*")])
+        if sources.find_meta_graph(path, prefix):
+            return _of_source(prefix, sources.open_source(path), files)
+        return Contents(prefix, "checkpoint with no graph", _size(files), _values(prefix))
     if not given.exists() or (given.is_dir() and not (given / loading.SAVED_MODEL).is_file()):
         raise InputError(f"There is no checkpoint or export at {path}.")
-    model = loading.open_any(given)
+    paths = list(map(str, given.rglob("*") if given.is_dir() else [given]))
+    try:
+        model = loading.open_any(given)
+    except loading.UnsuitedError:
+        return _of_source(path, sources.open_source(path), paths)
     sections = {"Inputs": model.inputs, "Outputs": model.outputs}
     if isinstance(model, GraphModel):
         ops = model.session.graph.get_operations()
@@ -57,33 +66,27 @@ def read_contents(path: str) -> Contents:
             },
             **{op.name: _variable_port(op) for op in ops if op.type in VARIABLES},
         }
-    files = given.rglob("*") if given.is_dir() else [given]
-    return Contents(path, _KINDS[model.format], _size(map(str, files)), sections)
+    return Contents(path, _KINDS[model.format], _size(paths), sections)
 
 
-def _of_checkpoint(path: str, prefix: str) -> Contents:
-    try:
-        reader = tf.train.load_checkpoint(prefix)
-        shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
-        for name in shapes:  # Only reading finds a data file that was cut short.
-            reader.get_tensor(name)
-    except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
-        raise checkpoint.damaged(prefix, "a checkpoint", error) from None
-    meta_graph = checkpoint.find_meta_graph(path, prefix)
-    sections = _ends(checkpoint.read_graph(meta_graph)[0]) if meta_graph else {}
-    count = sum(int(np.prod(shape)) for shape in shapes.values())
-    sections[f"Variables ({count:,} values)"] = {
-        name: Port(tuple(shapes[name]), np.dtype(dtypes[name].as_numpy_dtype))
-        for name in sorted(shapes)
-    }
-    kind = "checkpoint" if meta_graph else "checkpoint with no graph"
-    return Contents(prefix, kind, _size(glob.glob(glob.escape(prefix) + ".*")), sections)
+def _of_source(path: str, source: sources.Source, files: Iterable[str]) -> Contents:
+    values = _values(source.prefix) if source.prefix else {}
+    missing = sorted(set(missing_ops(source.meta_graph.graph_def).values()))
+    sections = {**_ends(source.imported()[0]), **values}
+    return Contents(path, source.kind, _size(files), sections, missing)
+
+
+def _values(prefix: str) -> dict[str, dict[str, Port]]:
+    entries = sources.check_values(prefix)
+    count = sum(int(np.prod(shape)) for shape, _ in entries.values())
+    ports = {n: Port(tuple(shape), np.dtype(t.as_numpy_dtype)) for n, (shape, t) in entries.items()}
+    return {f"Variables ({count:,} values)": ports}
 
 
 def _ends(graph: tf.Graph) -> dict[str, dict[str, Port]]:
     """A training graph names no outputs. Likely ones depend on an input, and end the model."""
     ops = [op for op in graph.get_operations() if not _MACHINERY.search(op.name)]
-    inputs = [op for op in ops if op.type.startswith("Placeholder")]
+    inputs = [op for op in ops if op.type.startswith("Placeholder") or consumes_input(op)]
     computed = descendants(inputs, ops) - descendants(filter(writes_variable, ops), ops)
     outputs = [
         op
@@ -93,9 +96,10 @@ def _ends(graph: tf.Graph) -> dict[str, dict[str, Port]]:
         if not op.type.endswith(("Switch", "Merge", "Exit", "Enter", "Shape"))
         if _is_named(op) or not any(c in computed for t in op.outputs for c in t.consumers())
     ]
-    named = {"Inputs": inputs, "Likely outputs": outputs}
+    fed = [t for op in inputs for t in op.outputs if t.dtype not in (tf.variant, tf.resource)]
     return {
-        title: {op.name: port_of(op.outputs[0]) for op in each} for title, each in named.items()
+        "Inputs": {t.name if consumes_input(t.op) else t.op.name: port_of(t) for t in fed},
+        "Likely outputs": {op.name: port_of(op.outputs[0]) for op in outputs},
     }
 
 

@@ -27,24 +27,23 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from hvp_tf import export
-    from hvp_tf.cli import arrays, checkpoint
+    from hvp_tf.cli import arrays, sources
 
     constants = shared.constants(options)
     samples = arrays.read_arrays(options.samples) if options.samples else None
-    with checkpoint.restore(options.checkpoint, options.meta_graph) as session:
+    ends = _named(options.input), _named(options.output)
+    wanted = [*constants, *ends[0].values(), *ends[1].values()]
+    with sources.open_source(options.checkpoint, options.meta_graph).session(wanted) as session:
         inputs, outputs = (
-            {
-                name: checkpoint.find_tensor(session.graph, tensor)
-                for name, tensor in _named(each).items()
-            }
-            for each in (options.input, options.output)
+            {name: sources.find_tensor(session.graph, tensor) for name, tensor in each.items()}
+            for each in ends
         )
         export.save(
             options.path,
             inputs,
             outputs,
             format=options.format,
-            constants={checkpoint.find_tensor(session.graph, n): v for n, v in constants.items()},
+            constants={sources.find_tensor(session.graph, n): v for n, v in constants.items()},
             samples=samples,
         )
     print(f"Wrote {options.path}: {', '.join(inputs) or 'no inputs'} -> {', '.join(outputs)}.")

@@ -22,4 +22,7 @@ def run(options: argparse.Namespace) -> int:
             for name, port in ports.items()
         ]
         print(f"\n{title}:\n{table(rows, '  ') or '  none'}")
+    if contents.missing_ops:
+        kinds = ", ".join(contents.missing_ops)
+        print(f"\nLeft out: all that needs the ops {kinds}, which this TensorFlow lacks.")
     return 0

@@ -6,9 +6,13 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
+from hvp_tf.graph.walk import ancestors, descendants
 from hvp_tf.runtime.feeds import Feed, prepare
+
+_BROADCASTING = ("Add", "AddV2", "Mul", "RealDiv", "SquaredDifference", "Sub")
 
 
 def match(arrays: dict[str, np.ndarray], placeholders: Sequence[tf.Operation]) -> dict[str, Any]:
@@ -49,3 +53,31 @@ def cut(feed: Feed, size: int | None, graph: tf.Graph) -> tuple[list[Feed], list
     starts = range(0, total, size)
     batches = [{t: v[i : i + size] if t in rows else v for t, v in feed.items()} for i in starts]
     return [prepare(batch, graph) for batch in batches], [min(size, total - i) for i in starts]
+
+
+def suspects(arrays: dict[str, np.ndarray]) -> str:
+    """A sentence for each array that can make a loss NaN."""
+    empty = [name for name, array in arrays.items() if not array.size]
+    floats = {name: array for name, array in arrays.items() if array.dtype.kind in "fc"}
+    broken = [name for name, array in floats.items() if not np.isfinite(array).all()]
+    return "".join(f" The array {name} is empty." for name in empty) + "".join(
+        f" The array {name} has numbers that are not finite." for name in broken
+    )
+
+
+def crossed(names: dict[str, tf.Tensor], ops: Sequence[tf.Operation], batch: Feed) -> str | None:
+    """A warning, if a column of N rows meets a vector of N: TensorFlow makes them N×N."""
+    shapeless = {tensor.op: name for name, tensor in names.items() if tensor.shape.rank is None}
+    after = descendants(shapeless, ops)
+    for op in (op for op in ops if op in after and op.type in _BROADCASTING):
+        if op.outputs[0].shape.rank is None and not compat.is_in_context(op):
+            shapes = tf.get_default_session().run([tf.shape(each) for each in op.inputs], batch)
+            vector, column = sorted(map(tuple, shapes), key=len)
+            if len(vector) == 1 and vector != (1,) and column == (*vector, 1):
+                name = next(shapeless[each] for each in ancestors(op.inputs) if each in shapeless)
+                return (
+                    f"Warning: at {op.name}, the array {name} makes {vector[0]} rows into "
+                    f"{vector[0]}×{vector[0]}, since one side has a last axis of 1. Unless that is "
+                    "meant, save the array with or without that axis, as the other side has it."
+                )
+    return None

@@ -73,9 +73,9 @@ class Curvature(Operator):
         """A copy of the model that suits this operator. `options` ask `Point` for more."""
         demands = []
         for term in self.terms:
-            is_cut = term.need is Need.JACOBIAN
-            demands += [Demand(Need.CURVATURE, [term.loss], term.outputs)] * is_cut
-            demands.append(Demand(term.need, term.outputs if is_cut else [term.loss]))
+            if term.need is Need.JACOBIAN:
+                demands.append(Demand(Need.CURVATURE, [term.loss], term.outputs))
+            demands.append(Demand(term.need, term.linearised or [term.loss]))
         options = {"way_out": self.way_out, **options}
         values = [self.loss, *(term.loss for term in self.terms), *options.pop("values", ())]
         outputs = [tensor for term in self.terms for tensor in term.outputs]

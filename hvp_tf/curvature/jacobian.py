@@ -41,7 +41,7 @@ class Jacobian(Operator):
         return self._outputs.shape.num_elements(), self.params.size
 
     def use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
-        return consumer(self.cached(Jacobian._forward))
+        return consumer(self._push)
 
     def build(self) -> Jacobian:
         self.cached(Jacobian._programs)
@@ -55,7 +55,7 @@ class Jacobian(Operator):
             # A backward pass would broadcast a `u` that is too small.
             with tf.control_dependencies([tf.assert_equal(tf.shape(u), tf.shape(point[outputs]))]):
                 u = tf.identity(u)
-            return self.cached(Jacobian._backward)(u)
+            return self._pull(u)
 
     def bind(self, feeds: Feeds = None, session: Any = None) -> LinearOperator:
         """As a SciPy operator, whose `.T` is the transpose, with the variables as they are now.
@@ -69,24 +69,25 @@ class Jacobian(Operator):
     def _point(self) -> Point:
         return Point(self.params, demands=[Demand(Need.JACOBIAN, [self._outputs])])
 
-    def _forward(self) -> LinearMap:
-        point, params, outputs = self.cached(Jacobian._point), self.params, self._outputs
-        copies = [point[outputs]]
+    def _push(self, v: tf.Tensor) -> tf.Tensor:
+        point, unflatten = self.cached(Jacobian._point), self.params.unflatten
+        copies = [point[self._outputs]]
 
         def push(v: tf.Tensor) -> tf.Tensor:
-            return or_zeros(push_forward(copies, point.leaves, params.unflatten(v)), copies)[0]
+            return or_zeros(push_forward(copies, point.leaves, unflatten(v)), copies)[0]
 
-        return LinearMap(at_unit_scale(point, outputs, push), self.dtype, [params.size])
+        return at_unit_scale(point, self._outputs, push)(v)
 
-    def _backward(self) -> LinearMap:
+    def _pull(self, u: tf.Tensor) -> tf.Tensor:
         point, outputs = self.cached(Jacobian._point), self._outputs
-        pull = at_unit_scale(point, outputs, lambda u: point.gradient(outputs, self.params, u))
-        return LinearMap(pull, outputs.dtype.base_dtype, outputs.shape)
+        return at_unit_scale(point, outputs, lambda u: point.gradient(outputs, self.params, u))(u)
 
     def _programs(self) -> list[Program]:
-        point, maps = self.cached(Jacobian._point), (Jacobian._forward, Jacobian._backward)
-        shape = Program(point, [tf.shape(point[self._outputs])], frozen=True)
-        return [*(products(point, self.cached(each), frozen=True) for each in maps), shape]
+        point, outputs = self.cached(Jacobian._point), self._outputs
+        forward = LinearMap(self._push, self.dtype, self.shape[1:])
+        backward = LinearMap(self._pull, outputs.dtype.base_dtype, outputs.shape)
+        shape = Program(point, [tf.shape(point[outputs])], frozen=True)
+        return [*(products(point, each, frozen=True) for each in (forward, backward)), shape]
 
 
 class _BoundJacobian(LinearOperator):

@@ -7,13 +7,13 @@ import os
 import posixpath
 from typing import Any, Sequence
 
+from hvp_tf import checkpoint_files as files
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.distributed.faults import ClusterError, logger
 from hvp_tf.errors import InputError
 from hvp_tf.graph.walk import ancestors
 from hvp_tf.runtime import initialize
-from hvp_tf.runtime.folders import in_folder, latest_checkpoint
 from hvp_tf.runtime.initialize import Initializer
 
 _WAY_OUT = "Choose another checkpoint_dir, or name an older checkpoint in its file `checkpoint`."
@@ -46,11 +46,21 @@ class Checkpoints:
         self._older_saver = self._new_saver(older) if added else self._saver
 
     def latest(self) -> str | None:
-        if not tf.io.gfile.exists(posixpath.join(self._folder, "checkpoint")):
-            return None
-        path = latest_checkpoint(self._folder)
-        if path is None:
-            raise ClusterError(f"The latest checkpoint in {self._folder} is missing. {_WAY_OUT}")
+        folder = self._folder
+        if files.named_checkpoints(folder):
+            path = files.latest_checkpoint(folder)
+            if path is None:
+                raise ClusterError(f"The latest checkpoint in {folder} is missing. {_WAY_OUT}")
+        else:  # The list was lost. Starting from 0 would write over the training.
+            present = files.present_checkpoints(folder)
+            if not present and tf.io.gfile.exists(posixpath.join(folder, "checkpoint")):
+                raise ClusterError(
+                    f"The file `checkpoint` in {folder} names no checkpoint, and there is none "
+                    "beside it. To start from 0, delete that file."
+                )
+            path = [None, *sorted(present, key=lambda each: not files.lacks_data(each))][-1]
+        if path and files.lacks_data(path):
+            raise ClusterError(f"{path} has no .data file, which holds its values. {_WAY_OUT}")
         return path
 
     def is_current(self) -> bool:
@@ -61,7 +71,8 @@ class Checkpoints:
     def restore(self, session: tf.Session, path: str, feed: dict[Any, Any] | None) -> None:
         is_older = bool(self._added) and path == self._first
         try:
-            (self._older_saver if is_older else self._saver).restore(session, path)
+            with files.plain_prefix(path) as plain:
+                (self._older_saver if is_older else self._saver).restore(session, plain)
         except (tf.errors.DataLossError, tf.errors.OutOfRangeError) as error:
             raise ClusterError(f"{path} is damaged. {_WAY_OUT}") from error
         if is_older:
@@ -74,31 +85,33 @@ class Checkpoints:
     def save(self, session: tf.Session) -> str:
         """Adds a checkpoint. The folder's `checkpoint` file names it only once it is whole."""
         tf.io.gfile.makedirs(self._folder)
-        state = tf.train.get_checkpoint_state(self._folder)
-        named = state.all_model_checkpoint_paths if state else []
         # The saver deletes the oldest of these.
-        kept = list(dict.fromkeys(in_folder(self._folder, each) for each in named))
-        self._saver.recover_last_checkpoints(kept)
-        path = self._new_path(session, [posixpath.basename(each) for each in kept])
+        named = files.named_checkpoints(self._folder)
+        kept = list(dict.fromkeys(files.in_folder("", each) for each in named))
+        present = map(posixpath.basename, files.present_checkpoints(self._folder))
+        name = self._new_name(session, [*present, *kept])
         if self._meta_graph is None:
             with self._graph.as_default():
                 meta_graph = self._saver.export_meta_graph()
             self._meta_graph = meta_graph.SerializeToString()
-        with tf.io.gfile.GFile(path + ".meta", "wb") as file:
-            file.write(self._meta_graph)
-        self._saver.save(session, path, write_meta_graph=False)
-        return path
+        with files.plain_folder(self._folder) as folder:
+            path = posixpath.join(folder, name)
+            with tf.io.gfile.GFile(f"{path}.meta.draft", "wb") as file:
+                file.write(self._meta_graph)
+            tf.io.gfile.rename(f"{path}.meta.draft", f"{path}.meta", overwrite=True)
+            self._saver.recover_last_checkpoints([posixpath.join(folder, each) for each in kept])
+            self._saver.save(session, path, write_meta_graph=False)
+        return posixpath.join(self._folder, name)
 
-    def _new_path(self, session: tf.Session, kept: list[str]) -> str:
+    def _new_name(self, session: tf.Session, taken: list[str]) -> str:
         if self._global_step is not None:
             number = session.run(self._global_step)
         else:
-            last = kept[-1].rpartition("-")[2] if kept else ""
+            last = taken[-1].rpartition("-")[2] if taken else ""
             number = int(last) + 1 if last.isdigit() else 0
         # Writing over a checkpoint would replace its two files one after the other.
         stems = itertools.chain(["model"], (f"model.{n}" for n in itertools.count(1)))
-        names = (f"{stem}.ckpt-{number}" for stem in stems)
-        return posixpath.join(self._folder, next(name for name in names if name not in kept))
+        return next(name for name in (f"{s}.ckpt-{number}" for s in stems) if name not in taken)
 
     def _new_saver(self, variables: Sequence[tf.Variable]) -> tf.train.Saver:
         # Unsharded, the files are written here, so the servers need no common file system.
@@ -108,7 +121,8 @@ class Checkpoints:
 
     def _lacking(self, path: str) -> list[tf.Variable]:
         try:
-            reader = tf.train.load_checkpoint(path)
+            with files.plain_prefix(path) as plain:
+                reader = tf.train.load_checkpoint(plain)
         except tf.errors.OpError as error:
             raise ClusterError(f"{path} is damaged. {_WAY_OUT}") from error
         shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()

@@ -111,10 +111,21 @@ def host_list(hosts: Any) -> tuple[str, ...]:
     return tuple(str(host).strip() for host in hosts or ())
 
 
+def _in_order(hosts: Any) -> Any:
+    """A job's hosts may come as a map from index to host."""
+    if not isinstance(hosts, dict):
+        return hosts
+    by_index = {int(index): host for index, host in hosts.items()}
+    if sorted(by_index) != list(range(len(hosts))):
+        raise ValueError(f"all of a job's tasks must be listed, from 0 on, but it has {[*hosts]}")
+    return [by_index[index] for index in range(len(hosts))]
+
+
 def _read_tf_config(text: str) -> dict[str, Any]:
     try:
         config = json.loads(text)
-        jobs = {job: host_list(hosts) for job, hosts in config.get("cluster", {}).items()}
+        cluster = config.get("cluster", {})
+        jobs = {job: host_list(_in_order(hosts)) for job, hosts in cluster.items()}
         task = config.get("task", {})
         job, index = task.get("type", None if jobs else WORKER_JOB), int(task.get("index", 0))
     except (ValueError, TypeError, AttributeError) as error:

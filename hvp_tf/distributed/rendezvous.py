@@ -22,6 +22,8 @@ from hvp_tf.distributed.links import Links
 _FIRST_GENERATION = 2**32
 # What a worker that has not posted yet leaves.
 _NO_GENERATION = 1
+# In a complaint, in the place of an exchange.
+_AT_START = 0
 
 
 class _Note(NamedTuple):
@@ -52,7 +54,7 @@ class Rendezvous:
 
         Returns whether an earlier chief was lost while in lockstep.
         """
-        self._links.put({Keys.GENERATION: b""})
+        self._links.put({Keys.GENERATION: b"", Keys.COMPLAINT: b""})
         notes = self._links.get([Keys.note(worker) for worker in range(self._tasks.num_workers)])
         posted = [_Note.read(note).generation > 0 for note in notes]
         late = self._others if self._in_step or any(posted) else []
@@ -68,13 +70,20 @@ class Rendezvous:
         self._join(_FIRST_GENERATION + secrets.randbelow(2**61))
         self._links.put({Keys.GENERATION: b"%d" % self._generation, Keys.note(0): b""})
 
+    def refuse(self, reason: str) -> None:
+        """The chief says why it will start no generation."""
+        self._links.put({Keys.COMPLAINT: json.dumps([_AT_START, reason]).encode()})
+
     def await_chief(self, explain: Callable[[], str]) -> None:
         """Any other worker leaves what it, or the process before it, took part in."""
         (note,) = self._links.get([Keys.note(self._me)])
         left = abs(_Note.read(note).generation) or _NO_GENERATION
         self._post(_Note(-left))
         for wait in self._attempts():
-            current, chief = self._links.get([Keys.GENERATION, Keys.beat(0)], wait=wait)
+            keys = [Keys.GENERATION, Keys.beat(0), Keys.COMPLAINT]
+            current, chief, complaint = self._links.get(keys, wait=wait)
+            if complaint and json.loads(complaint)[0] == _AT_START:
+                raise ClusterError(f"The chief cannot start. {json.loads(complaint)[1]}")
             if current and (int(current) != left or chief == FINISHED):
                 return self._join(int(current))
         states = self._states(self._others, wait=False)

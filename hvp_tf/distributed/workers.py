@@ -18,7 +18,7 @@ from hvp_tf.distributed.flags import Tasks
 from hvp_tf.distributed.links import Links
 from hvp_tf.distributed.rendezvous import Rendezvous
 from hvp_tf.distributed.worker_creator import WorkerSessionCreator
-from hvp_tf.errors import InputError, cause
+from hvp_tf.errors import HvpError, InputError, cause
 from hvp_tf.graph.layout import Layout
 from hvp_tf.runtime import initialize
 from hvp_tf.runtime.feeds import Feeds, total_weight
@@ -39,7 +39,7 @@ class Workers(Team, tf.train.SessionCreator):
         at_rest: Callable[[], None],
     ) -> None:
         self.is_alone = tasks.num_workers == 1
-        self.is_busy = False
+        self.is_busy = self.has_refused = False
         self._tasks, self._creator = tasks, creator
         self._recover, self._at_rest = recover, at_rest
         self.links = Links(tasks)
@@ -48,6 +48,22 @@ class Workers(Team, tf.train.SessionCreator):
         self.session: GuardedSession
 
     def create_session(self) -> tf.Session:
+        try:
+            return self._create_session()
+        except HvpError as error:
+            if self._tasks.task_index == 0 and self._tasks.ps_hosts and not self.is_alone:
+                self._tell_the_others(error)
+            raise
+
+    def _tell_the_others(self, error: HvpError) -> None:
+        """Or else they would wait for the chief until their time is up."""
+        logger.error("%s Telling the other workers.", error)
+        with contextlib.suppress(ClusterError, tf.errors.OpError):
+            self.links.connect()
+            self._rendezvous.refuse(str(error))
+            self.has_refused = True
+
+    def _create_session(self) -> tf.Session:
         self._creator._built()
         deadline = None
         while True:

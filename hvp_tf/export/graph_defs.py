@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Any, Iterable, Iterator, Mapping
 
+from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.walk import post_order
 
@@ -15,15 +16,14 @@ _SHAPES = ("_output_shapes", "_input_shapes")
 
 def cut(graph: tf.Graph, ops: Iterable[tf.Operation], *, shapes: bool = False) -> tf.GraphDef:
     """These ops and their functions, with no devices, colocation or gradient overrides."""
-    whole, names = graph.as_graph_def(add_shapes=shapes), {op.name for op in ops}
-    result = tf.GraphDef(node=[n for n in whole.node if n.name in names], versions=whole.versions)
-    functions = {function.signature.name: function for function in whole.library.function}
-
-    def called(nodes: Iterable[Any]) -> list[str]:
-        return [name for node in nodes for name in _callees(node) if name in functions]
-
-    used = post_order(called(result.node), lambda name: called(functions[name].node_def))
-    result.library.function.extend(functions[name] for name in used)
+    result = tf.GraphDef(versions=graph.graph_def_versions)
+    for op in filter(set(ops).__contains__, graph.get_operations()):
+        result.node.append(op.node_def)
+        if shapes and op.outputs:
+            known = [tensor.shape.as_proto() for tensor in op.outputs]
+            result.node[-1].attr["_output_shapes"].CopyFrom(tf.AttrValue(list={"shape": known}))
+    library = compat.function_library(graph, shapes=shapes)
+    result.library.function.extend(called_functions(result.node, library))
     for function in result.library.function:
         _prune(function)
     kept = (*_KEPT, *_SHAPES) if shapes else _KEPT
@@ -33,6 +33,30 @@ def cut(graph: tf.Graph, ops: Iterable[tf.Operation], *, shapes: bool = False) -
         for name in [name for name in node.attr if name.startswith("_") and name not in kept]:
             del node.attr[name]
     return result
+
+
+def called_functions(nodes: Iterable[Any], library: Any) -> list[Any]:
+    """Those that the nodes run, at any depth."""
+    functions = {function.signature.name: function for function in library.function}
+
+    def called(nodes: Iterable[Any]) -> list[str]:
+        return [name for node in nodes for name in _callees(node) if name in functions]
+
+    used = post_order(called(nodes), lambda name: called(functions[name].node_def))
+    return [functions[name] for name in used]
+
+
+def missing_ops(graph_def: tf.GraphDef) -> dict[str, str]:
+    """The nodes that are, or that call, an op which is not installed; each with one such op."""
+    functions = {function.signature.name for function in graph_def.library.function}
+    found = {}
+    for node in graph_def.node:
+        calls = functions.intersection(_callees(node))
+        bodies = called_functions([node], graph_def.library) if calls else []
+        for each in (node, *(inner for body in bodies for inner in body.node_def)):
+            if each.op not in functions and not compat.is_installed(each.op):
+                found[node.name] = each.op
+    return found
 
 
 def all_nodes(graph_def: tf.GraphDef) -> Iterator[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 from google.protobuf import message, text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
+from hvp_tf.checkpoint_files import plain_folder
 from hvp_tf.compat import tf
 from hvp_tf.errors import cause
 from hvp_tf.export import formats, graph_defs
@@ -18,7 +19,7 @@ from hvp_tf.graph.effects import VARIABLES
 
 SAVED_MODEL = "saved_model.pb"
 
-_UNREADABLE = (
+UNREADABLE = (
     message.DecodeError,
     text_format.ParseError,
     tf.errors.OpError,
@@ -29,6 +30,10 @@ _UNREADABLE = (
 )
 # Field 1 of an ONNX model is a number, and of a GraphDef a message.
 _ONNX_START = b"\x08"
+
+
+class UnsuitedError(ExportError):
+    """A whole model, which cannot be run as it is."""
 
 
 def load(path: Any) -> Model:
@@ -52,11 +57,44 @@ def open_any(path: pathlib.Path) -> Model:
         raise ExportError(f"{path} is a folder with no {SAVED_MODEL}, so it is not an export.")
     try:
         return _saved_model(path) if path.is_dir() else _file(path.read_bytes())
-    except _UNREADABLE as error:
+    except UnsuitedError as error:
+        raise UnsuitedError(f"{path} {error}") from None
+    except UNREADABLE as error:
         raise ExportError(
             f"{path} is damaged, or is not a frozen graph, SavedModel, TFLite or ONNX model that "
             f"this TensorFlow can open ({cause(error)})."
         ) from None
+
+
+def read_graph_def(content: bytes) -> tf.GraphDef:
+    """From the binary form or the text."""
+    graph_def = tf.GraphDef()
+    try:
+        graph_def.ParseFromString(content)
+    except message.DecodeError:
+        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = content.decode("utf-16" if is_wide else "utf-8-sig")
+        graph_def = text_format.Parse(text, tf.GraphDef())
+    if not (graph_def.node and (graph_def.HasField("versions") or _is_anothers(graph_def))):
+        raise ValueError("it holds no whole graph")
+    return graph_def
+
+
+def _is_anothers(graph_def: tf.GraphDef) -> bool:
+    """The versions come last, so a cut file of ours lacks them. But TensorFlow 1 wrote none."""
+    names = {node.name: node.op for node in graph_def.node}
+    read = {names.get(graph_defs.node_name(text)) for node in graph_def.node for text in node.input}
+    is_ours = any(name.startswith("variables/") and name.endswith("/value") for name in names)
+    return not is_ours and (graph_def.HasField("library") or "Placeholder" in read)
+
+
+def _check_installed(graph_def: tf.GraphDef) -> None:
+    missing = sorted(set(graph_defs.missing_ops(graph_def).values()))
+    if missing:
+        raise UnsuitedError(
+            f"uses the ops {missing}, which this TensorFlow lacks. Load their library first, or "
+            "cut them off with `hvp-tf export`."
+        )
 
 
 def _file(content: bytes) -> Model:
@@ -65,16 +103,8 @@ def _file(content: bytes) -> Model:
     if content.startswith(_ONNX_START):
         formats.require("onnxruntime")
         return OnnxModel(content)
-    graph_def = tf.GraphDef()
-    try:
-        graph_def.ParseFromString(content)
-    except message.DecodeError:
-        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if is_wide else "utf-8-sig")
-        graph_def = text_format.Parse(text, tf.GraphDef())
-    # The versions come last, so a file that was cut between two nodes lacks them.
-    if not (graph_def.node and graph_def.HasField("versions")):
-        raise ValueError("it holds no whole graph")
+    graph_def = read_graph_def(content)
+    _check_installed(graph_def)
     graph = graph_defs.imported(graph_def)
     ops, session = graph.get_operations(), tf.Session(graph=graph)
     read = {graph_defs.node_name(text) for node in graph_def.node for text in node.input}
@@ -91,14 +121,17 @@ def _file(content: bytes) -> Model:
 
 
 def _saved_model(folder: pathlib.Path) -> Model:
-    if not SavedModel.FromString((folder / SAVED_MODEL).read_bytes()).meta_graphs:
+    graphs = SavedModel.FromString((folder / SAVED_MODEL).read_bytes()).meta_graphs
+    if not graphs:
         raise ValueError("it holds no graph")
-    with tf.Graph().as_default():
+    name, tags = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY, [tf.saved_model.SERVING]
+    serving = [g for g in graphs if g.meta_info_def.tags == tags and name in g.signature_def]
+    if not serving:
+        raise UnsuitedError(f"has no signature {name}. Name its tensors to `hvp-tf export`.")
+    _check_installed(serving[0].graph_def)
+    with tf.Graph().as_default(), plain_folder(str(folder)) as plain:
         session = tf.Session()
-        meta_graph = tf.saved_model.load(session, [tf.saved_model.SERVING], str(folder))
-    name = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
-    if name not in meta_graph.signature_def:
-        raise ValueError(f"it has no signature {name}")
+        meta_graph = tf.saved_model.load(session, tags, plain)
     signature = meta_graph.signature_def[name]
     named = (
         {n: port.name for n, port in each.items()} for each in (signature.inputs, signature.outputs)

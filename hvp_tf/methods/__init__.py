@@ -15,6 +15,7 @@ from hvp_tf.methods.monte_carlo import (
     sign_predictions,
 )
 from hvp_tf.methods.nero import Nero
+from hvp_tf.methods.nero_plus import NeroPlus
 from hvp_tf.methods.objective import Objective
 from hvp_tf.methods.parameter_noise import perturb_variables
 from hvp_tf.methods.particles import gfsf_gradient, svgd_gradient
@@ -34,6 +35,7 @@ __all__ = [  # noqa: RUF022 (grouped by purpose)
     # Optimizers
     "OptimizerWrapper",
     "Nero",
+    "NeroPlus",
     "svgd_gradient",
     "gfsf_gradient",
     # Weight posteriors

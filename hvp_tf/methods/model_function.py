@@ -6,11 +6,11 @@ import os
 from typing import Any, Callable
 
 from hvp_tf import compat
+from hvp_tf.checkpoint_files import latest_checkpoint, plain_prefix
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, cause
 from hvp_tf.graph.layout import collected_variables
 from hvp_tf.runtime import initialize, sessions
-from hvp_tf.runtime.folders import latest_checkpoint
 from hvp_tf.runtime.initialize import Initializer
 from hvp_tf.runtime.params import FlatParams
 
@@ -50,7 +50,8 @@ class SplitModel:
         path = os.fspath(checkpoint)
         path = (tf.io.gfile.isdir(path) and latest_checkpoint(path)) or path
         try:
-            shapes = dict(tf.train.list_variables(path))
+            with plain_prefix(path) as plain:
+                shapes = dict(tf.train.list_variables(plain))
         except (tf.errors.OpError, ValueError) as error:
             raise InputError(f"{path} is no checkpoint that can be read: {cause(error)}.") from None
         for name, shape in map(compat.checkpoint_entry, self._saved):
@@ -61,7 +62,7 @@ class SplitModel:
                 )
         definition = self._saver.saver_def
         if definition:
-            sessions.run(
-                session, definition.restore_op_name, {definition.filename_tensor_name: path}
-            )
+            with plain_prefix(path) as plain:
+                feed = {definition.filename_tensor_name: plain}
+                sessions.run(session, definition.restore_op_name, feed)
         initialize.reset(self._unsaved, session)

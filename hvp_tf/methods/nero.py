@@ -15,7 +15,20 @@ from hvp_tf.methods.parts import assign_all
 _DEFAULT_SIZE = 0.01
 
 
-class Nero(tf.train.Optimizer):
+class DenseOptimizer(tf.train.Optimizer):
+    """A subclass supplies `_apply_dense`, which serves for every variable and gradient."""
+
+    def _resource_apply_dense(self, grad: tf.Tensor, var: tf.Variable) -> tf.Operation:
+        return self._apply_dense(grad, var)
+
+    def _apply_sparse(self, grad: tf.IndexedSlices, var: tf.Variable) -> tf.Operation:
+        return self._resource_apply_sparse(grad.values, var, grad.indices)
+
+    def _resource_apply_sparse(self, grad: tf.Tensor, var: Any, indices: tf.Tensor) -> tf.Operation:
+        return self._apply_dense(tf.unsorted_segment_sum(grad, indices, var.shape[0]), var)
+
+
+class Nero(DenseOptimizer):
     """Turns each neuron's incoming weights, which keep mean 0 and norm 1.
 
     A neuron is an index of a variable's last axis. A vector or scalar is a bias or gain: each of
@@ -28,9 +41,7 @@ class Nero(tf.train.Optimizer):
         super().__init__(use_locking=False, name=name)
         if not compat.is_tensor(learning_rate):
             check_number(learning_rate, "learning_rate")
-        check_number(beta, "beta")
-        if beta >= 1:
-            raise InputError(f"beta must be below 1, got {beta}.")
+        check_decay(beta, "beta")
         self._learning_rate, self._beta = learning_rate, float(beta)
 
     def project(self, variables: Iterable[Any]) -> tf.Operation:
@@ -64,13 +75,11 @@ class Nero(tf.train.Optimizer):
         size = tf.where_v2(slots[2] > 0, slots[2], first)
         return assign_all([var, *slots], [value - size * step, square, steps, size])
 
-    _resource_apply_dense = _apply_dense
 
-    def _apply_sparse(self, grad: tf.IndexedSlices, var: tf.Variable) -> tf.Operation:
-        return self._resource_apply_sparse(grad.values, var, grad.indices)
-
-    def _resource_apply_sparse(self, grad: tf.Tensor, var: Any, indices: tf.Tensor) -> tf.Operation:
-        return self._apply_dense(tf.unsorted_segment_sum(grad, indices, var.shape[0]), var)
+def check_decay(value: Any, name: str) -> None:
+    check_number(value, name)
+    if value >= 1:
+        raise InputError(f"{name} must be below 1, got {value}.")
 
 
 def _incoming(variable: tf.Variable) -> list[int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from typing import Any, Iterable, Sequence
 
 import numpy as np
 
@@ -97,3 +97,20 @@ class BoundObjective:
         params = self._objective.params
         x = as_array(x, "x", (params.size,), params.dtype)
         return [x, *params.unflatten(x)]
+
+
+def with_gradient(
+    objective: Objective, scalar: tf.Tensor | None, others: Sequence[tf.Tensor] = ()
+) -> Program:
+    """`scalar`, or else the loss; its gradient; and the `others`. It is for `evaluate`."""
+    params, base = objective.params, objective._gradient
+    once = [] if scalar is None else [scalar]
+    point = Point(params, once=once, values=others, beside=objective._point)
+    pair = [objective._value.outputs[0], *base.outputs]
+    if scalar is not None:
+        pair = [point.scalar(scalar), point.gradient(scalar, params)]
+    return Program(point, [*pair, *(point[each] for each in others)], base.inputs, frozen=True)
+
+
+def evaluate(bound: BoundObjective, program: Program, x: Any) -> list[Any]:
+    return bound._runner.total(program, *bound._inputs(x))

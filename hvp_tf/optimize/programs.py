@@ -33,10 +33,10 @@ class Problem:
     damping: Any
     stopping: Stopping
     preconditioner: Any = None
+    way_out: str = PLAIN_OPS
     constraint: tf.Tensor | None = None
     bound: Any = 0.0
     hold_stopped: bool = True
-    way_out: str = PLAIN_OPS
 
 
 class StepPrograms:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
+import weakref
 from typing import Any, Callable
 
 import numpy as np
@@ -40,7 +41,7 @@ class Step:
 
     def __post_init__(self) -> None:
         self._programs = Lazy(self.problem.params.graph, self.name, self._build_programs)
-        self._lock = threading.RLock()
+        self._locks: Any = weakref.WeakKeyDictionary()
 
     def build(self) -> None:
         self._programs().build()
@@ -75,7 +76,8 @@ class Step:
             self.learn(direction, report)
             return direction, report
 
-        with self._lock:
+        # Threads that meet in `all_reduce`, each with its own session, must overlap.
+        with self._locks.setdefault(session if self.all_reduce else self, threading.RLock()):
             return team.retry_after_faults(attempt)
 
     def _build_programs(self) -> StepPrograms:

@@ -76,8 +76,9 @@ class TrustRegion:
         _check_curvature(operator, params)
         # Below this relative residual, further iterations would fit only rounding.
         stopping = Stopping(cg_iterations, relative=8 * epsilon(params.dtype))
-        solved = params, loss, operator, damping, stopping, preconditioner
-        problem = Problem(*solved, constraint, max_constraint, hold_stopped, _WAY_OUT)
+        limit = {"constraint": constraint, "bound": max_constraint, "hold_stopped": hold_stopped}
+        solve = operator, damping, stopping, preconditioner
+        problem = Problem(params, loss, *solve, way_out=_WAY_OUT, **limit)
         search = LineSearch(backtrack_ratio, max_backtracks)
         self._step = Step("TrustRegion", problem, _to_the_edge, search, all_reduce=all_reduce)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Collection, Sequence
 
 from hvp_tf import compat
 from hvp_tf.autodiff.copiers import replayed
@@ -12,7 +12,7 @@ from hvp_tf.compat import tf
 from hvp_tf.graph.loops import each_row
 from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.stand_ins import detached
-from hvp_tf.graph.walk import ancestors, descendants, distinct, frontier
+from hvp_tf.graph.walk import ancestors, descendants, distinct, frontier, key
 from hvp_tf.runtime.draws import can_pin, draws, may_change
 
 
@@ -40,7 +40,8 @@ class Program:
         results = _with_whole_reads(results, point.leaves) if frozen else results
         self.inputs, self.outputs = inputs, results[: len(outputs)]
         self.is_valid, self.fallback = results[-1] if fallback else None, fallback
-        self.ops = ops = ancestors(results)
+        self._results, self.ops = results, ancestors(results)
+        ops = self.ops
         is_steady = not any(may_change(op) or compat.function_names(op) for op in ops)
         self.draws = [] if is_steady else draws(results, inputs, point.leaves)
         # Each read, with its variable.
@@ -54,8 +55,14 @@ class Program:
             point.require_repeatable()
             moving = descendants([tensor.op for tensor in inputs], ops)
             varying = descendants([op for op in ops if op.type != "Const" and not op.inputs], ops)
-            fixed = frontier(self.outputs, lambda t: t.op not in moving and can_pin(t))
+            fixed = frontier(self.outputs, lambda t: t.op not in moving and _is_worth_keeping(t))
             self.residuals = [t for t in fixed if t.op in varying and t.op.inputs]
+
+    def draws_beside(self, batch: Collection[Any]) -> list[tf.Tensor]:
+        """Those that are still needed: a feed may replace what an input pipeline gives."""
+        fed = {key(t) for t in batch if self.draws and isinstance(t, tf.Tensor) and t.op.inputs}
+        needed = set(ancestors(self._results, fed)) if fed else None
+        return [t for t in self.draws if needed is None or (t.op in needed and key(t) not in fed)]
 
 
 def build_fallbacks(*programs: Program) -> list[Program]:
@@ -79,6 +86,11 @@ def products(
     return Program(
         point, [result], [vector], frozen=frozen, is_valid=matrix.is_valid, fallback=fallback
     )
+
+
+def _is_worth_keeping(tensor: tf.Tensor) -> bool:
+    """TensorFlow forbids feeding a constant once anything, a late build say, has looked at it."""
+    return can_pin(tensor) and (not tensor.op.inputs or tf.get_static_value(tensor) is None)
 
 
 def _with_whole_reads(tensors: list[tf.Tensor], leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -46,11 +46,13 @@ class Runner:
         common: Feed | None = None,
     ) -> None:
         self._point, self._graph = point, point.layout.graph
-        self._batches = as_batches(feeds, self._graph)
         self._session = sessions.resolve(session, self._graph)
-        self._programs, self._keeps, self._ahead = programs, bool(ahead), ahead
         self._team, self._common = team or Team(), aligned(common or {})
         self._weight = self._team.weight(feeds, self._graph)
+        self._is_idle = self._weight == 0  # A worker with no rows only takes part in exchanges.
+        self._batches = as_batches({} if self._is_idle and not feeds else feeds, self._graph)
+        self._programs, self._ahead = ((), ()) if self._is_idle else (programs, ahead)
+        self._keeps = bool(self._ahead)
         self._is_single = is_single(self._batches)
         self._only: list[tuple[Feed, float]] = []
         self._weights: list[float] = []
@@ -75,10 +77,11 @@ class Runner:
 
         With `freeze`, all later runs see the variables as they are in this one.
         """
-        reads = {v: read for each in self._programs if freeze for read, v in each.reads.items()}
-        fetches = [list(reads.values()), *(program.outputs for program in programs)]
+        pairs = (pair for each in self._programs if freeze for pair in each.reads.items())
         with self._lock:
-            values, *outputs = self._fetch(0, next(self._each_batch())[0], fetches, programs, [])
+            batch, outputs = next(self._each_batch())[0], [each.outputs for each in programs]
+            reads = {variable: read for read, variable in pairs if read not in batch}
+            values, *outputs = self._fetch(0, batch, [[*reads.values()], *outputs], programs, [])
             # A fetched array may be the variable's own memory.
             self._frozen.update(aligned(dict(zip(reads, map(np.array, values)))))
         return outputs
@@ -104,7 +107,10 @@ class Runner:
 
     def total(self, program: Program, *inputs: Any, name: str = "") -> list[np.ndarray]:
         """The weighted mean or sum of each output, over every batch of every process."""
-        values = self.first(program, *inputs) if self._is_single else self._sum(program, inputs)
+        if self._is_idle:
+            values = [np.zeros(t.shape.as_list(), t.dtype.as_numpy_dtype) for t in program.outputs]
+        else:
+            values = self.first(program, *inputs) if self._is_single else self._sum(program, inputs)
         if self._team.is_alone:
             return values
         packed = np.concatenate([np.ravel(value) for value in values])
@@ -116,7 +122,7 @@ class Runner:
     def consensus(self, function: Callable[[np.ndarray], Any], argument: np.ndarray) -> np.ndarray:
         """The mean of what each process makes of one vector, so that all go on alike."""
         weight = 1.0 if self._weight is None else self._weight
-        result = np.asarray(function(argument), argument.dtype)
+        result = np.asarray(function(argument) if weight else argument, argument.dtype)
         return self._team.combine(result, weight, "average a result", [argument])
 
     def _sum(self, program: Program, inputs: Sequence[Any]) -> list[np.ndarray]:
@@ -134,7 +140,7 @@ class Runner:
         self, index: int, batch: Feed, program: Program, inputs: Sequence[Any], keeps: bool
     ) -> list[Any]:
         program = self._chosen(index, batch, program)
-        given, keep = dict(zip(program.inputs, inputs)), program.residuals * keeps
+        given, keep = dict(zip(program.inputs, inputs)), program.residuals if keeps else []
         if program in self._ready:
             return sessions.run(self._session, program.outputs, {**self._ready[program], **given})
         outputs = self._fetch(index, batch, program.outputs, [program], keep, given)
@@ -143,7 +149,7 @@ class Runner:
         return outputs
 
     def _chosen(self, index: int, batch: Feed, program: Program) -> Program:
-        if program.fallback is None:
+        if program.fallback is None or self._is_idle:
             return program
         if program.is_valid not in self._kept[index]:
             self._fetch(index, batch, [], [program], [program.is_valid])
@@ -154,13 +160,13 @@ class Runner:
     ) -> Any:
         """Also records the draws that are not yet known, and the tensors to `keep`."""
         drawn, kept, known = self._drawn[index], self._kept[index], (*self._programs, *programs)
-        draws = distinct(t for each in known for t in each.draws if t not in drawn)
+        draws = distinct(t for each in known for t in each.draws_beside(batch) if t not in drawn)
         if draws and not self._is_single:  # Only seeds are kept, so even this run must use those.
             values = sessions.run(self._session, draws, self._feed(index, batch, programs, []))
             drawn.update(aligned(dict(zip(draws, map(compact, draws, values)))))
             draws = []
         feed = {**self._feed(index, batch, programs, keep), **dict(given)}
-        if not (kept or given):  # Inputs may move the point.
+        if not (kept or given):  # The batch's first run with no inputs, which may move the point.
             keep = [*keep, *(each.is_valid for each in self._ahead if each.fallback)]
             keep += [t for each in self._ahead if self._is_single for t in each.residuals]
         new = distinct(tensor for tensor in keep if tensor not in kept)
@@ -171,7 +177,8 @@ class Runner:
 
     def _feed(self, index: int, batch: Feed, programs: Any, keep: list[Any]) -> Feed:
         known, kept = (*self._programs, *programs) if self._frozen else (), self._kept[index]
-        frozen = {read: self._frozen[v] for each in known for read, v in each.reads.items()}
+        reads = (pair for each in known for pair in each.reads.items())
+        frozen = {read: self._frozen[v] for read, v in reads if v in self._frozen}
         drawn = {t: v.draw() if isinstance(v, Noise) else v for t, v in self._drawn[index].items()}
         residuals = {tensor: kept[tensor] for tensor in keep if tensor in kept}
         return {**frozen, **self._common, **batch, **drawn, **residuals}
@@ -187,7 +194,8 @@ class Runner:
                         f"Cannot feed {tensor.name!r}: it is computed from the parameters, so it "
                         "has no one value as they move. Write the loss against a placeholder."
                     )
-            self._weights += [weight] * (index == len(self._weights) and index != self._count)
+            if index == len(self._weights) and index != self._count:
+                self._weights.append(weight)
             if self._weights[index : index + 1] != [weight]:
                 raise InputError(_CHANGED)
             if self._is_single:  # It is held anyway, so later runs need not check it again.

@@ -55,7 +55,7 @@ def dense(bound: Any, *, max_bytes: int | None = None) -> np.ndarray:
     """The whole matrix, unless it takes over `max_bytes`: by default, a quarter of the memory."""
     products = Products(bound)
     if max_bytes is None:
-        max_bytes = _memory() // 4
+        max_bytes = physical_memory() // 4
     check_count(max_bytes, "max_bytes")
     needed = products.size**2 * products.dtype.itemsize
     if needed > max_bytes:
@@ -81,7 +81,7 @@ def loss_along(bound: Any, vectors: Any, distances: Iterable[float]) -> np.ndarr
     )
 
 
-def _memory() -> int:
+def physical_memory() -> int:
     try:
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     except (AttributeError, ValueError):  # Windows.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from typing import Any
 
@@ -10,19 +11,18 @@ import tf_slim
 from hvp_tf.compat import tf
 from hvp_tf.errors import HvpError
 
+# Of the real layer: from TensorFlow 2.16 on, and up to 2.15.
+_HOMES = ("tf_keras.src.legacy_tf_layers.normalization", "tensorflow.python.layers.normalization")
 _VARIABLES = ("beta", "gamma", "moving_mean", "moving_variance")
 
 
 def BatchNormalization(**options: Any) -> Any:
     if not (options["renorm"] or options["adjustment"]):
         return _ThroughSlim(options)
-    try:
-        layers = importlib.import_module("tf_keras.src.legacy_tf_layers.normalization")
-    except ImportError:
-        raise HvpError(
-            "batch_norm's renorm and adjustment need the tf-keras package. Install it."
-        ) from None
-    return layers.BatchNormalization(**options)
+    for name in _HOMES:
+        with contextlib.suppress(ImportError, AttributeError):
+            return importlib.import_module(name).BatchNormalization(**options)
+    raise HvpError("batch_norm's renorm and adjustment need the tf-keras package. Install it.")
 
 
 class _ThroughSlim:

@@ -57,3 +57,12 @@ def test_a_quotient_with_either_side_or_both_moving(session):
     initialize()
     expected = truth.jacobian(truth.as_function(outputs, [a, b]), truth.values_of([a, b]))
     assert_close(hvp_tf.Jacobian(outputs, [a, b]).bind() @ np.eye(5), expected)
+
+
+def test_a_product_through_a_loop_can_be_differentiated_after_another_has_run(session):
+    x, w = tf.constant(normal(3, 2)), weights(2)
+    jacobian = hvp_tf.Jacobian(tf.scan(lambda total, row: total + row * w, x, 0 * x[0]), [w])
+    initialize()
+    assert_close(session.run(jacobian.matvec([1, 2])), np.cumsum(normal(3, 2) * [1, 2], axis=0))
+    (slope,) = tf.gradients(jacobian.matvec([1, 2])[-1], x)
+    assert_close(session.run(slope), [[1, 2]] * 3)

@@ -69,6 +69,9 @@ def test_tf_config(monkeypatch):
     assert with_config("chief", 0, chief=["d:1"], **jobs) == (False, True, 0, 3)
     assert with_config("ps", 0, **jobs) == (True, False, 0, 2)
     assert with_config("ps", 0, *HOSTS, "--job_name=worker", **jobs) == (False, True, 0, 3)
+    assert with_config("worker", 1, ps={"0": "a:1"}, worker={"1": "c:1", "0": "b:1"})[2:] == (1, 2)
+    with pytest.raises(HvpError, match="tasks must be listed"):
+        with_config("worker", 1, ps=["a:1"], worker={"1": "c:1"})
     for kind, index in (("evaluator", 0), ("worker", 2), ("chief", 0)):
         with pytest.raises(HvpError, match="TF_CONFIG's task"):
             with_config(kind, index, **jobs)

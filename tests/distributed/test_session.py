@@ -183,3 +183,33 @@ def test_a_scaffold_that_would_lose_state_is_refused(session, tmp_path, field, m
     scaffold = tf.train.Scaffold(**{field: value})
     with pytest.raises(HvpError, match=message):
         distributed.Cluster().session(checkpoint_dir=tmp_path, scaffold=scaffold)
+
+
+def test_a_folder_whose_name_looks_like_a_glob(tmp_path):
+    folder, lookalike = tmp_path / "sizes[64,64]", tmp_path / "sizes6"
+    train(lookalike, 2, {"w": 2}, save_seconds=0)
+    before = contents(lookalike)
+    for until in (4, 9):
+        assert train(folder, until, {"w": 2}, save_seconds=0)["w"] == until + 1
+    assert len([name for name in contents(folder) if name.endswith(".index")]) == 5
+    assert contents(lookalike) == before
+
+
+@pytest.mark.parametrize("content", [None, b"", b"junk", b"\xff\xfe"])
+def test_resumes_from_the_newest_whole_checkpoint_if_the_list_is_lost(content, tmp_path, caplog):
+    save_plainly(tmp_path, [9, 10, 11])
+    next(tmp_path.glob("*-11.data*")).unlink()
+    (tmp_path / "checkpoint").unlink()
+    if content is not None:
+        (tmp_path / "checkpoint").write_bytes(content)
+    before = {name: data for name, data in contents(tmp_path).items() if name != "checkpoint"}
+    assert train(tmp_path, 11, {"w": 2})["w"] == 11
+    assert "at step 10" in caplog.text
+    assert before.items() <= contents(tmp_path).items()
+
+
+def test_a_checkpoint_without_its_values_says_so(tmp_path):
+    save_plainly(tmp_path, [1])
+    next(tmp_path.glob("*.data*")).unlink()
+    with pytest.raises(distributed.ClusterError, match="has no .data file"):
+        train(tmp_path, 2, {"w": 2})

@@ -133,3 +133,21 @@ def test_a_worker_times_out_by_name_and_starts_beside_tensorflows_chief():
             job.start("worker", 1, impatient).result()
         job.start("worker", 0, with_tensorflows_chief).result()
         assert job.start("worker", 2, with_creators).result() == [5, 24, 112]
+
+
+def resume(cluster, folder):
+    with cluster.shared():
+        tf.get_variable("w", [2])
+    cluster.session(checkpoint_dir=folder).close()
+
+
+def test_all_stop_with_the_chiefs_reason_when_it_refuses_a_checkpoint(tmp_path):
+    (tmp_path / "model.ckpt-1.index").write_text("cut")
+    (tmp_path / "model.ckpt-1.data-00000-of-00001").write_text("cut")
+    with Job(1, 2) as job:
+        (server,), workers = job.servers(), job.workers(resume, tmp_path)
+        for task, start in zip(workers, ("", "The chief cannot start. ")):
+            with pytest.raises(Failed, match=f"{start}.*model.ckpt-1 is damaged"):
+                task.result(timeout=30)
+        with pytest.raises(Failed, match="did not finish"):
+            server.result(timeout=20)

@@ -31,10 +31,12 @@ def plain_steps(cluster):
         problem = Problem(max_constraint=0.03, cg_iterations=5, hidden_cost=1e3)
     rows, region = shard(cluster), problem.region.build()
     feed, thirds = problem.feed(rows), problem.feed(rows[rows % 3 == 0])
+    few = shard(cluster, (0, 11))
     return problem, {
         "plain": lambda: region.step(feed),
         "slices": lambda: region.step([problem.feed(part) for part in (rows[:2], rows[2:])]),
         "an empty shard": lambda: region.step(problem.feed(shard(cluster, (0, 11)))),
+        "no feeds": lambda: region.step([problem.feed(part) for part in [few] if len(part)]),
         "subsample": lambda: region.step(feed, curvature_feeds=thirds),
     }
 

@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 import hvp_tf
 from legacy_compat import baselines as U
 from legacy_compat import spinningup
+from legacy_compat import stable_baselines as stable
 from tests.policies import trpo_problem
 from tests.truth import assert_close, initialize, variable
 
@@ -123,6 +124,7 @@ def test_function_arguments(session):
         ([None, 1], (4,), (4, 1)),
         ([None], (4, 1), (4,)),
         ([None, 2, 3], (5, 1, 2, 3), (5, 2, 3)),
+        ([None, 4], (1024, 1, 4), (1024, 4)),
         ([], (1,), ()),
         ([2, 3], (3, 2), None),
         ([None, 3], (3, 2), None),
@@ -154,3 +156,24 @@ def test_initialize_and_sessions():
         with U.single_threaded_session() as second:
             U.initialize()
             assert second.run([trained, fresh]) == [1, 2]
+
+
+def test_stable_baselines_helpers_take_a_session():
+    with tf.Graph().as_default() as graph:
+        with tf.variable_scope("model"):
+            w, held = variable([1.0, 2.0]), variable(3.0, trainable=False)
+        x, session = tf.placeholder(tf.float64, [2]), stable.make_session(1, graph=graph)
+        assert stable.get_trainable_vars("model") == [w]
+        assert stable.get_globals_vars("model") == [w, held]
+        slope = stable.function([x], [stable.flatgrad(x * w**2, [w])])
+        get, put = stable.GetFlat([w], sess=session), stable.SetFromFlat([w], sess=session)
+        stable.initialize(sess=session)
+    put(2 * get())
+    traced = {"options": tf.RunOptions(trace_level=3), "run_metadata": tf.RunMetadata()}
+    for options in ({"run_metadata": None}, traced):
+        assert_close(slope([1, 10], sess=session, **options), [[4, 80]])
+    assert traced["run_metadata"].step_stats.dev_stats
+    assert_close(
+        stable.conjugate_gradient(f_ax=lambda v: v * [2, 4], b_vec=np.ones(2)), [0.5, 0.25]
+    )
+    assert [stable.is_image(np.zeros(shape)) for shape in ((8, 8, 3), (8, 8, 2))] == [True, False]

@@ -181,3 +181,51 @@ def test_bad_hyperparameters_raise_when_the_object_is_made(session):
     ):
         with pytest.raises(HvpError, match=message):
             make()
+
+
+@pytest.mark.parametrize("by_neuron", [False, True])
+def test_nero_plus(by_neuron, session, variable_kind):
+    values = [normal(2, 3, 2), np.array([1.0, -3]), np.array([[0.1, 3], [0.2, 4]]), np.ones(3)]
+    matrix, bias, capped, gain = variables = [variable(value) for value in values]
+    loss = sum(tf.reduce_sum(tf.exp(v)) for v in (matrix, capped, gain)) + tf.gather(bias, 1) ** 2
+    overrides = {
+        capped: {"zero_mean": False, "fixed_norm": False, "max_norm": 2, "learning_rate": 0.01},
+        gain: {"max_norm": 3, "l2": 0},
+    }
+    options = {"by_neuron": by_neuron, "weight_decay": 0.2, "l2": 0.3, "overrides": overrides}
+    train = methods.NeroPlus(0.1, **options).minimize(loss)
+    initialize()
+    means, squares = [0] * 4, [0] * 4
+    for t in (1, 2, 3):
+        session.run(train)
+        for i, w in enumerate(values):
+            g = (np.array([0, 2]) * w if i == 1 else np.exp(w)) + (0.3 * w if i < 3 else 0)
+            pooled = (g**2).reshape(-1, 2).mean(axis=0) if by_neuron and w.ndim > 1 else g**2
+            means[i], squares[i] = 0.9 * means[i] + 0.1 * g, 0.999 * squares[i] + 0.001 * pooled
+            step = means[i] / (1 - 0.9**t) / (np.sqrt(squares[i] / (1 - 0.999**t)) + 1e-7)
+            values[i] = w - (0.01 if i == 2 else 0.1) * (step + 0.2 * w)
+        values[0] -= values[0].mean(axis=(0, 1))
+        values[0] /= np.linalg.norm(values[0], axis=(0, 1))
+        values[2] *= np.minimum(1, 2 / np.linalg.norm(values[2], axis=0))
+        values[3] *= 3 / np.linalg.norm(values[3])
+        for found, expected in zip(session.run(variables), values):
+            assert_close(found, expected)
+
+
+def test_nero_plus_at_zero_and_with_bad_options(session):
+    zeros, long, single = variable(np.zeros((2, 2))), variable([[3.0], [1.0]]), variable([[1.0, 2]])
+    optimizer = methods.NeroPlus(epsilon=0)
+    steps = optimizer.project([zeros, long]), optimizer.minimize(0 * zeros[0, 0], var_list=[zeros])
+    initialize()
+    for step in steps:
+        session.run(step)
+    assert not session.run(zeros).any()
+    assert_close(session.run(long), [[0.5**0.5], [-(0.5**0.5)]])
+    for make, message in (
+        (lambda: optimizer.project([single]), "has one weight"),
+        (lambda: methods.NeroPlus(beta2=1), "beta2 must be below 1"),
+        (lambda: methods.NeroPlus(overrides={long: {"norm": 2}}), "'norm' is no option"),
+        (lambda: methods.NeroPlus(overrides={long: {"max_norm": 0}}), "max_norm must be"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            make()

@@ -177,3 +177,13 @@ def test_the_route_follows_the_policy_back_and_forth(session):
     for value in (1, 0, 0, 1, 1, 0):
         assert region.step({old: value}).route is (Route.GAUSS_NEWTON if value else Route.HESSIAN)
         assert_close(region.propose({old: 1 - value}), [-((4 + 2 * value) ** -0.5)])
+
+
+def test_a_fed_read_does_not_stand_for_its_variable(session):
+    w, c = variable([1.0]), variable(1.0, use_resource=True, trainable=False)
+    first, last = (tf.convert_to_tensor(c) for _ in range(2))
+    hessian = hvp_tf.Hessian((first + 10 * last) * w[0] ** 2 / 2, [w])
+    initialize()
+    for read, expected in ((first, 15), (last, 51)):
+        feeds = hvp_tf.Batches([{read: 5}] * 2, weights=[1, 1])
+        assert_close(hessian.bind(feeds) @ [1], [expected])

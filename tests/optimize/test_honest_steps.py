@@ -30,7 +30,8 @@ def trust_region(w, loss, constraint, **options):
 def drop_in(module):
     def step(w, loss, constraint):
         optimizer = module.ConjugateGradientOptimizer()
-        optimizer.update_opt(loss, Target([w]), (constraint, 0.01), [])
+        unused = {"network_outputs": [loss]} if module is rllab else {}  # As its regressors pass.
+        optimizer.update_opt(loss, Target([w]), (constraint, 0.01), [], **unused)
         optimizer.optimize([])
         return optimizer.last_report
 

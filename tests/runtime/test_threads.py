@@ -85,3 +85,26 @@ def test_one_bound_operator_has_one_mask(session):
     first, *others = at_once(lambda _: bound @ np.ones(100), 4)
     assert len(set(first)) > 3
     assert all(np.array_equal(first, other) for other in others)
+
+
+def test_threads_that_meet_in_all_reduce_share_one_optimizer(session):
+    barrier, posted = threading.Barrier(2, timeout=60), {}
+
+    def average(array):
+        posted[threading.get_ident()] = array
+        barrier.wait()
+        mean = sum(posted.values()) / 2
+        barrier.wait()
+        return mean
+
+    x, w = tf.placeholder(tf.float64, []), variable([0.0])
+    options = {"max_constraint": 0.5, "damping": 3.0, "all_reduce": average}
+    region = hvp_tf.TrustRegion(-x * w[0], w[0] ** 2 / 2, [w], **options)
+
+    def step(index):
+        with tf.Session(graph=w.graph) as own:
+            own.run(w.initializer)
+            assert region.step({x: [3, -1][index]}, own).accepted
+            return own.run(w)
+
+    assert_close(at_once(step, 2), [[0.5], [0.5]])

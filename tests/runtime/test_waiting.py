@@ -10,6 +10,7 @@ import sys
 import termios
 import threading
 import time
+import types
 
 import pytest
 import tensorflow.compat.v1 as tf
@@ -102,6 +103,13 @@ def test_a_long_build_shows_progress_on_a_terminal(is_terminal, session, monkeyp
         shown = os.read(reading, 10_000).decode()
     os.close(reading)
     assert ("hvp_tf: building TrustRegion" in shown) == is_terminal
+
+
+def test_a_logger_can_stand_for_stderr(session, monkeypatch):
+    w = variable([3.0])
+    initialize()
+    monkeypatch.setattr(sys, "stderr", types.SimpleNamespace(write=print, flush=lambda: None))
+    assert_close(session.run(hvp_tf.flat_gradient(w[0] ** 2, [w])), [6])
 
 
 if __name__ == "__main__":

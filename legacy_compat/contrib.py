@@ -1,0 +1,149 @@
+"""`tf.contrib.opt.ScipyOptimizerInterface`, which TensorFlow 2 lacks."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+import scipy.optimize
+
+from hvp_tf import compat
+from hvp_tf.compat import tf
+from hvp_tf.errors import HvpError, InputError
+from hvp_tf.graph.layout import check_scalar, collected_variables
+from hvp_tf.graph.scopes import Lazy, hoisted
+from hvp_tf.methods.objective import BoundObjective, Objective, evaluate, with_gradient
+from hvp_tf.runtime import sessions
+from hvp_tf.runtime.params import assignment
+from legacy_compat._cg import logger
+
+__all__ = ["ScipyOptimizerInterface"]
+
+_TAKE_PRODUCTS = ("newton-cg", "trust-constr", "trust-krylov", "trust-ncg")
+_OURS = {
+    "bounds": "var_to_bounds",
+    "callback": "minimize's step_callback",
+    "constraints": "equalities and inequalities",
+    "jac": "nothing: the gradient is exact",
+}
+
+
+class ScipyOptimizerInterface:
+    """Minimises `loss` with `scipy.optimize.minimize`, which gets the `optimizer_kwargs`.
+
+    Each of `equalities` is held at 0, and each of `inequalities` at 0 or above. `var_to_bounds`
+    maps a variable to its least and greatest values. The default `method` is L-BFGS-B.
+    """
+
+    def __init__(
+        self,
+        loss: tf.Tensor,
+        var_list: Iterable[Any] | None = None,
+        equalities: Sequence[tf.Tensor] | None = None,
+        inequalities: Sequence[tf.Tensor] | None = None,
+        var_to_bounds: Mapping[Any, Any] | None = None,
+        **optimizer_kwargs: Any,
+    ) -> None:
+        if var_list is None:
+            graph = getattr(loss, "graph", tf.get_default_graph())
+            var_list = collected_variables(graph, tf.GraphKeys.TRAINABLE_VARIABLES)
+        self._objective = objective = Objective(loss, var_list)
+        self._params = params = objective.params
+        self.optimizer_kwargs = optimizer_kwargs
+        self._bounds = None if var_to_bounds is None else self._flat_bounds(var_to_bounds)
+        self._evaluations: dict[tuple[int, ...], tuple[Lazy[Any], Sequence[Any]]] = {}
+        self._constraints = []
+        with hoisted(params.graph, "ScipyOptimizerInterface"):
+            for kind, tensors in (("eq", equalities), ("ineq", inequalities)):
+                for tensor in tensors or ():
+                    check_scalar(tensor, "Each constraint", params.graph)
+                    self._constraints.append((kind, with_gradient(objective, tensor)))
+            self._result = tf.placeholder(params.dtype, [params.size], name="result")
+            self._write = assignment(params, self._result)
+
+    def minimize(
+        self,
+        session: Any = None,
+        feed_dict: Mapping[Any, Any] | None = None,
+        fetches: Sequence[Any] | None = None,
+        step_callback: Callable[..., Any] | None = None,
+        loss_callback: Callable[..., Any] | None = None,
+        **run_kwargs: Any,
+    ) -> None:
+        """Writes the variables once, at the end, in a run that gets the `run_kwargs`.
+
+        `loss_callback(*values)` gets the values of `fetches` wherever the loss is evaluated, and
+        `step_callback(x)` the flat vector after each iteration.
+        """
+        options = {"method": "L-BFGS-B", **self.optimizer_kwargs}
+        for name in _OURS.keys() & options.keys():
+            raise InputError(f"{name} is set for you. In its place, give {_OURS[name]}.")
+        session = sessions.resolve(session, self._params.graph)
+        fetches = list(fetches or ())
+        program, bound = self._evaluation(fetches), self._objective.bind(feed_dict, session)
+
+        def loss_and_gradient(x: np.ndarray) -> tuple[float, np.ndarray]:
+            loss, gradient, *values = evaluate(bound, program, x)
+            if loss_callback:
+                loss_callback(*tf.nest.pack_sequence_as(fetches, values))
+            return float(loss), gradient.astype(np.float64)
+
+        if str(options["method"]).lower() in _TAKE_PRODUCTS and "hess" not in options:
+            options.setdefault("hessp", bound.hessp)
+        result = scipy.optimize.minimize(
+            loss_and_gradient,
+            self._params.get(session).astype(np.float64),
+            jac=True,
+            bounds=self._bounds,
+            constraints=[_constraint(bound, *each) for each in self._constraints],
+            callback=step_callback,
+            **options,
+        )
+        logger.info("SciPy ended at a loss of %g: %s", result.fun, result.message)
+        if not np.isfinite(result.x).all():
+            raise HvpError(
+                f"SciPy ended at a point that is not finite ({result.message}), so the variables "
+                "are as they were. hvp_tf.check on the loss's Hessian tells where NaN comes from."
+            )
+        session.run(self._write, {self._result: result.x}, **run_kwargs)
+
+    def _evaluation(self, fetches: Sequence[Any]) -> Any:
+        """The loss, its gradient and the fetches, built once for each list of those."""
+        graph, flat = self._params.graph, tf.nest.flatten(fetches)
+
+        def build() -> Any:
+            return with_gradient(self._objective, None, [_as_tensor(each, graph) for each in flat])
+
+        # The list keeps its members alive, and so their ids their own.
+        entry = Lazy(graph, "ScipyOptimizerInterface", build, late=True), flat
+        return self._evaluations.setdefault(tuple(map(id, flat)), entry)[0]()
+
+    def _flat_bounds(self, var_to_bounds: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
+        given = {id(compat.variable_parts(v)[0]): pair for v, pair in var_to_bounds.items()}
+        bounds: list[tuple[Any, Any]] = []
+        for variable in self._params:
+            shape, pair = variable.shape.as_list(), given.get(id(variable), (-np.inf, np.inf))
+            try:
+                bounds += zip(*(np.broadcast_to(end, shape).flat for end in pair))
+            except ValueError:
+                raise InputError(
+                    f"The bounds of {variable.name!r} must fit its shape, {shape}."
+                ) from None
+        return bounds
+
+
+def _as_tensor(fetch: Any, graph: tf.Graph) -> tf.Tensor:
+    fetch = graph.as_graph_element(fetch) if isinstance(fetch, str) else fetch
+    if isinstance(fetch, tf.Operation):
+        raise InputError(
+            f"Cannot fetch the op {fetch.name!r}: nothing is written during the search. Fetch "
+            "tensors, and run the op in a callback."
+        )
+    return tf.convert_to_tensor(fetch)
+
+
+def _constraint(bound: BoundObjective, kind: str, program: Any) -> dict[str, Any]:
+    def part(index: int) -> Callable[[np.ndarray], np.ndarray]:
+        return lambda x: np.asarray(evaluate(bound, program, x)[index], np.float64)
+
+    return {"type": kind, "fun": part(0), "jac": part(1)}

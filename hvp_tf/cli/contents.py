@@ -66,6 +66,10 @@ def read_contents(path: str) -> Contents:
             },
             **{op.name: _variable_port(op) for op in ops if op.type in VARIABLES},
         }
+        if model.format == "saved_model" and any(op.type in VARIABLES for op in ops):
+            # The commands take tensors by their names in the graph, not in the signature.
+            ends = _ends(model.session.graph).items()
+            sections.update({f"In the graph, {title.lower()}": ports for title, ports in ends})
     return Contents(path, _KINDS[model.format], _size(paths), sections)
 
 

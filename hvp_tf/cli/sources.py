@@ -17,6 +17,7 @@ from hvp_tf.errors import InputError, cause
 from hvp_tf.export import loading
 from hvp_tf.export.graph_defs import node_name
 from hvp_tf.graph.effects import VARIABLES
+from hvp_tf.graph.stand_ins import detached
 
 _PARTS = re.compile(r"\.(meta|index|data-\d+-of-\d+)$")
 _SHOWN = 6
@@ -52,6 +53,9 @@ class Source:
     def session(self, wanted: Iterable[str]) -> tf.Session:
         """With that part of the graph, and its values."""
         graph, saver = self.imported(wanted)
+        with graph.as_default():  # An export needs a read of each, which the file may lack.
+            for op in [op for op in graph.get_operations() if op.type == "VarHandleOp"]:
+                detached(op.outputs[0])
         session = tf.Session(graph=graph)
         if any(op.type in VARIABLES for op in graph.get_operations()):
             if not (self.prefix and saver):

@@ -11,17 +11,18 @@ import tf_slim
 from hvp_tf.compat import tf
 from hvp_tf.errors import HvpError
 
-# Of the real layer: from TensorFlow 2.16 on, and up to 2.15.
-_HOMES = ("tf_keras.src.legacy_tf_layers.normalization", "tensorflow.python.layers.normalization")
+# Of the real layer: in tf-keras, in TensorFlow 2.13 to 2.15, and before.
+_HOMES = ("tf_keras.src", "keras.src", "keras")
 _VARIABLES = ("beta", "gamma", "moving_mean", "moving_variance")
 
 
 def BatchNormalization(**options: Any) -> Any:
     if not (options["renorm"] or options["adjustment"]):
         return _ThroughSlim(options)
-    for name in _HOMES:
-        with contextlib.suppress(ImportError, AttributeError):
-            return importlib.import_module(name).BatchNormalization(**options)
+    for home in _HOMES:
+        with contextlib.suppress(ImportError):
+            layers = importlib.import_module(f"{home}.legacy_tf_layers.normalization")
+            return layers.BatchNormalization(**options)
     raise HvpError("batch_norm's renorm and adjustment need the tf-keras package. Install it.")
 
 

@@ -112,6 +112,7 @@ def test_every_command_works(name, command, measure, tmp_path):
     listing = " ".join(command("inspect", folder).split())
     assert "x [None, 2] float32" in listing
     assert "w [2, 1] float32" in listing
+    assert "loss [] float32" in listing
     assert ("HorovodAllreduce" in listing) == (name == "an op that is not installed")
     command("export", folder, tmp_path / "a.pb", "--input=x", "--output=z")
     assert export.load(tmp_path / "a.pb")(x=[[3, 4]])["z"] == [[11]]

@@ -6,6 +6,7 @@ from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import scipy.optimize
+import threadpoolctl
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
@@ -20,6 +21,7 @@ from legacy_compat._cg import logger
 __all__ = ["ScipyOptimizerInterface"]
 
 _TAKE_PRODUCTS = ("newton-cg", "trust-constr", "trust-krylov", "trust-ncg")
+_DENSE = ("bfgs", "dogleg", "slsqp", "trust-constr", "trust-exact")
 _OURS = {
     "bounds": "var_to_bounds",
     "callback": "minimize's step_callback",
@@ -88,17 +90,21 @@ class ScipyOptimizerInterface:
                 loss_callback(*tf.nest.pack_sequence_as(fetches, values))
             return float(loss), gradient.astype(np.float64)
 
-        if str(options["method"]).lower() in _TAKE_PRODUCTS and "hess" not in options:
+        method = str(options["method"]).lower()
+        if method in _TAKE_PRODUCTS and "hess" not in options:
             options.setdefault("hessp", bound.hessp)
-        result = scipy.optimize.minimize(
-            loss_and_gradient,
-            self._params.get(session).astype(np.float64),
-            jac=True,
-            bounds=self._bounds,
-            constraints=[_constraint(bound, *each) for each in self._constraints],
-            callback=step_callback,
-            **options,
-        )
+        # Idle BLAS threads spin against TensorFlow's. Only the methods with matrices need them.
+        threads = None if method in _DENSE else 1
+        with threadpoolctl.threadpool_limits(threads, user_api="blas"):
+            result = scipy.optimize.minimize(
+                loss_and_gradient,
+                self._params.get(session).astype(np.float64),
+                jac=True,
+                bounds=self._bounds,
+                constraints=[_constraint(bound, *each) for each in self._constraints],
+                callback=step_callback,
+                **options,
+            )
         logger.info("SciPy ended at a loss of %g: %s", result.fun, result.message)
         if not np.isfinite(result.x).all():
             raise HvpError(

@@ -62,11 +62,11 @@ class Source:
                 raise InputError(
                     f"{self.file} has variables, and no values for them. Give a checkpoint."
                 )
-            check_values(self.prefix)
             try:
                 with graph.as_default(), files.plain_prefix(self.prefix) as prefix:
                     saver.restore(session, prefix)
             except loading.UNREADABLE as error:
+                check_values(self.prefix)
                 missing = re.search(r"Key \S+ not found|Tensor name \S+ not found", str(error))
                 raise InputError(
                     f"{self.prefix} does not fit the graph in {self.file} "
@@ -78,7 +78,7 @@ class Source:
 def open_source(path: str, meta_graph: str | None = None) -> Source:
     given = pathlib.Path(path).expanduser()
     folder = given.parent if given.name == loading.SAVED_MODEL else given
-    if (folder / loading.SAVED_MODEL).is_file() and not meta_graph:
+    if (folder / loading.SAVED_MODEL).is_file() and not files.present_checkpoints(str(given)):
         return _saved_model(folder)
     prefix = find_prefix(path)
     if prefix is None and given.is_file() and given.suffix != ".meta":

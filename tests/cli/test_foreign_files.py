@@ -149,13 +149,26 @@ def test_a_graph_from_tensorflows_own_freezer(command, measure, session, tmp_pat
     assert export.load(tmp_path / "a.pb")(x=[[3, 4]])["z"] == [[11]]
 
 
+def test_a_checkpoint_of_another_model_is_not_called_damaged(command, session, tmp_path):
+    model()
+    prefix = save(session, tmp_path / "model")
+    with tf.Graph().as_default(), tf.Session() as other:
+        tf.get_variable("another", [])
+        save(other, tmp_path / "other" / "model")
+    options = [tmp_path / "a.pb", "--input=x", "--output=z", f"--meta_graph={prefix}.meta"]
+    error = command("export", tmp_path / "other", *options, fails=True)
+    assert "does not fit the graph" in error
+    assert "Key w not found" in error
+
+
 def test_a_checkpoint_without_its_values_is_not_called_damaged(command, session, tmp_path):
     model()
     save(session, tmp_path / "model")
     (tmp_path / "checkpoint").write_text("")
     assert "w  [2, 1]" in command("inspect", tmp_path)
     next(tmp_path.glob("*.data-*")).unlink()
-    assert "has no .data file" in command("inspect", tmp_path, fails=True)
+    for arguments in (["inspect", tmp_path], ["export", tmp_path, "a.pb", "--output=z"]):
+        assert "has no .data file" in command(*arguments, fails=True)
 
 
 def from_dataset():

@@ -63,10 +63,8 @@ class Examination:
         self._point = point = operator.point()
         self._product = products(point, operator.linearise(point))
         gradient = tf.add_n([t.scale * point.gradient(t.loss, params) for t in terms])
-        self._gradient, self._leaves = (
-            Program(point, [gradient]),
-            Program(point, point.leaves_of(params)),
-        )
+        self._gradient = Program(point, [gradient])
+        self._leaves = Program(point, point.leaves_of(params))
         plain = plain_point(point, terms, loss)
         own = loss if can_run_beside_copy(loss) else plain[loss]
         self._losses = Program(point, [setting_tensor(t, tf.float64) for t in (point[loss], own)])

@@ -15,7 +15,7 @@ from hvp_tf.cli import sources
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.export import loading
-from hvp_tf.export.graph_defs import missing_ops
+from hvp_tf.export.graph_defs import frozen_variable, missing_ops
 from hvp_tf.export.runtimes import GraphModel, Port, port_of
 from hvp_tf.graph.effects import VARIABLES, consumes_input, writes_variable
 from hvp_tf.graph.walk import descendants
@@ -58,12 +58,9 @@ def read_contents(path: str) -> Contents:
     sections = {"Inputs": model.inputs, "Outputs": model.outputs}
     if isinstance(model, GraphModel):
         ops = model.session.graph.get_operations()
-        frozen = [op for op in ops if op.type == "Const" and op.name.endswith("/value")]
-        frozen = [op for op in frozen if op.name.startswith("variables/")]
+        constants = {frozen_variable(op.name): op for op in ops if op.type == "Const"}
         sections["Variables"] = {
-            **{
-                op.name[len("variables/") : -len("/value")]: port_of(op.outputs[0]) for op in frozen
-            },
+            **{name: port_of(op.outputs[0]) for name, op in constants.items() if name is not None},
             **{op.name: _variable_port(op) for op in ops if op.type in VARIABLES},
         }
         if model.format == "saved_model" and any(op.type in VARIABLES for op in ops):

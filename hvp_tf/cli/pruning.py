@@ -100,5 +100,7 @@ def _names_in(message: Any) -> Iterator[str]:
         elif field.name not in ("context_name", "save_slice_info_def"):
             is_many = hasattr(value, "extend")
             for each in value if is_many else [value]:
-                yield from [each] * isinstance(each, str)
-                yield from _names_in(each) if hasattr(each, "ListFields") else ()
+                if isinstance(each, str):
+                    yield each
+                elif hasattr(each, "ListFields"):
+                    yield from _names_in(each)

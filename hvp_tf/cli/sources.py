@@ -8,8 +8,6 @@ import pathlib
 import re
 from typing import Iterable
 
-from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
-
 from hvp_tf import checkpoint_files as files
 from hvp_tf.cli.pruning import pruned
 from hvp_tf.compat import tf
@@ -110,12 +108,10 @@ def open_source(path: str, meta_graph: str | None = None) -> Source:
 def _saved_model(folder: pathlib.Path) -> Source:
     file, prefix = folder / loading.SAVED_MODEL, str(folder / "variables" / "variables")
     try:
-        graphs = SavedModel.FromString(file.read_bytes()).meta_graphs
-        serving = [each for each in graphs if tf.saved_model.SERVING in each.meta_info_def.tags]
-        if not graphs:
-            raise ValueError("it holds no graph")
+        graphs = loading.read_meta_graphs(folder)
     except loading.UNREADABLE as error:
         raise damaged(file, "a SavedModel", error) from None
+    serving = [each for each in graphs if tf.saved_model.SERVING in each.meta_info_def.tags]
     meta_graph = [*serving, *graphs][0]
     return Source("SavedModel", file, meta_graph, prefix if files.exists(prefix) else None)
 

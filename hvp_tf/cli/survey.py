@@ -62,7 +62,8 @@ def run(options: argparse.Namespace) -> None:
         try:
             session.run(tf.tables_initializer())
             first = next(iter(weighted(feeds, graph)))[0]
-            for warning in filter(None, [matching.crossed(matched, ops, first)]):
+            warning = matching.crossed(matched, ops, first)
+            if warning:
                 print(warning, file=sys.stderr)
             hessian = _Hessian(loss, _variables(options.variables, ops, graph))
             bound = hessian.bind(feeds)

@@ -25,7 +25,6 @@ from hvp_tf.graph.loops import each_row
 from hvp_tf.graph.scopes import Lazy, building, hoisted
 from hvp_tf.graph.settings import check_setting, setting_tensor
 from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.params import as_params
 from hvp_tf.runtime.program import build_fallbacks
 
 _Self = TypeVar("_Self", bound="Curvature")
@@ -168,7 +167,7 @@ class Sum(Curvature):
         self._parts: list[Curvature] = [p for _, a in parts for p in getattr(a, "_parts", [a])]
 
     def block(self, variables: Iterable[Any]) -> Sum:
-        block = super().block(as_params(variables))
+        block = super().block(variables)
         block._parts = [part.block(block.params) for part in self._parts]
         return block
 

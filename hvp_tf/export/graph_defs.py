@@ -59,6 +59,12 @@ def missing_ops(graph_def: tf.GraphDef) -> dict[str, str]:
     return found
 
 
+def frozen_variable(name: str) -> str | None:
+    """The variable whose value an export keeps in the constant of this name, if there is one."""
+    start, end = "variables/", "/value"
+    return name[len(start) : -len(end)] if name.startswith(start) and name.endswith(end) else None
+
+
 def all_nodes(graph_def: tf.GraphDef) -> Iterator[Any]:
     return itertools.chain(graph_def.node, *(f.node_def for f in graph_def.library.function))
 

@@ -84,7 +84,7 @@ def _is_anothers(graph_def: tf.GraphDef) -> bool:
     """The versions come last, so a cut file of ours lacks them. But TensorFlow 1 wrote none."""
     names = {node.name: node.op for node in graph_def.node}
     read = {names.get(graph_defs.node_name(text)) for node in graph_def.node for text in node.input}
-    is_ours = any(name.startswith("variables/") and name.endswith("/value") for name in names)
+    is_ours = any(graph_defs.frozen_variable(name) is not None for name in names)
     return not is_ours and (graph_def.HasField("library") or "Placeholder" in read)
 
 
@@ -120,10 +120,16 @@ def _file(content: bytes) -> Model:
     return GraphModel("trainable" if is_trainable else "frozen", session, *named)
 
 
-def _saved_model(folder: pathlib.Path) -> Model:
+def read_meta_graphs(folder: pathlib.Path) -> list[tf.MetaGraphDef]:
+    """Those of a SavedModel, of which there is at least one."""
     graphs = SavedModel.FromString((folder / SAVED_MODEL).read_bytes()).meta_graphs
     if not graphs:
         raise ValueError("it holds no graph")
+    return list(graphs)
+
+
+def _saved_model(folder: pathlib.Path) -> Model:
+    graphs = read_meta_graphs(folder)
     name, tags = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY, [tf.saved_model.SERVING]
     serving = [g for g in graphs if g.meta_info_def.tags == tags and name in g.signature_def]
     if not serving:

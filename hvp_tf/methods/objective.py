@@ -78,12 +78,12 @@ class BoundObjective:
         self._last: tuple[np.ndarray, Runner] | None = None
 
     def value(self, x: Any) -> float:
-        loss, *constraint = self._runner.total(self._objective._value, *self._inputs(x))
+        loss, *constraint = evaluate(self, self._objective._value, x)
         is_inside = all(each <= self._objective._max_constraint for each in constraint)
         return float(loss) if is_inside else np.inf
 
     def gradient(self, x: Any) -> np.ndarray:
-        return self._runner.total(self._objective._gradient, *self._inputs(x))[0].astype(np.float64)
+        return evaluate(self, self._objective._gradient, x)[0].astype(np.float64)
 
     def hessp(self, x: Any, v: Any) -> np.ndarray:
         """On one batch, products at the same `x` share a forward and a backward pass."""

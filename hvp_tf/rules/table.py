@@ -2,16 +2,36 @@
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
-
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.rules import ops
+from hvp_tf.rules.ops import (
+    arithmetic,
+    convolutions,
+    fourier,
+    images,
+    indexing,
+    kinks,
+    layers,
+    linalg,
+    pooling,
+    reductions,
+    sampling,
+)
 from hvp_tf.rules.rule import Rule
 
-_NAMES = (f"{ops.__name__}.{module.name}" for module in pkgutil.iter_modules(ops.__path__))
-FAMILIES = [module for module in map(importlib.import_module, _NAMES) if hasattr(module, "RULES")]
+FAMILIES = (
+    arithmetic,
+    convolutions,
+    fourier,
+    images,
+    indexing,
+    kinks,
+    layers,
+    linalg,
+    pooling,
+    reductions,
+    sampling,
+)
 RULES: dict[str, Rule] = dict(pair for family in FAMILIES for pair in family.RULES)
 
 _PLAIN = Rule()

@@ -12,7 +12,7 @@ from hvp_tf.compat import tf
 from hvp_tf.graph.loops import each_row
 from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.stand_ins import detached
-from hvp_tf.graph.walk import ancestors, descendants, distinct, frontier, key
+from hvp_tf.graph.walk import Key, ancestors, descendants, distinct, frontier, key
 from hvp_tf.runtime.draws import can_pin, draws, may_change
 
 
@@ -40,10 +40,11 @@ class Program:
         results = _with_whole_reads(results, point.leaves) if frozen else results
         self.inputs, self.outputs = inputs, results[: len(outputs)]
         self.is_valid, self.fallback = results[-1] if fallback else None, fallback
-        self._results, self.ops = results, ancestors(results)
-        ops = self.ops
+        self._results = results
+        self.ops = ops = ancestors(results)
         is_steady = not any(may_change(op) or compat.function_names(op) for op in ops)
         self.draws = [] if is_steady else draws(results, inputs, point.leaves)
+        self._draws_by_fed: dict[frozenset[Key], list[tf.Tensor]] = {frozenset(): self.draws}
         # Each read, with its variable.
         self.reads = {
             op.outputs[0]: op.inputs[0].op if op.inputs else op
@@ -60,13 +61,21 @@ class Program:
 
     def draws_beside(self, batch: Collection[Any]) -> list[tf.Tensor]:
         """Those that are still needed: a feed may replace what an input pipeline gives."""
-        fed = {key(t) for t in batch if self.draws and isinstance(t, tf.Tensor) and t.op.inputs}
-        needed = set(ancestors(self._results, fed)) if fed else None
-        return [t for t in self.draws if needed is None or (t.op in needed and key(t) not in fed)]
+        if not self.draws:
+            return []
+        fed = frozenset(key(t) for t in batch if isinstance(t, tf.Tensor) and t.op.inputs)
+        if fed not in self._draws_by_fed:  # Each run on each batch asks.
+            needed = set(ancestors(self._results, fed))
+            self._draws_by_fed[fed] = [
+                t for t in self.draws if t.op in needed and key(t) not in fed
+            ]
+        return self._draws_by_fed[fed]
 
 
-def build_fallbacks(*programs: Program) -> list[Program]:
-    return [program.fallback() for program in programs if program.fallback]
+def build_fallbacks(*programs: Program) -> None:
+    for program in programs:
+        if program.fallback:
+            program.fallback()
 
 
 def products(

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_PACKAGES = ("distributed", "export", "heads", "methods", "spectrum")
+_PACKAGES = ("distributed", "export", "heads", "keras", "methods", "spectrum")
 
 __all__ = [  # noqa: RUF022 (grouped by purpose)
     # Flat views

@@ -1,5 +1,6 @@
 """Where the top-level names come from."""
 
+from hvp_tf import compat as _compat
 from hvp_tf.autodiff.derivatives import flat_gradient, hvp
 from hvp_tf.autodiff.per_example import per_example_gradients
 from hvp_tf.checking.check import CheckReport, check
@@ -22,3 +23,5 @@ from hvp_tf.runtime.params import FlatParams
 from hvp_tf.solvers.cg import cg
 from hvp_tf.solvers.inverse import Inverse
 from hvp_tf.solvers.solution import Solution, Status
+
+_compat.hide_from_autograph(globals())

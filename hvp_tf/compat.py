@@ -14,6 +14,8 @@ from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence, T
 
 import tensorflow.compat.v1 as tf
 from tensorflow.core.protobuf import config_pb2
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.eager import context
 from tensorflow.python.framework import func_graph, function_def_to_graph, kernels, ops
 from tensorflow.python.ops import (
     cond_v2,
@@ -53,6 +55,7 @@ _NOT_COPIED = ("_class", "_output_shapes")
 # On TensorFlow 2, `tf.compat.v1.Variable` is a subclass that most variables do not belong to.
 Variable = variables.Variable
 
+eager_mode = context.eager_mode
 functional_cond = cond_v2.cond_v2
 functional_case = cond_v2.indexed_case
 functional_while = while_v2.while_loop
@@ -68,13 +71,28 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, (tf.Tensor, Variable, tf.IndexedSlices))
 
 
-def is_eager(tensor: tf.Tensor) -> bool:
-    return isinstance(tensor, ops.EagerTensor)
+def is_eager(value: Any) -> bool:
+    """Whether it is a tensor or a variable that has a value, and lies in no graph."""
+    if isinstance(value, Variable):
+        value = variable_source(value)
+    elif isinstance(value, tf.IndexedSlices):
+        value = value.values
+    return isinstance(value, ops.EagerTensor)
+
+
+def is_symbolic(value: Any) -> bool:
+    return is_tensor(value) and not is_eager(value)
 
 
 def is_keras_variable(value: Any) -> bool:
     """Whether `value` is a Keras 3 variable, which wraps one of TensorFlow's."""
     return isinstance(getattr(value, "value", None), Variable)
+
+
+def keras_notes(tensor: tf.Tensor) -> dict[str, tf.Tensor]:
+    """The mask and the logits that Keras hangs on a layer's output, by attribute."""
+    notes = {name: getattr(tensor, name, None) for name in ("_keras_mask", "_keras_logits")}
+    return {name: note for name, note in notes.items() if isinstance(note, tf.Tensor)}
 
 
 def variable_parts(variable: Any) -> list[Any]:
@@ -87,6 +105,13 @@ def variable_parts(variable: Any) -> list[Any]:
 def variable_source(variable: tf.Variable) -> tf.Tensor:
     """The tensor through which ops reach a variable: its handle, or its reference."""
     return variable.handle if hasattr(variable, "handle") else variable.op.outputs[0]
+
+
+def held_by(handle: tf.Tensor) -> tf.TensorSpec | None:
+    """What the variable with this eager handle holds. None for another resource, or a tensor."""
+    data = handle._handle_data if handle.dtype == tf.resource else None
+    contents = list(data.shape_and_type) if data else []
+    return tf.TensorSpec(contents[0].shape, contents[0].dtype) if len(contents) == 1 else None
 
 
 def variable_from_proto(proto: Any) -> tf.Variable:
@@ -202,9 +227,20 @@ def loop_passes_gradients(merge: tf.Operation) -> bool:
     return bool(getattr(merge._get_control_flow_context(), "back_prop", True))
 
 
-def creation_stack(op: tf.Operation) -> list[tuple[str, int]]:
-    """The file and line of each call that led to `op`, outermost first."""
-    return [(frame[0], frame[1]) for frame in op.traceback or ()]
+def creation_stack(op: tf.Operation) -> list[tuple[str, int, str]]:
+    """The file, line and function of each call that led to `op`, outermost first."""
+    return [(frame[0], frame[1], frame[2]) for frame in op.traceback or ()]
+
+
+def reroute(old: tf.Tensor, new: tf.Tensor) -> None:
+    """Has the ops that read `old` read `new`. No session may have seen them."""
+    for op in old.consumers():
+        for index in [i for i, tensor in enumerate(op.inputs) if tensor is old]:
+            op._update_input(index, new)
+
+
+def make_wait(op: tf.Operation, other: tf.Operation) -> None:
+    op._add_control_input(other)
 
 
 def create_like(
@@ -393,7 +429,28 @@ def with_gradient(tensors: Sequence[tf.Tensor], gradient: Callable[..., Any]) ->
 
 def scratch_function() -> tf.Graph:
     """A graph whose ops may read the tensors of any other. Its `captures` lists those."""
-    return func_graph.FuncGraph("scratch")
+    return func_graph.FuncGraph("scratch", collections={})
+
+
+def make_plain(function: tf.Graph) -> None:
+    """Only a function's graph can read eager tensors, and only a plain one can be fed."""
+    function.__class__, function._building_function = tf.Graph, False
+    function._graph_key = f"graph-key-{ops.uid()}/"
+
+
+def hide_from_autograph(namespace: Mapping[str, Any]) -> None:
+    """A `tf.function` would rewrite each of our functions that it reaches, which is slow."""
+    for member in namespace.values():
+        owners = member.__mro__ if isinstance(member, type) else ()
+        for each in (member, *(value for owner in owners for value in vars(owner).values())):
+            if isinstance(each, types.FunctionType) and each.__module__.startswith("hvp_tf"):
+                each.autograph_info__ = None  # type: ignore[attr-defined]
+
+
+def autographed(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """`function`, with Python's loops and branches over tensors traced as by `tf.function`."""
+    plain = getattr(function, "python_function", function)
+    return autograph.convert(recursive=True, optional_features=None, user_requested=True)(plain)
 
 
 def function_names(op: tf.Operation) -> list[str]:

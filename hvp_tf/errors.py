@@ -6,6 +6,9 @@ import re
 class HvpError(Exception):
     """Base of every error that hvp_tf raises itself."""
 
+    # With any other constructor, an error that leaves a tf.function changes its type.
+    __init__ = Exception.__init__
+
 
 class UnsupportedOpError(HvpError):
     """The graph holds an op through which the answer cannot be made right."""

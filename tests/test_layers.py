@@ -21,7 +21,7 @@ LAYERS = """
     solvers
     checking optimize
     distributed export heads spectrum
-    methods
+    keras methods
     _api
     __init__
     cli

@@ -17,7 +17,7 @@ from hvp_tf.graph.scopes import building
 
 def flat_gradient(loss: tf.Tensor, params: Iterable[Any]) -> tf.Tensor:
     """The gradient of `loss` as one dense vector, with zeros for variables that it does not use."""
-    layout = as_layout(params)
+    layout = as_layout(params, loss)
     with building(layout.graph, "flat_gradient"):
         check_scalar(loss, "The loss", layout.graph)
         loss = tf.convert_to_tensor(loss)
@@ -26,7 +26,7 @@ def flat_gradient(loss: tf.Tensor, params: Iterable[Any]) -> tf.Tensor:
 
 def hvp(loss: tf.Tensor, params: Iterable[Any], v: Any) -> tf.Tensor:
     """The exact product of the Hessian of `loss` with the flat vector `v`."""
-    layout = as_layout(params)
+    layout = as_layout(params, loss)
     with building(layout.graph, "hvp"):
         check_scalar(loss, "The loss", layout.graph)
         loss = tf.convert_to_tensor(loss)

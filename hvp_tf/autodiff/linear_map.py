@@ -42,13 +42,13 @@ class LinearMap:
         route: Any = None,
     ) -> None:
         self.fallback, self.seeds, self.route = fallback, seeds, route
-        self.vector = vector = tf.placeholder(dtype, shape, name="vector")
+        self.vector = vector = _new_vector(dtype, shape)
         self.result, self.is_valid = function(vector), is_valid
         if tuning and can_rewrite(self.result, vector):
             self.result, assumptions = tuned(self.result, vector, tuning)
             self.is_valid = tf.reduce_all([is_valid, *assumptions]) if assumptions else is_valid
         elif waits_idly(self.result, vector):
-            self.vector = tf.placeholder(dtype, shape, name="vector")
+            self.vector = _new_vector(dtype, shape)
             self.result = Replay([self.result], [(vector, self.vector)], Copier()).results[0]
         moving = descendants([self.vector.op], ancestors([self.result]))
         self.residuals = frontier([self.result], lambda tensor: tensor.op not in moving)
@@ -71,6 +71,14 @@ class LinearMap:
         local, seeds = copy.copy(self), [(seed, tf.identity(seed)) for seed in self.seeds]
         local._shared = list(zip(self.residuals, replayed(self.residuals, seeds)))
         return local
+
+
+def _new_vector(dtype: tf.DType, shape: Any) -> tf.Tensor:
+    if not tf.get_default_graph().building_function:
+        return tf.placeholder(dtype, shape, name="vector")
+    # A function runs each op with a side effect, such as an assertion, though nothing needs it.
+    zeros = tf.zeros([size or 0 for size in tf.TensorShape(shape).as_list()], dtype)
+    return tf.placeholder_with_default(zeros, shape, name="vector")
 
 
 def damped(multiply: VectorFunction, damping: tf.Tensor) -> VectorFunction:

@@ -21,7 +21,8 @@ def last_layers(loss: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]
     path = differentiable_path(leaves, [loss])
     live = {node.op: [node.op.inputs[index] for index in node.inputs] for node in path}
     everything = ancestors([loss])
-    after_data = descendants([op for op in everything if op.type == "Placeholder"], everything)
+    fed = [op for op in everything if op.type == "Placeholder"]
+    after_data = descendants([op for op in fed if op.outputs[0].dtype != tf.resource], everything)
     reader = Reader()
     network: set[tf.Operation] = set()
 

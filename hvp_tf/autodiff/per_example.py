@@ -19,7 +19,7 @@ def per_example_gradients(example_losses: tf.Tensor, params: Iterable[Any]) -> t
     It takes a backward pass for each, so it is right even where examples interact, as under batch
     norm, and its time grows with the square of the batch.
     """
-    layout = as_layout(params)
+    layout = as_layout(params, example_losses)
     with building(layout.graph, "per_example_gradients"):
         losses = checked_losses(example_losses, layout)
         gradient, rows = row_gradient(losses, layout), tf.range(tf.size(losses))

@@ -12,10 +12,12 @@ from hvp_tf.autodiff.survey import Demand, Need
 from hvp_tf.compat import tf
 from hvp_tf.errors import UnsupportedOpError
 from hvp_tf.graph.constructs import Reader
-from hvp_tf.graph.layout import Layout
+from hvp_tf.graph.layout import Layout, is_eager, sources
+from hvp_tf.graph.refusal import describe, guarded
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.stand_ins import stand_in
 from hvp_tf.graph.walk import ancestors, descendants, key
+from hvp_tf.rules.paths import smooth_ancestors
 from hvp_tf.rules.rule import epsilon, is_inexact
 
 # The way out, for a caller who wants the Hessian of a loss.
@@ -44,7 +46,7 @@ class Point:
         beside: Point | None = None,
     ) -> None:
         self.layout = layout
-        self._sources = [compat.variable_source(variable) for variable in layout]
+        self._sources = sources(layout)
         self.leaves: list[tf.Tensor] = beside.leaves if beside else list(map(_leaf, layout))
         demands = [Demand(Need.GRADIENT, once), *demands]
         self._copier: Differentiable = Differentiable(
@@ -66,12 +68,17 @@ class Point:
 
     def leaves_of(self, layout: Layout) -> list[tf.Tensor]:
         leaves = {key(source): leaf for source, leaf in zip(self._sources, self.leaves)}
-        return [leaves[key(compat.variable_source(variable))] for variable in layout]
+        return [leaves[key(source)] for source in sources(layout)]
 
     def scalar(self, tensor: tf.Tensor) -> tf.Tensor:
         """The copy of `tensor`, which must turn out to be one number."""
         copy = self[tensor]
-        return copy if copy.shape.rank == 0 else tf.reshape(copy, [])
+        if copy.shape.is_fully_defined():
+            return copy if copy.shape.rank == 0 else tf.reshape(copy, [])
+        # A backward pass reads this factor. Grappler would take a reshape's word for the size.
+        message = f"{tensor.name} must be one number. Reduce it with tf.reduce_mean."
+        one = guarded(tf.ones([], copy.dtype), tf.equal(tf.size(copy), 1), message)
+        return tf.reduce_sum(copy) * one
 
     def gradient(
         self, tensor: tf.Tensor, layout: Layout, seed: tf.Tensor | None = None
@@ -140,5 +147,28 @@ def _replay_model(
     values: Sequence[tf.Tensor],
     copier: Differentiable,
 ) -> Replay:
-    sources = [compat.variable_source(variable) for variable in layout]
-    return Replay(tensors, [(s, stand_in(s, v)) for s, v in zip(sources, values)], copier)
+    if is_eager(layout):
+        _check_traced_together(tensors, layout)
+    return Replay(tensors, [(s, stand_in(s, v)) for s, v in zip(sources(layout), values)], copier)
+
+
+def _check_traced_together(tensors: Sequence[tf.Tensor], layout: Layout) -> None:
+    """A loop's or a branch's body takes what was computed before it as a constant."""
+    handles = {id(compat.variable_source(variable)) for variable in layout}
+
+    def taken(inner: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        entries = [op.outputs[0] for op in smooth_ancestors(inner) if op.type == "Placeholder"]
+        return [outer for outer in map(compat.captured, entries) if outer is not None]
+
+    before = [t for t in tensors if t.graph is not layout.graph]
+    before += [t for t in taken(tensors) if t.dtype != tf.resource]
+    for tensor in filter(compat.is_symbolic, before):
+        found = [tensor]
+        while found:
+            found = taken(list(filter(compat.is_symbolic, found)))
+            if handles.intersection(map(id, found)):
+                raise UnsupportedOpError(
+                    f"{describe(tensor.op)} depends on the variables, and lies outside the loop, "
+                    "branch or function that uses it. Compute all of the loss in one of them, or "
+                    "wrap that tensor in tf.stop_gradient if it is meant to be constant."
+                )

@@ -73,6 +73,9 @@ def check_one_draw(operator: Curvature, feeds: Feeds) -> CheckReport:
 
 
 def _check(operator: Curvature, feeds: Feeds, session: Any, *, twice: bool) -> CheckReport:
+    if operator.recipe:  # All that runs such an operator fixes its draws.
+        with operator.recipe.on(session, feeds) as (operator, session, feeds):
+            return _check(operator, feeds, session, twice=False)
     left_out = _left_out(operator)
     try:
         errors = operator.cached(Examination).run(feeds, session, twice=twice)

@@ -26,6 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if options.command != "launch":  # Whose tasks log as they would without it.
         _quieten_tensorflow()
+        os.environ["KERAS_BACKEND"] = "tensorflow"
     try:
         return int(_COMMANDS[options.command].run(options))
     except (HvpError, OSError) as error:

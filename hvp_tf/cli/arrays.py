@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 
 from hvp_tf.errors import InputError
-from hvp_tf.spectrum.blocks import physical_memory
+from hvp_tf.runtime.memory import physical_memory
 
 
 def read_arrays(path: str) -> dict[str, np.ndarray]:
@@ -20,7 +20,7 @@ def read_arrays(path: str) -> dict[str, np.ndarray]:
         file.seek(0)
         try:
             with np.load(file, allow_pickle=False) as archive:
-                _check_size(path, sum(each.file_size for each in archive.zip.infolist()))
+                check_size(path, sum(each.file_size for each in archive.zip.infolist()))
                 arrays = {name: archive[name] for name in archive.files}
         except InputError:
             raise
@@ -32,7 +32,7 @@ def read_arrays(path: str) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _check_size(path: str, size: int) -> None:
+def check_size(path: str, size: int) -> None:
     if size > physical_memory():
         raise InputError(
             f"{path} unpacks to {size / 2**30:,.1f} GiB, and the limit is this machine's memory, "

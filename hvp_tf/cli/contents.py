@@ -7,18 +7,21 @@ import glob
 import os
 import pathlib
 import re
-from typing import Iterable, Sequence
+from typing import Any, Iterable, Sequence
 
 import numpy as np
 
-from hvp_tf.cli import sources
+from hvp_tf import checkpoint_files
+from hvp_tf.cli import keras_files, sources
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.export import loading
 from hvp_tf.export.graph_defs import frozen_variable, missing_ops
 from hvp_tf.export.runtimes import GraphModel, Port, port_of
 from hvp_tf.graph.effects import VARIABLES, consumes_input, writes_variable
+from hvp_tf.graph.layout import numbered
 from hvp_tf.graph.walk import descendants
+from hvp_tf.keras.binding import Weights
 
 # The scopes of ops that only train, save or are ours.
 _MACHINERY = re.compile(r"(^|/)(gradients|save|TrustRegion|FlatParams|\w+SessionCreator)(_\d+)?/")
@@ -42,6 +45,8 @@ class Contents:
 
 def read_contents(path: str) -> Contents:
     given = pathlib.Path(path).expanduser()
+    if keras_files.is_keras_file(given):
+        return _of_keras(given)
     prefix = None if (given / loading.SAVED_MODEL).is_file() else sources.find_prefix(path)
     if prefix:
         files = filter(os.path.isfile, [prefix, *glob.glob(glob.escape(prefix) + ".*")])
@@ -51,6 +56,11 @@ def read_contents(path: str) -> Contents:
     if not given.exists() or (given.is_dir() and not (given / loading.SAVED_MODEL).is_file()):
         raise InputError(f"There is no checkpoint or export at {path}.")
     paths = list(map(str, given.rglob("*") if given.is_dir() else [given]))
+    folder = given.parent if given.name == loading.SAVED_MODEL else given
+    if (folder / "variables").is_dir() and not checkpoint_files.present_checkpoints(str(given)):
+        source = sources.open_source(path)
+        if source.meta_graph.HasField("object_graph_def"):
+            return _of_signatures(path, source, paths)
     try:
         model = loading.open_any(given)
     except loading.UnsuitedError:
@@ -64,10 +74,43 @@ def read_contents(path: str) -> Contents:
             **{op.name: _variable_port(op) for op in ops if op.type in VARIABLES},
         }
         if model.format == "saved_model" and any(op.type in VARIABLES for op in ops):
-            # The commands take tensors by their names in the graph, not in the signature.
             ends = _ends(model.session.graph).items()
             sections.update({f"In the graph, {title.lower()}": ports for title, ports in ends})
     return Contents(path, _KINDS[model.format], _size(paths), sections)
+
+
+def _of_keras(path: pathlib.Path) -> Contents:
+    model = keras_files.load_model(path, compiled=False)
+
+    def ports(named: Iterable[tuple[str, Any]]) -> dict[str, Port]:
+        return {name: _port(tensor.shape, tensor.dtype) for name, tensor in named}
+
+    inputs, outputs = (ports(each.items()) for each in keras_files.ends_of(model))
+    sections = {"Inputs": inputs, "Outputs": outputs}
+    weights = Weights(model) if model.trainable_variables else None
+    if weights:
+        sections[f"Trainable variables ({weights.size:,} values)"] = ports(
+            zip(weights.names, weights)
+        )
+    return Contents(str(path), "Keras model", _size([str(path)]), sections)
+
+
+def _of_signatures(path: str, source: sources.Source, files: Iterable[str]) -> Contents:
+    """TensorFlow 2 keeps its ops in functions, and names only a signature's ends."""
+    sections = {
+        role.title(): {
+            name: _port(tensor.tensor_shape, tensor.dtype)
+            for name, (_, _, tensor) in sources.signature_ends(source.meta_graph, role).items()
+        }
+        for role in ("inputs", "outputs")
+    }
+    sources.check_values(str(source.file.parent / "variables" / "variables"))
+    nodes = source.meta_graph.object_graph_def.nodes
+    variables = [node.variable for node in nodes if node.HasField("variable")]
+    names = numbered(variable.name for variable in variables)
+    sections["Variables"] = {n: _port(v.shape, v.dtype) for n, v in zip(names, variables)}
+    missing = sorted(set(missing_ops(source.meta_graph.graph_def).values()))
+    return Contents(path, source.kind, _size(files), sections, missing)
 
 
 def _of_source(path: str, source: sources.Source, files: Iterable[str]) -> Contents:
@@ -111,9 +154,13 @@ def _is_named(op: tf.Operation) -> bool:
 
 
 def _variable_port(op: tf.Operation) -> Port:
-    shape = tf.TensorShape(op.get_attr("shape"))
-    sizes = None if shape.rank is None else tuple(shape.as_list())
-    return Port(sizes, np.dtype(op.get_attr("dtype").as_numpy_dtype))
+    return _port(op.get_attr("shape"), op.get_attr("dtype"))
+
+
+def _port(shape: Any, dtype: Any) -> Port:
+    shape, dtype = tf.TensorShape(shape), tf.as_dtype(dtype)
+    kind = dtype.as_numpy_dtype if dtype.is_numpy_compatible else object
+    return Port(None if shape.rank is None else tuple(shape.as_list()), np.dtype(kind))
 
 
 def _size(files: Iterable[str]) -> int:

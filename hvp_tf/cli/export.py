@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from typing import Any, Sequence
 
 from hvp_tf.cli import options as shared
 from hvp_tf.errors import InputError
@@ -17,7 +18,6 @@ def describe(parser: argparse.ArgumentParser) -> None:
             f"--{role}s",
             action="append",
             default=[],
-            required=role == "output",
             metavar="[NAME=]TENSOR",
             help=f"an {role}, and its name in the file; repeat it, or use commas",
         )
@@ -32,8 +32,10 @@ def run(options: argparse.Namespace) -> int:
     constants = shared.constants(options)
     samples = arrays.read_arrays(options.samples) if options.samples else None
     ends = _named(options.input), _named(options.output)
+    source = sources.open_source(options.checkpoint, options.meta_graph)
+    constants = _resolve(source.meta_graph, ends, constants)
     wanted = [*constants, *ends[0].values(), *ends[1].values()]
-    with sources.open_source(options.checkpoint, options.meta_graph).session(wanted) as session:
+    with source.session(wanted) as session:
         inputs, outputs = (
             {name: sources.find_tensor(session.graph, tensor) for name, tensor in each.items()}
             for each in ends
@@ -48,6 +50,24 @@ def run(options: argparse.Namespace) -> int:
         )
     print(f"Wrote {options.path}: {', '.join(inputs) or 'no inputs'} -> {', '.join(outputs)}.")
     return 0
+
+
+def _resolve(meta_graph: Any, ends: Sequence[dict[str, str]], constants: dict[str, Any]) -> Any:
+    """Turns a signature's names into the graph's. With no outputs, the ends are the signature's."""
+    from hvp_tf.cli.sources import signature_ends
+
+    nodes, is_whole = {node.name for node in meta_graph.graph_def.node}, not ends[1]
+    inputs, outputs = (
+        {name: end[2].name for name, end in signature_ends(meta_graph, role).items()}
+        for role in ("inputs", "outputs")
+    )
+    for named, known in zip(ends, (inputs, outputs)):
+        named.update({n: known[t] for n, t in named.items() if t in known and t not in nodes})
+        if is_whole and not named:
+            named.update({n: t for n, t in known.items() if "/" not in n and n not in constants})
+    if not ends[1]:
+        raise InputError("Name the outputs with --output. `hvp-tf inspect` lists the tensors.")
+    return {n if n in nodes else inputs.get(n, n): value for n, value in constants.items()}
 
 
 def _named(arguments: list[str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Lists the inputs, outputs, variables and size of a checkpoint or an export."""
+"""Lists the inputs, outputs, variables and size of a checkpoint, a Keras model or an export."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from hvp_tf.cli.options import table
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", help="a checkpoint's folder, prefix or file, or an export")
+    parser.add_argument(
+        "path", help="a checkpoint's folder, prefix or file, a .keras file, or an export"
+    )
 
 
 def run(options: argparse.Namespace) -> int:

@@ -10,7 +10,9 @@ from hvp_tf.errors import InputError
 
 
 def add_checkpoint(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", help="a checkpoint's folder, prefix or file, or a SavedModel")
+    parser.add_argument(
+        "checkpoint", help="a checkpoint's folder, prefix or file, or a saved model"
+    )
     parser.add_argument("--meta_graph", metavar="FILE", help="its graph, if that lies elsewhere")
     parser.add_argument(
         "--constant",

@@ -6,9 +6,10 @@ import dataclasses
 import difflib
 import pathlib
 import re
-from typing import Iterable
+from typing import Any, Iterable
 
 from hvp_tf import checkpoint_files as files
+from hvp_tf.cli.keras_files import is_keras_file
 from hvp_tf.cli.pruning import pruned
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, cause
@@ -78,6 +79,8 @@ def open_source(path: str, meta_graph: str | None = None) -> Source:
     folder = given.parent if given.name == loading.SAVED_MODEL else given
     if (folder / loading.SAVED_MODEL).is_file() and not files.present_checkpoints(str(given)):
         return _saved_model(folder)
+    if is_keras_file(given):
+        raise InputError(f"Keras exports {path} itself: load it, and call model.export(folder).")
     prefix = find_prefix(path)
     if prefix is None and given.is_file() and given.suffix != ".meta":
         try:
@@ -114,6 +117,20 @@ def _saved_model(folder: pathlib.Path) -> Source:
     serving = [each for each in graphs if tf.saved_model.SERVING in each.meta_info_def.tags]
     meta_graph = [*serving, *graphs][0]
     return Source("SavedModel", file, meta_graph, prefix if files.exists(prefix) else None)
+
+
+def signature_ends(meta_graph: tf.MetaGraphDef, role: str) -> dict[str, tuple[str, str, Any]]:
+    """The "inputs" or "outputs" of a SavedModel: the signature, the name there, and the tensor.
+
+    Each is called SIGNATURE/NAME. Those of the default signature, or the only one, are NAME.
+    """
+    names = sorted(name for name in meta_graph.signature_def if not name.startswith("__"))
+    default = names[0] if len(names) == 1 else tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
+    return {
+        name if signature == default else f"{signature}/{name}": (signature, name, tensor)
+        for signature in names
+        for name, tensor in sorted(getattr(meta_graph.signature_def[signature], role).items())
+    }
 
 
 def find_prefix(path: str) -> str | None:

@@ -24,7 +24,9 @@ from hvp_tf.graph.layout import as_tensor, check_scalar, same_variables
 from hvp_tf.graph.loops import each_row
 from hvp_tf.graph.scopes import Lazy, building, hoisted
 from hvp_tf.graph.settings import check_setting, setting_tensor
+from hvp_tf.runtime.eager.recipe import Recipe
 from hvp_tf.runtime.feeds import Feeds
+from hvp_tf.runtime.params import FlatParams, as_params
 from hvp_tf.runtime.program import build_fallbacks
 
 _Self = TypeVar("_Self", bound="Curvature")
@@ -88,14 +90,13 @@ class Curvature(Operator):
         _, matrix, damping = self.linearised()
         return matrix.use(lambda multiply: consumer(damped(multiply, damping)))
 
-    def build(self: _Self) -> _Self:
+    def add_ops(self) -> None:
         build_fallbacks(self.programs().product, self.programs().by_rows())
-        return self
 
     def programs(self) -> BoundPrograms:
         return self.cached(Curvature._programs)
 
-    def bind(self, feeds: Feeds = None, session: Any = None) -> LinearOperator:
+    def bound(self, feeds: Feeds, session: Any) -> LinearOperator:
         return BoundOperator(self.programs(), feeds, session)
 
     def matmat(self, vs: Any) -> tf.Tensor:
@@ -107,8 +108,9 @@ class Curvature(Operator):
 
     def block(self: _Self, variables: Iterable[Any]) -> _Self:
         """The diagonal block of these variables, in the order given."""
-        block = copy.copy(self)
-        Operator.__init__(block, variables)
+        block, params = copy.copy(self), as_params(variables, () if self.recipe else self.loss)
+        recipe = self.recipe and Recipe(lambda whole, part: whole.block(part), self.recipe, params)
+        Operator.__init__(block, params, recipe)
         known = {id(compat.variable_source(variable)) for variable in self.params}
         for variable in block.params:
             if id(compat.variable_source(variable)) not in known:
@@ -116,10 +118,10 @@ class Curvature(Operator):
         return block
 
     def __add__(self, other: Curvature) -> Curvature:
-        return Sum((1.0, self), (1.0, other)) if isinstance(other, Curvature) else NotImplemented
+        return _sum((1.0, self), (1.0, other)) if isinstance(other, Curvature) else NotImplemented
 
     def __sub__(self, other: Curvature) -> Curvature:
-        return Sum((1.0, self), (-1.0, other)) if isinstance(other, Curvature) else NotImplemented
+        return _sum((1.0, self), (-1.0, other)) if isinstance(other, Curvature) else NotImplemented
 
     def __mul__(self, scale: float) -> Curvature:
         if not (isinstance(scale, numbers.Real) and math.isfinite(scale)):
@@ -127,7 +129,7 @@ class Curvature(Operator):
                 f"An operator can be scaled by a finite number, got {scale!r}. For a product with "
                 "a vector, call matvec."
             )
-        return Sum((float(scale), self))
+        return _sum((float(scale), self))
 
     __rmul__ = __mul__
 
@@ -146,13 +148,33 @@ class Curvature(Operator):
         return LinearMap(multiply, self.dtype, self.shape[1:], **options)
 
 
+class Deferred(Curvature):
+    """Whatever curvature `recipe` builds."""
+
+    def __init__(self, params: FlatParams, recipe: Recipe[Any]) -> None:
+        Operator.__init__(self, params, recipe)
+
+    def linearise(self, point: Point) -> LinearMap:
+        raise NotImplementedError("Only the graph form has points.")
+
+
+def _sum(*parts: tuple[float, Curvature]) -> Curvature:
+    scales, operators = zip(*parts)
+    params, recipes = operators[0].params, [each.recipe for each in operators]
+    if any(not same_variables(each.params, params) for each in operators):
+        raise InputError("Only operators over the same variables, in one order, can be added.")
+    if not any(recipes):
+        return Sum(*parts)
+    if not all(recipes):
+        raise InputError("Make the operators of a sum all from functions, or all from tensors.")
+    return Deferred(params, Recipe(lambda *made: Sum(*zip(scales, made)), *recipes))
+
+
 class Sum(Curvature):
     """Σ scale·operator, on one copy of the model. The dampings add up likewise."""
 
     def __init__(self, *parts: tuple[float, Curvature]) -> None:
         first = parts[0][1]
-        if any(not same_variables(part.params, first.params) for _, part in parts):
-            raise InputError("Only operators over the same variables, in one order, can be added.")
         with hoisted(first.params.graph, "Sum"):
             loss = tf.add_n([s * setting_tensor(part.loss, first.dtype) for s, part in parts])
             super().__init__(Term(loss), first.params, 0.0)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from typing import Any
 
 from hvp_tf.autodiff.per_example import checked_losses
 from hvp_tf.compat import tf
 from hvp_tf.curvature.gauss_newton import GaussNewton
+from hvp_tf.curvature.operator import takes_functions
 from hvp_tf.graph.scopes import building
-from hvp_tf.runtime.params import as_params
 
 
 class EmpiricalFisher(GaussNewton):
@@ -17,10 +17,8 @@ class EmpiricalFisher(GaussNewton):
     That is the Gauss-Newton matrix of mean(lossᵢ²)/2 through the losses, so no gᵢ is ever formed.
     """
 
-    def __init__(
-        self, example_losses: tf.Tensor, params: Iterable[Any], *, damping: Any = 0.0
-    ) -> None:
-        params = as_params(params)
+    @takes_functions
+    def __init__(self, example_losses: tf.Tensor, params: Any, *, damping: Any = 0.0) -> None:
         with building(params.graph, "EmpiricalFisher"):
             losses = checked_losses(example_losses, params)
             half_square = tf.reduce_mean(tf.square(losses)) / 2

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Iterable
+from typing import Any
 
 from hvp_tf.autodiff.derivatives import central_difference
 from hvp_tf.autodiff.linear_map import LinearMap
@@ -11,6 +11,7 @@ from hvp_tf.autodiff.point import Point
 from hvp_tf.autodiff.survey import Need
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature, Term
+from hvp_tf.curvature.operator import takes_functions
 from hvp_tf.curvature.product import Route
 from hvp_tf.graph.settings import check_number
 
@@ -22,10 +23,11 @@ class FiniteDifference(Curvature):
     dtype and from the size of the parameters that v moves.
     """
 
+    @takes_functions
     def __init__(
         self,
         loss: tf.Tensor,
-        params: Iterable[Any],
+        params: Any,
         *,
         step: float | None = None,
         damping: Any = 0.0,

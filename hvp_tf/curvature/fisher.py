@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Iterable
+from typing import Any
 
 from hvp_tf.autodiff.derivatives import pearlmutter
 from hvp_tf.autodiff.linear_map import LinearMap
@@ -12,10 +12,10 @@ from hvp_tf.autodiff.tuning import Tuning
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature, Term
 from hvp_tf.curvature.gauss_newton import NetworkAndHead, checked_outputs
+from hvp_tf.curvature.operator import takes_functions
 from hvp_tf.curvature.product import Route
 from hvp_tf.curvature.stationarity import is_stationary
 from hvp_tf.graph.scopes import Lazy
-from hvp_tf.runtime.params import as_params
 
 
 class Fisher(Curvature):
@@ -26,10 +26,10 @@ class Fisher(Curvature):
     outputs are those of the last layers.
     """
 
+    @takes_functions
     def __init__(
-        self, kl: tf.Tensor, params: Iterable[Any], *, outputs: Any = None, damping: Any = 0.0
+        self, kl: tf.Tensor, params: Any, *, outputs: Any = None, damping: Any = 0.0
     ) -> None:
-        params = as_params(params)
         given = () if outputs is None else checked_outputs(outputs, params)
         super().__init__(Term(kl, outputs=given), params, damping)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Sequence
+from typing import Any, Sequence
 
 from hvp_tf.autodiff.backprop import Derivatives, Parts, gradients, join
 from hvp_tf.autodiff.differentiable import PLAIN_OPS
@@ -14,12 +14,12 @@ from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.autodiff.tuning import Tuning
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature, Term
+from hvp_tf.curvature.operator import takes_functions
 from hvp_tf.curvature.product import Route
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import Layout, check_graph
 from hvp_tf.graph.walk import distinct
 from hvp_tf.rules.paths import differentiable_path
-from hvp_tf.runtime.params import as_params
 
 
 class GaussNewton(Curvature):
@@ -31,10 +31,8 @@ class GaussNewton(Curvature):
 
     way_out = PLAIN_OPS
 
-    def __init__(
-        self, loss: tf.Tensor, params: Iterable[Any], *, outputs: Any, damping: Any = 0.0
-    ) -> None:
-        params = as_params(params)
+    @takes_functions
+    def __init__(self, loss: tf.Tensor, params: Any, *, outputs: Any, damping: Any = 0.0) -> None:
         super().__init__(
             Term(loss, Need.JACOBIAN, checked_outputs(outputs, params)), params, damping
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Iterable
+from typing import Any
 
 from hvp_tf.autodiff.derivatives import pearlmutter
 from hvp_tf.autodiff.linear_map import LinearMap
@@ -11,13 +11,15 @@ from hvp_tf.autodiff.point import Point
 from hvp_tf.autodiff.tuning import Tuning
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature, Term
+from hvp_tf.curvature.operator import takes_functions
 from hvp_tf.curvature.product import Route
 
 
 class Hessian(Curvature):
     """∇²loss + damping·I, by Pearlmutter's method: H·v is the gradient of ∇loss·v."""
 
-    def __init__(self, loss: tf.Tensor, params: Iterable[Any], *, damping: Any = 0.0) -> None:
+    @takes_functions
+    def __init__(self, loss: tf.Tensor, params: Any, *, damping: Any = 0.0) -> None:
         super().__init__(Term(loss), params, damping)
 
     def linearise(self, point: Point) -> LinearMap:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable
+from typing import Any, Callable
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
@@ -14,7 +14,7 @@ from hvp_tf.autodiff.point import Point
 from hvp_tf.autodiff.survey import Demand, Need
 from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.compat import tf
-from hvp_tf.curvature.operator import Operator
+from hvp_tf.curvature.operator import Operator, takes_functions
 from hvp_tf.errors import InputTypeError
 from hvp_tf.graph.layout import as_array, as_tensor, check_graph
 from hvp_tf.graph.scopes import building
@@ -28,7 +28,8 @@ class Jacobian(Operator):
 
     is_symmetric = False
 
-    def __init__(self, outputs: tf.Tensor, params: Iterable[Any]) -> None:
+    @takes_functions
+    def __init__(self, outputs: tf.Tensor, params: Any) -> None:
         super().__init__(params)
         check_graph(outputs, "outputs", self.params.graph)
         if not outputs.dtype.is_floating:
@@ -38,14 +39,13 @@ class Jacobian(Operator):
 
     @property
     def shape(self) -> tuple[Any, int]:
-        return self._outputs.shape.num_elements(), self.params.size
+        return None if self.recipe else self._outputs.shape.num_elements(), self.params.size
 
     def use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
         return consumer(self._push)
 
-    def build(self) -> Jacobian:
+    def add_ops(self) -> None:
         self.cached(Jacobian._programs)
-        return self
 
     def rmatvec(self, u: Any) -> tf.Tensor:
         """Jᵀ·u, a flat vector, for `u` in the shape of the outputs."""
@@ -57,11 +57,8 @@ class Jacobian(Operator):
                 u = tf.identity(u)
             return self._pull(u)
 
-    def bind(self, feeds: Feeds = None, session: Any = None) -> LinearOperator:
-        """As a SciPy operator, whose `.T` is the transpose, with the variables as they are now.
-
-        It has a row for each output, row-major, and batch after batch.
-        """
+    def bound(self, feeds: Feeds, session: Any) -> LinearOperator:
+        """It has a row for each output, row-major, and batch after batch."""
         programs = self.cached(Jacobian._programs)
         runner = Runner(self.cached(Jacobian._point), feeds, session, programs, programs)
         return _BoundJacobian(runner, *programs)

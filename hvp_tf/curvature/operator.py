@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, Callable, Iterable, TypeVar
+import functools
+import inspect
+from typing import Any, Callable, TypeVar, cast
 
 from scipy.sparse.linalg import LinearOperator
 
@@ -11,17 +13,22 @@ from hvp_tf.autodiff.linear_map import Result, VectorFunction
 from hvp_tf.compat import tf
 from hvp_tf.graph.layout import as_tensor
 from hvp_tf.graph.scopes import Lazy, building
+from hvp_tf.runtime import sessions
+from hvp_tf.runtime.eager.recipe import Recipe, is_function, traced, traced_outputs
 from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.params import as_params
+from hvp_tf.runtime.params import FlatParams, as_params
 
 Self = TypeVar("Self", bound="Operator")
+_Constructor = TypeVar("_Constructor", bound=Callable[..., None])
 
 
 class Operator(abc.ABC):
     is_symmetric = True
 
-    def __init__(self, params: Iterable[Any]) -> None:
-        self.params = as_params(params)
+    def __init__(self, params: Any, recipe: Recipe[Any] | None = None) -> None:
+        """One of eager code has a `recipe` for its graph form, which does all the work."""
+        self.params: FlatParams = params
+        self.recipe = recipe
         self._cache: dict[Any, Lazy[Any]] = {}
 
     @abc.abstractmethod
@@ -29,12 +36,27 @@ class Operator(abc.ABC):
         """Builds `consumer`, such as a whole solve, on the function v ↦ A·v."""
 
     @abc.abstractmethod
-    def build(self: Self) -> Self:
-        """Adds the ops that `bind` needs."""
+    def add_ops(self) -> None:
+        """`build`, for the graph form."""
 
     @abc.abstractmethod
+    def bound(self, feeds: Feeds, session: Any) -> LinearOperator:
+        """`bind`, for the graph form."""
+
+    def build(self: Self) -> Self:
+        """Adds the ops that `bind` needs."""
+        if not self.recipe:
+            self.add_ops()
+        return self
+
     def bind(self, feeds: Feeds = None, session: Any = None) -> LinearOperator:
         """One fixed matrix, as a SciPy operator: on this data, with the variables as they are."""
+        if not self.recipe:
+            return self.bound(feeds, sessions.resolve(session, self.params.graph))
+        with self.recipe.on(session, feeds) as (operator, session, feeds):
+            bound = operator.bind(feeds, session)
+        bound.params = self.params
+        return bound
 
     @property
     def shape(self) -> tuple[Any, int]:
@@ -54,3 +76,29 @@ class Operator(abc.ABC):
         """`build(self)`, which adds its ops the first time."""
         lazy = Lazy(self.params.graph, type(self).__name__.lstrip("_"), lambda: build(self))
         return self._cache.setdefault(build, lazy)()
+
+
+def takes_functions(constructor: _Constructor) -> _Constructor:
+    """Lets an operator's first argument, and then its `outputs`, be functions of a batch."""
+    signature = inspect.signature(constructor)
+    first = list(signature.parameters)[1]
+
+    @functools.wraps(constructor)
+    def construct(self: Operator, *arguments: Any, **options: Any) -> None:
+        given, kind = dict(signature.bind(self, *arguments, **options).arguments), type(self)
+        del given["self"]
+        given["params"] = params = as_params(given["params"], given[first])
+        if not is_function(given[first], params):
+            return constructor(self, **given)
+
+        def graph_form(**tensors: Any) -> Operator:
+            operator = kind.__new__(kind)
+            constructor(operator, **tensors)
+            return operator
+
+        given[first] = traced(given[first], first)
+        if first != "outputs" and "outputs" in given:
+            given["outputs"] = traced_outputs(given["outputs"], given[first])
+        Operator.__init__(self, params, Recipe(graph_form, **given))
+
+    return cast(_Constructor, construct)

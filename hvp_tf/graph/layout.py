@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Iterator
+import contextlib
+import copy
+import itertools
+from typing import Any, ContextManager, Iterable, Iterator, TypeVar
 
 import numpy as np
 
@@ -11,9 +14,28 @@ from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.scopes import building
 
+_Self = TypeVar("_Self", bound="Layout")
+
+_EAGER_WAYS = (
+    "Compute the loss and call this inside a tf.function. Or pass the loss as a function of a "
+    "batch, as in Hessian(function, variables).bind(data), or call hvp_tf.keras.bind(model, x, y)."
+)
+
 
 def plain_variables(variables: Iterable[Any]) -> list[tf.Variable]:
-    """The graph variables in `variables`, with partitioned and Keras ones unwrapped."""
+    """The variables, for a caller who needs them in a graph."""
+    plain = _unwrapped(variables)
+    for variable in filter(compat.is_eager, plain):
+        raise InputError(
+            f"Variable {variable.name!r} was created in eager mode, and this is for the variables "
+            "of a graph and a session. An eager variable has its value already. hvp_tf's "
+            "operators, TrustRegion and hvp_tf.keras take it as it is."
+        )
+    return plain
+
+
+def _unwrapped(variables: Iterable[Any]) -> list[tf.Variable]:
+    """With partitioned and Keras variables replaced by plain ones."""
     if compat.is_tensor(compat.variable_parts(variables)[0]) and hasattr(variables, "assign"):
         variables = [variables]
     if isinstance(variables, (str, tf.Tensor)) or not hasattr(variables, "__iter__"):
@@ -26,19 +48,18 @@ def plain_variables(variables: Iterable[Any]) -> list[tf.Variable]:
                 "tf.trainable_variables(), not their names or tensors computed from them. For "
                 "derivatives with respect to tensors, pass hvp_tf.Activations(tensors)."
             )
-        if compat.is_eager(compat.variable_source(variable)):
-            raise InputError(
-                f"Variable {variable.name!r} was created in eager mode. Build the model inside "
-                "`with tf.Graph().as_default():`, or call tf.compat.v1.disable_eager_execution()."
-            )
     return plain
 
 
-def collected_variables(graph: tf.Graph, *collections: str) -> list[tf.Variable]:
+def collected_variables(graph: tf.Graph, *keys: str) -> list[tf.Variable]:
     """Each variable of these collections once: by default, the global and the local ones."""
-    names = collections or (tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.LOCAL_VARIABLES)
+    names = keys or (tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.LOCAL_VARIABLES)
     found = plain_variables(v for name in names for v in graph.get_collection(name))
     return list({compat.variable_source(variable).op: variable for variable in found}.values())
+
+
+def _home(variable: tf.Variable) -> tf.Graph | None:
+    return None if compat.is_eager(variable) else variable.graph
 
 
 def _check_members(variables: list[tf.Variable]) -> None:
@@ -50,7 +71,7 @@ def _check_members(variables: list[tf.Variable]) -> None:
         if id(compat.variable_source(variable)) in seen:
             raise InputError(f"Variable {name!r} is listed twice. List each variable once.")
         seen.add(id(compat.variable_source(variable)))
-        if variable.graph is not first.graph:
+        if _home(variable) is not _home(first):
             raise InputError(f"Variables {first.name!r} and {name!r} are in different graphs.")
         if dtype not in (tf.float32, tf.float64):
             raise InputError(
@@ -74,16 +95,22 @@ def dense(tensor: Any) -> tf.Tensor:
 class Layout:
     """Variables seen as one vector: in list order, each row-major."""
 
-    def __init__(self, variables: Iterable[Any], unwrap: Any = plain_variables) -> None:
+    def __init__(self, variables: Iterable[Any], unwrap: Any = _unwrapped) -> None:
         self._variables: list[Any] = unwrap(variables)
         _check_members(self._variables)
         self._shapes = [tuple(variable.shape.as_list()) for variable in self._variables]
         self._sizes = [int(np.prod(shape)) for shape in self._shapes]
+        self._graph = _home(self._variables[0])
 
     @property
     def variables(self) -> list[tf.Variable]:
         """The variables; a partitioned one stands here as its parts."""
         return list(self._variables)
+
+    @property
+    def names(self) -> list[str]:
+        """The variables' names. Eager ones may share theirs, and then get a number."""
+        return numbered(variable.name.partition(":")[0] for variable in self._variables)
 
     @property
     def size(self) -> int:
@@ -95,7 +122,12 @@ class Layout:
 
     @property
     def graph(self) -> tf.Graph:
-        return self._variables[0].graph
+        """For eager variables, that of the function in which they are used."""
+        if self._graph is None:
+            raise InputError(
+                f"This builds ops in a graph, and the variables are eager. {_EAGER_WAYS}"
+            )
+        return self._graph
 
     def __iter__(self) -> Iterator[tf.Variable]:
         return iter(self._variables)
@@ -115,7 +147,7 @@ class Layout:
         if not any(map(compat.is_tensor, parts)):
             arrays = [as_array(*each, self.dtype) for each in zip(parts, names, self._shapes)]
             return np.concatenate([array.ravel() for array in arrays])
-        with building(self.graph, "flatten"):
+        with self._building("flatten"):
             tensors = [as_tensor(*each, self.dtype) for each in zip(parts, names, self._shapes)]
             return _joined([_reshaped(t, (n,)) for t, n in zip(tensors, self._sizes)])
 
@@ -125,9 +157,46 @@ class Layout:
         if not compat.is_tensor(flat):
             pieces = np.split(as_array(flat, name, shape, self.dtype), np.cumsum(self._sizes[:-1]))
             return [piece.reshape(shape) for piece, shape in zip(pieces, self._shapes)]
-        with building(self.graph, "unflatten"):
+        with self._building("unflatten"):
             pieces = tf.split(as_tensor(flat, name, shape, self.dtype), self._sizes)
             return [_reshaped(piece, shape) for piece, shape in zip(pieces, self._shapes)]
+
+    def _building(self, name: str) -> ContextManager[Any]:
+        return contextlib.nullcontext() if is_eager(self) else building(self.graph, name)
+
+
+def numbered(names: Iterable[str]) -> list[str]:
+    """The names, with a number added to each that has come before."""
+    found: dict[str, None] = {}
+    for name in names:
+        tries = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
+        found[next(each for each in tries if each not in found)] = None
+    return list(found)
+
+
+def is_eager(layout: Layout) -> bool:
+    return compat.is_eager(next(iter(layout)))
+
+
+def traced_with(layout: _Self, tensors: Any) -> _Self:
+    """Eager variables as the function sees them that holds `tensors`, or that is being traced."""
+    if not is_eager(layout) or callable(tensors):
+        return layout
+    leaves = filter(compat.is_symbolic, tf.nest.flatten(tensors, expand_composites=True))
+    graphs = [tensor.graph for tensor in leaves] or [tf.get_default_graph()]
+    innermost = max(graphs, key=lambda graph: len(compat.enclosing_graphs(graph)))
+    seen = copy.copy(layout)
+    seen._graph = innermost if innermost.building_function else None
+    return seen
+
+
+def sources(layout: Layout) -> list[tf.Tensor]:
+    """For each variable, the tensor through which ops of the layout's graph reach it."""
+    found = [compat.variable_source(variable) for variable in layout]
+    if not is_eager(layout):
+        return found
+    with layout.graph.as_default():
+        return [layout.graph.capture(handle) for handle in found]
 
 
 def _reshaped(tensor: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
@@ -142,8 +211,9 @@ def _joined(vectors: list[tf.Tensor], most: int = 256) -> tf.Tensor:
     return tf.reshape(tf.concat(rows, 1), [-1])
 
 
-def as_layout(params: Iterable[Any]) -> Layout:
-    return params if isinstance(params, Layout) else Layout(params)
+def as_layout(params: Iterable[Any], tensors: Any = ()) -> Layout:
+    """`tensors` are what is computed from the variables."""
+    return traced_with(params if isinstance(params, Layout) else Layout(params), tensors)
 
 
 def same_variables(first: Layout, second: Layout) -> bool:
@@ -170,9 +240,11 @@ def as_array(value: Any, name: str, shape: tuple[int | None, ...], dtype: tf.DTy
 
 def as_tensor(value: Any, name: str, shape: Any, dtype: tf.DType) -> tf.Tensor:
     """`value` as a tensor of this shape and dtype. Unknown sizes are checked at run time."""
-    if not compat.is_tensor(value) or compat.is_eager(value):
+    value = value.value if compat.is_keras_variable(value) else value
+    if compat.is_symbolic(value):
+        check_graph(value, name, tf.get_default_graph())
+    elif not (compat.is_eager(value) and tf.executing_eagerly_outside_functions()):
         return tf.constant(as_array(value, name, shape, dtype))
-    check_graph(value, name, tf.get_default_graph())
     tensor = tf.convert_to_tensor(dense(value))
     if tensor.dtype.base_dtype != dtype:
         raise InputTypeError(
@@ -185,8 +257,11 @@ def as_tensor(value: Any, name: str, shape: Any, dtype: tf.DType) -> tf.Tensor:
 
 def check_graph(tensor: Any, name: str, graph: tf.Graph) -> None:
     """Raises unless `tensor` is a graph tensor that ops of `graph` can use."""
-    if not compat.is_tensor(tensor) or compat.is_eager(tensor):
-        raise InputTypeError(f"{name} must be a graph tensor, but is {tensor!r}.")
+    if isinstance(tensor, compat.Variable) and compat.is_eager(tensor) and graph.building_function:
+        return
+    if not compat.is_symbolic(tensor):
+        ways = f" {_EAGER_WAYS}" if graph.building_function else ""
+        raise InputTypeError(f"{name} must be a graph tensor, but is {tensor!r}.{ways}")
     if tensor.graph not in compat.enclosing_graphs(graph):
         raise InputError(
             f"{name} ({tensor.name!r}) is not in the variables' graph. Build both in one graph, "

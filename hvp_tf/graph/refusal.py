@@ -30,7 +30,7 @@ def describe(op: tf.Operation, site: tf.Operation | None = None) -> str:
     if site is not None and op.graph is not site.graph:
         text, op = f"{text} inside {site.name!r}", site  # Function bodies keep no tracebacks.
     places = [place for place in compat.creation_stack(op) if not _is_library(place[0])]
-    return "{} (created at {}:{})".format(text, *places[-1]) if places else text
+    return "{} (created at {}:{})".format(text, *places[-1][:2]) if places else text
 
 
 def refuse(op: tf.Operation, site: tf.Operation | None, reason: str) -> UnsupportedOpError:

@@ -42,11 +42,7 @@ def building(graph: tf.Graph, name: str) -> Iterator[None]:
 @contextlib.contextmanager
 def building_on(name: str, *values: Any) -> Iterator[None]:
     """In the graph of whichever of `values` has one."""
-    graphs = [
-        each.graph
-        for each in tf.nest.flatten(values)
-        if compat.is_tensor(each) and not compat.is_eager(each)
-    ]
+    graphs = [each.graph for each in tf.nest.flatten(values) if compat.is_symbolic(each)]
     with building(graphs[0] if graphs else tf.get_default_graph(), name):
         yield
 

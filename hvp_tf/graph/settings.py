@@ -29,7 +29,9 @@ def check_count(value: Any, name: str, *, least: int = 0) -> None:
 
 def check_setting(value: Any, name: str, graph: tf.Graph) -> None:
     """Raises unless `value` is a number that is not negative, or a scalar tensor of `graph`."""
-    if compat.is_tensor(value):
+    if isinstance(value, tf.Tensor) and compat.is_eager(value):
+        check_number(value.numpy(), name)
+    elif compat.is_tensor(value):
         check_scalar(value, name, graph)
     else:
         check_number(value, name)

@@ -21,7 +21,7 @@ class Writes:
         self._ops, self._earlier = ops, earlier
         self.writers: dict[Key, list[tf.Operation]] = collections.defaultdict(list)
         for op in ops:
-            for variable in _written(op, reader):
+            for variable in written_by(op, reader):
                 self.writers[_variable(variable)].append(op)
         self._after: dict[Key, set[tf.Operation]] = {}
 
@@ -45,7 +45,8 @@ class Writes:
         return not self._after[variable].isdisjoint(awaited)
 
 
-def _written(op: tf.Operation, reader: Reader) -> list[tf.Tensor]:
+def written_by(op: tf.Operation, reader: Reader) -> list[tf.Tensor]:
+    """The inputs of `op` that stand for a variable which it writes."""
     if effects.writes_variable(op):
         return [op.inputs[0]]
     found = []

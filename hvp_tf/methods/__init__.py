@@ -1,5 +1,6 @@
 """Methods over flat parameter vectors. They look elsewhere by replay, and write only in a step."""
 
+from hvp_tf import compat as _compat
 from hvp_tf.methods.bayesian_gradient_descent import BayesianGradientDescent
 from hvp_tf.methods.blend import blend_variables, copy_variables
 from hvp_tf.methods.diagonal_fisher import diagonal_fisher
@@ -53,3 +54,5 @@ __all__ = [  # noqa: RUF022 (grouped by purpose)
     "EvolutionStrategy",
     "aggregate_updates",
 ]
+
+_compat.hide_from_autograph(globals())

@@ -13,7 +13,7 @@ from hvp_tf.graph.scopes import building
 
 def diagonal_fisher(example_losses: tf.Tensor, params: Iterable[Any]) -> tf.Tensor:
     """The mean of the squared gradients of the examples, which are held one at a time."""
-    layout = as_layout(params)
+    layout = as_layout(params, example_losses)
     with building(layout.graph, "diagonal_fisher"):
         losses = checked_losses(example_losses, layout)
         gradient, count = row_gradient(losses, layout), tf.size(losses)

@@ -44,7 +44,7 @@ def linearised_predictions(
     f and J are averaged over `samples` draws θₛ of the posterior, or with none are taken at μ. It
     takes a backward pass for each output and draw, and never holds J.
     """
-    params = as_params(params)
+    params = as_params(params, outputs)
     check_graph(outputs, "outputs", params.graph)
     check_count(samples, "samples")
     with building(params.graph, "linearised_predictions"):

@@ -23,7 +23,7 @@ def gaussian_predictions(
     seed: int | None = None,
 ) -> Any:
     """`outputs` for each θ ~ N(mean, 1/precision), stacked. The default mean is the variables."""
-    params = as_params(params)
+    params = as_params(params, outputs)
     with building(params.graph, "gaussian_predictions"):
         centre, precision = gaussian(params, mean, precision)
 
@@ -38,7 +38,7 @@ def binary_predictions(
     outputs: Any, params: Iterable[Any], natural: Any, *, samples: int = 20, seed: int | None = None
 ) -> Any:
     """`outputs` for each draw of weights in {−1, 1}, stacked. P(1) is sigmoid(2·natural)."""
-    params = as_params(params)
+    params = as_params(params, outputs)
     with building(params.graph, "binary_predictions"):
         chance = tf.sigmoid(2 * flat_or_number(natural, "natural", params))
 
@@ -51,7 +51,7 @@ def binary_predictions(
 
 def sign_predictions(outputs: Any, params: Iterable[Any], natural: Any) -> Any:
     """`outputs` at the likeliest binary weights: the signs of `natural`, with 1 for 0."""
-    params = as_params(params)
+    params = as_params(params, outputs)
     with building(params.graph, "sign_predictions"):
         is_one = flat_or_number(natural, "natural", params) >= 0
         return params.substitute(2 * tf.cast(is_one, params.dtype) - 1, outputs)
@@ -67,7 +67,7 @@ def noisy_loss(
     seed: int | None = None,
 ) -> tf.Tensor:
     """The mean of the loss at θ = mean + exp(log_std)·ε, which has gradients in both."""
-    params = as_params(params)
+    params = as_params(params, loss)
     check_scalar(loss, "The loss", params.graph)
     check_count(samples, "samples", least=1)
     with building(params.graph, "noisy_loss"):

@@ -14,6 +14,7 @@ from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import as_array, check_scalar
 from hvp_tf.graph.scopes import Lazy, hoisted
 from hvp_tf.graph.settings import check_number
+from hvp_tf.runtime.eager.recipe import Recipe, is_function, traced
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import as_params
 from hvp_tf.runtime.program import Program, products
@@ -35,10 +36,18 @@ class Objective:
         constraint: tf.Tensor | None = None,
         max_constraint: float | None = None,
     ) -> None:
-        self.params = params = as_params(params)
-        hessian = Hessian(loss, params)
+        self.params = params = as_params(params, loss)
         if (constraint is None) != (max_constraint is None):
             raise InputError("Give constraint and max_constraint together.")
+        self._recipe: Recipe[Objective] | None = None
+        if is_function(loss, params):
+            limit = {
+                "constraint": traced(constraint, "constraint"),
+                "max_constraint": max_constraint,
+            }
+            self._recipe = Recipe(Objective, traced(loss, "loss"), params, **limit)
+            return
+        hessian = Hessian(loss, params)
         if constraint is not None:
             check_scalar(constraint, "The constraint", params.graph)
             check_number(max_constraint, "max_constraint")
@@ -64,7 +73,10 @@ class Objective:
 
     def bind(self, feeds: Feeds = None, session: Any = None) -> BoundObjective:
         """On this data, with one set of random draws."""
-        return BoundObjective(self, feeds, session)
+        if not self._recipe:
+            return BoundObjective(self, feeds, session)
+        with self._recipe.on(session, feeds) as (objective, session, feeds):
+            return BoundObjective(objective, feeds, session)
 
 
 class BoundObjective:

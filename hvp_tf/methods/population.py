@@ -13,7 +13,7 @@ from hvp_tf.runtime.params import FlatParams, as_params
 
 def evaluate_population(tensors: Any, params: Iterable[Any], population: Any) -> Any:
     """`tensors`, such as a fitness, at each row of `population`, stacked on a new first axis."""
-    params = as_params(params)
+    params = as_params(params, tensors)
     with building(params.graph, "evaluate_population"):
         rows = as_tensor(population, "population", (None, params.size), params.dtype)
         return evaluate_each(tensors, params, rows, lambda row: row)

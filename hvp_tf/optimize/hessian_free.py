@@ -9,16 +9,18 @@ from typing import Any, Iterable
 import numpy as np
 
 from hvp_tf.compat import tf
+from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.curvature.hessian import Hessian
 from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.optimize.direction import Direction
+from hvp_tf.optimize.eager import EagerStep
 from hvp_tf.optimize.line_search import LineSearch
 from hvp_tf.optimize.programs import Problem
 from hvp_tf.optimize.report import Reason, StepReport
 from hvp_tf.optimize.step import Step
 from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.params import as_params
+from hvp_tf.runtime.params import FlatParams, as_params
 from hvp_tf.runtime.team import Team
 from hvp_tf.solvers.cg import check_preconditioner
 from hvp_tf.solvers.host_cg import dot
@@ -50,7 +52,7 @@ class HessianFree:
         max_backtracks: int = 15,
         preconditioner: Any = None,
     ) -> None:
-        self.params = params = as_params(params)
+        self.params = params = as_params(params, loss)
         check_number(damping, "damping", positive=True)
         check_number(tolerance, "tolerance")
         check_count(cg_iterations, "cg_iterations", least=1)
@@ -61,10 +63,16 @@ class HessianFree:
         self.damping, self._has_stepped = float(damping), False
         self._last_solution = np.zeros(params.size, params.dtype.as_numpy_dtype)
         stopping = Stopping(cg_iterations, relative=tolerance)
-        problem = Problem(params, operator.loss, operator, None, stopping, preconditioner)
         search = LineSearch(backtrack_ratio, max_backtracks)
-        self._step = Step(
-            "HessianFree", problem, self._scale, search, recall=self._recall, learn=self._learn
+
+        def new_step(params: FlatParams, curvature: Curvature, preconditioner: Any) -> Step:
+            problem = Problem(params, curvature.loss, curvature, None, stopping, preconditioner)
+            memory: dict[str, Any] = {"recall": self._recall, "learn": self._learn}
+            return Step("HessianFree", problem, self._scale, search, **memory)
+
+        given = {"curvature": operator, "preconditioner": preconditioner}
+        self._step = (
+            EagerStep(new_step, params, **given) if operator.recipe else new_step(params, **given)
         )
 
     def build(self) -> HessianFree:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any, Callable, Iterable
 
@@ -15,11 +16,13 @@ from hvp_tf.errors import HvpError, InputError, InputTypeError
 from hvp_tf.graph.layout import check_scalar, same_variables
 from hvp_tf.graph.settings import check_count, check_setting
 from hvp_tf.optimize.direction import Direction
+from hvp_tf.optimize.eager import EagerStep
 from hvp_tf.optimize.line_search import LineSearch
 from hvp_tf.optimize.programs import Problem
 from hvp_tf.optimize.report import Reason, StepReport
 from hvp_tf.optimize.step import Step
 from hvp_tf.rules.rule import epsilon
+from hvp_tf.runtime.eager.recipe import is_function, traced
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params
 from hvp_tf.solvers.cg import check_preconditioner
@@ -45,6 +48,8 @@ class TrustRegion:
     default `Fisher(constraint, params)`. `preconditioner` is as for `cg`. `all_reduce` averages an
     array over processes that each hold a copy of the variables and their own rows. In a cluster's
     session, all the workers step shared variables together, each with its own feeds.
+
+    In eager code, `loss` and `constraint` are functions of a batch, and feeds are tuples of arrays.
     """
 
     def __init__(
@@ -63,24 +68,28 @@ class TrustRegion:
         all_reduce: Callable[[np.ndarray], np.ndarray] | None = None,
         hold_stopped: bool = True,
     ) -> None:
-        self.params = params = as_params(params)
-        check_scalar(loss, "The loss", params.graph)
-        check_scalar(constraint, "The constraint", params.graph)
-        check_setting(max_constraint, "max_constraint", params.graph)
-        check_setting(damping, "damping", params.graph)
+        self.params = params = as_params(params, loss)
         check_count(cg_iterations, "cg_iterations", least=1)
         check_preconditioner(preconditioner)
         if all_reduce is not None and not callable(all_reduce):
             raise InputTypeError(f"all_reduce must be a function, got {all_reduce!r}.")
-        operator = Fisher(constraint, params) if curvature is None else curvature
-        _check_curvature(operator, params)
         # Below this relative residual, further iterations would fit only rounding.
         stopping = Stopping(cg_iterations, relative=8 * epsilon(params.dtype))
-        limit = {"constraint": constraint, "bound": max_constraint, "hold_stopped": hold_stopped}
-        solve = operator, damping, stopping, preconditioner
-        problem = Problem(params, loss, *solve, way_out=_WAY_OUT, **limit)
         search = LineSearch(backtrack_ratio, max_backtracks)
-        self._step = Step("TrustRegion", problem, _to_the_edge, search, all_reduce=all_reduce)
+
+        def new_step(params: FlatParams, **given: Any) -> Step:
+            problem = _checked(Problem(params, stopping=stopping, way_out=_WAY_OUT, **given))
+            return Step("TrustRegion", problem, _to_the_edge, search, all_reduce=all_reduce)
+
+        given = {"loss": loss, "constraint": constraint, "bound": max_constraint}
+        given.update(curvature=curvature, damping=damping, preconditioner=preconditioner)
+        given.update(hold_stopped=hold_stopped)
+        self._step: Step | EagerStep
+        if is_function(loss, params):
+            given.update(loss=traced(loss, "loss"), constraint=traced(constraint, "constraint"))
+            self._step = EagerStep(new_step, params, **given)
+        else:
+            self._step = new_step(params, **given)
 
     def build(self) -> TrustRegion:
         """Adds every op that `step` and `propose` need."""
@@ -109,13 +118,22 @@ class TrustRegion:
         return move
 
 
-def _check_curvature(curvature: Any, params: FlatParams) -> None:
+def _checked(problem: Problem) -> Problem:
+    """The same problem, with the default curvature if it has none."""
+    params, curvature = problem.params, problem.curvature
+    check_scalar(problem.loss, "The loss", params.graph)
+    check_scalar(problem.constraint, "The constraint", params.graph)
+    check_setting(problem.bound, "max_constraint", params.graph)
+    check_setting(problem.damping, "damping", params.graph)
+    if curvature is None:
+        return dataclasses.replace(problem, curvature=Fisher(problem.constraint, params))
     if not isinstance(curvature, Curvature):
         raise InputTypeError(f"curvature must be an operator, such as Hessian, got {curvature!r}.")
     if not same_variables(params, curvature.params):
         raise InputError("curvature must be over the same variables as params, in the same order.")
     if compat.is_tensor(curvature.damping) or curvature.damping:
         raise InputError("curvature must be undamped. Give the damping to TrustRegion instead.")
+    return problem
 
 
 def _to_the_edge(direction: Direction) -> np.ndarray | Reason:

@@ -12,6 +12,11 @@ from hvp_tf.errors import InputError, InputTypeError
 
 Feed = Dict[Any, Any]
 
+CHANGED = (
+    "The batches changed between two passes. They must give the same feeds, in the same order, "
+    "each time that they are iterated."
+)
+
 
 class Batches:
     """Several feeds whose losses combine into one.
@@ -23,7 +28,7 @@ class Batches:
 
     def __init__(
         self,
-        feeds: Iterable[Mapping[Any, Any]],
+        feeds: Iterable[Any],
         *,
         weights: Iterable[float] | None = None,
         reduction: str = "mean",
@@ -32,8 +37,8 @@ class Batches:
             raise InputError(f'reduction must be "mean" or "sum", got {reduction!r}.')
         if isinstance(feeds, (Mapping, Iterator)) or not isinstance(feeds, Iterable):
             raise InputTypeError(
-                "Batches must be a list of feed dicts, or another object that can be iterated "
-                f"many times; got a {type(feeds).__name__}."
+                "Batches must be a list of feed dicts or of tuples, or another object that can be "
+                f"iterated many times; got a {type(feeds).__name__}."
             )
         self.feeds = feeds
         self.reduction = reduction
@@ -42,7 +47,8 @@ class Batches:
             raise InputError(f"weights must be finite and not negative, got {self.weights}.")
 
 
-Feeds = Union[None, Mapping[Any, Any], Sequence[Mapping[Any, Any]], Batches]
+# In eager code, a tuple of arrays stands for a feed dict, and a dataset for a list.
+Feeds = Union[None, Mapping[Any, Any], Iterable[Any], Batches]
 
 
 def as_batches(feeds: Feeds, graph: tf.Graph) -> Batches:

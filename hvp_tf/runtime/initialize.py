@@ -15,6 +15,8 @@ from hvp_tf.graph.scopes import hoisted
 from hvp_tf.graph.walk import post_order, producers
 from hvp_tf.runtime import sessions
 
+_KERAS_LOADERS = ("load_model", "load_weights", "set_weights")
+
 
 @dataclasses.dataclass(eq=False)
 class _State:
@@ -32,7 +34,8 @@ def initialize_uninitialized(
 ) -> list[tf.Variable]:
     """Initialises the `variables` that have no value yet, and returns them.
 
-    By default: the global and local variables, and the lookup tables.
+    By default: the global and local variables, and the lookup tables. A Keras 3 variable gets the
+    weights that were loaded for it.
     """
     return Initializer(variables).run(session)
 
@@ -66,7 +69,9 @@ class Initializer:
                 states[op.inputs[0].op] = _State(op.inputs[0], op)
         for variable in variables:
             source = compat.variable_source(variable)
-            states[source.op] = _State(source, variable.initializer, variable)
+            states[source.op] = _State(
+                source, _keras_load(source) or variable.initializer, variable
+            )
 
         def parents(op: tf.Operation) -> list[tf.Operation]:
             return [] if op in states else [*producers(op.inputs), *op.control_inputs]
@@ -77,6 +82,17 @@ class Initializer:
                 if op is not state.source.op and (op in states or op.type in VARIABLES):
                     state.needs.append(states.setdefault(op, _State(op.outputs[0])))
         return list(states.values())
+
+
+def _keras_load(source: tf.Tensor) -> tf.Operation | None:
+    """In a graph, Keras 3 makes the op that would load a trained weight, and never runs it."""
+
+    def is_load(op: tf.Operation) -> bool:
+        calls = compat.creation_stack(op) if op.type == "AssignVariableOp" else []
+        return any(name in _KERAS_LOADERS and "keras" in file for file, _, name in calls)
+
+    loads = set(filter(is_load, source.consumers()))
+    return [op for op in source.graph.get_operations() if op in loads][-1] if loads else None
 
 
 def missing(initializer: Initializer, session: Any) -> list[tf.Variable]:

@@ -16,14 +16,9 @@ from hvp_tf.graph.walk import distinct
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.callables import aligned
 from hvp_tf.runtime.draws import Noise, compact
-from hvp_tf.runtime.feeds import Feed, Feeds, as_batches, is_single, weighted
+from hvp_tf.runtime.feeds import CHANGED, Feed, Feeds, as_batches, is_single, weighted
 from hvp_tf.runtime.program import Program
 from hvp_tf.runtime.team import Team
-
-_CHANGED = (
-    "The batches changed between two passes. They must give the same feeds, in the same order, "
-    "each time that they are iterated."
-)
 
 
 class Runner:
@@ -197,10 +192,10 @@ class Runner:
             if index == len(self._weights) and index != self._count:
                 self._weights.append(weight)
             if self._weights[index : index + 1] != [weight]:
-                raise InputError(_CHANGED)
+                raise InputError(CHANGED)
             if self._is_single:  # It is held anyway, so later runs need not check it again.
                 self._only.append((aligned(batch), weight))
             yield self._only[0] if self._only else (batch, weight)
         if index + 1 != len(self._weights):
-            raise InputError(_CHANGED)
+            raise InputError(CHANGED)
         self._count = index + 1

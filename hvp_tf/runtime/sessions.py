@@ -10,9 +10,24 @@ from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.refusal import raise_if_guard
 from hvp_tf.runtime import callables
 
+IN_FUNCTION = (
+    "This runs on the host, so it cannot be part of a tf.function or of another graph. Call it "
+    "from eager code, with the loss as a function of a batch. In a tf.function, use matvec and cg."
+)
+
+
+def check_absent(session: Any) -> None:
+    if session is not None:
+        raise InputError(
+            f"Eager variables need no session, and it is given as {type(session).__name__}. To "
+            "pass several arrays as a batch, put them in one tuple."
+        )
+
 
 def resolve(session: Any, graph: tf.Graph | None = None) -> Any:
     """`session`, or the default one, once it is known to run `graph`."""
+    if graph is not None and graph.building_function:
+        raise InputError(IN_FUNCTION)
     if session is None:
         session = tf.get_default_session()
     if session is None:

@@ -38,8 +38,7 @@ def cg(
     if isinstance(operator, Operator):
         graph, dtype, shape = operator.params.graph, operator.dtype, operator.shape[:1]
     else:
-        is_symbolic = compat.is_tensor(b) and not compat.is_eager(b)
-        graph = b.graph if is_symbolic else tf.get_default_graph()
+        graph = b.graph if compat.is_symbolic(b) else tf.get_default_graph()
         dtype, shape = _dtype_of(b), (None,)
     if not compat.is_tensor(max_iterations):
         check_count(max_iterations, "max_iterations")

@@ -18,6 +18,7 @@ from hvp_tf.curvature.operator import Operator
 from hvp_tf.errors import HvpError, InputTypeError
 from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.rules.rule import one, zero
+from hvp_tf.runtime.eager.recipe import Recipe
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.solvers.cg import dot, solve
 from hvp_tf.solvers.host_cg import dot as host_dot
@@ -51,19 +52,20 @@ class Inverse(Operator):
         check_number(damping, "damping")
         check_count(max_iterations, "max_iterations", least=1)
         check_number(tolerance, "tolerance", positive=True)
-        super().__init__(operator.params)
+        settings = {"damping": damping, "max_iterations": max_iterations, "tolerance": tolerance}
+        recipe = operator.recipe and Recipe(Inverse, operator.recipe, **settings)
+        super().__init__(operator.params, recipe)
         self._operator, self._damping = operator, float(damping)
         self._stopping = Stopping(max_iterations, tolerance)
 
-    def build(self) -> Inverse:
+    def add_ops(self) -> None:
         self._operator.build()
-        return self
 
     def use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
         return self._operator.use(lambda multiply: consumer(lambda b: self._solve(multiply, b)))
 
-    def bind(self, feeds: Feeds = None, session: Any = None) -> LinearOperator:
-        """As a SciPy operator: the inverse of the matrix over all the batches."""
+    def bound(self, feeds: Feeds, session: Any) -> LinearOperator:
+        """The inverse of the matrix over all the batches."""
         bound = self._operator.bind(feeds, session)
         return _BoundInverse(bound, self._damping, self._stopping, self._enough())
 

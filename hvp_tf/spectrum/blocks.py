@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import os
 import re
 from typing import Any, Iterable
 
@@ -15,6 +14,7 @@ from hvp_tf.curvature.bound import BoundOperator, Symmetric
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import as_array
 from hvp_tf.graph.settings import check_count
+from hvp_tf.runtime.memory import physical_memory
 from hvp_tf.spectrum.products import Products
 
 
@@ -26,8 +26,8 @@ def layers(bound: Any, *, by_variable: bool = False) -> dict[str, LinearOperator
     if not isinstance(bound, Symmetric) or not hasattr(bound, "params"):
         raise InputTypeError("layers takes what an operator's bind returns.")
     spans, start = collections.defaultdict(list), 0
-    for variable in bound.params:
-        name, size = variable.op.name, variable.shape.num_elements()
+    for name, variable in zip(bound.params.names, bound.params):
+        size = variable.shape.num_elements()
         whole = re.sub(r"/part_\d+$", "", name)
         name = name if by_variable else whole.rpartition("/")[0] or whole
         spans[name].append(slice(start, start + size))
@@ -79,10 +79,3 @@ def loss_along(bound: Any, vectors: Any, distances: Iterable[float]) -> np.ndarr
     return bound.losses_after(float(d) * row for d in distances for row in rows).reshape(
         -1, len(rows)
     )
-
-
-def physical_memory() -> int:
-    try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    except (AttributeError, ValueError):  # Windows.
-        return 2**33

@@ -18,6 +18,8 @@ from hvp_tf.spectrum.traces import trace
 
 _logger = logging.getLogger("hvp_tf")
 
+FIGURES = ("sharpness", "trace", "trace_error")
+
 
 class CurvatureHook(tf.train.SessionRunHook):
     """Writes curvature/sharpness, curvature/trace and curvature/trace_error to `output_dir`.
@@ -87,17 +89,25 @@ class CurvatureHook(tf.train.SessionRunHook):
 
     def _log(self, bound: Any) -> None:
         step = self._last = self._step
-        try:
-            (sharpness,), _ = eigenpairs(bound, tolerance=1e-2, seed=self._seed)
-            total = trace(bound, products=self._products, seed=self._seed)
-        except InputError:
-            raise
-        except HvpError as error:  # A diverged model is the training's to report.
-            _logger.warning("No curvature at step %d. %s", step, error)
-            return
-        scalars = {"sharpness": sharpness, "trace": total.value, "trace_error": total.error}
-        values = [
-            tf.Summary.Value(tag=f"curvature/{n}", simple_value=x) for n, x in scalars.items()
-        ]
-        self._writer.add_summary(tf.Summary(value=values), step)
-        self._writer.flush()
+        figures = measure(bound, self._products, self._seed, f"at step {step}")
+        if figures:
+            self._writer.add_summary(summary_of(figures), step)
+            self._writer.flush()
+
+
+def measure(bound: Any, products: int, seed: int, when: str) -> dict[str, float]:
+    """The FIGURES, or none: a diverged model is the training's to report."""
+    try:
+        (sharpness,), _ = eigenpairs(bound, tolerance=1e-2, seed=seed)
+        total = trace(bound, products=products, seed=seed)
+    except InputError:
+        raise
+    except HvpError as error:
+        _logger.warning("No curvature %s. %s", when, error)
+        return {}
+    return dict(zip(FIGURES, (float(sharpness), total.value, total.error)))
+
+
+def summary_of(figures: dict[str, float]) -> tf.Summary:
+    values = [tf.Summary.Value(tag=f"curvature/{n}", simple_value=x) for n, x in figures.items()]
+    return tf.Summary(value=values)

@@ -7,7 +7,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import hvp_tf
-from tests.truth import IS_TF1, initialize, normal, variable
+from tests.truth import initialize, normal, variable
 
 
 @pytest.fixture
@@ -96,12 +96,6 @@ def test_bad_lists(session):
     ]:
         with pytest.raises(hvp_tf.HvpError, match=message):
             hvp_tf.FlatParams(variables)
-
-
-@pytest.mark.skipif(IS_TF1, reason="TensorFlow 1 is not eager by default")
-def test_eager_variables_are_refused():
-    with pytest.raises(hvp_tf.HvpError, match="eager mode"):
-        hvp_tf.FlatParams([tf.Variable(1.0)])
 
 
 def test_sessions(params):

@@ -121,9 +121,10 @@ def test_iterations_share_the_forward_and_backward_pass(move, products, session)
         )
         session.run(x, {**problem.feed, limit: iterations}, options, metadata)
         labels = [n.timeline_label for d in metadata.step_stats.dev_stats for n in d.node_stats]
-        return np.array(
-            [sum(f"{kind}(" in label for label in labels) for kind in ("Tanh", "MatMul")]
-        )
+        # oneDNN fuses the tanh into its layer's matmul.
+        kinds = ("Tanh(", "= _MklNativeFusedMatMul(", "MatMul(")
+        plain, fused, matmuls = (sum(kind in label for label in labels) for kind in kinds)
+        return np.array([plain or fused // 2, matmuls])
 
     once, more = executed(1), executed(2) - executed(1)
     assert (once[0], more[0]) == (1, 0)

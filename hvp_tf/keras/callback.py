@@ -1,0 +1,76 @@
+"""Logs curvature during `fit`."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any
+
+import tensorflow.compat.v2 as tf2
+
+from hvp_tf.compat import tf
+from hvp_tf.graph.settings import check_count
+from hvp_tf.keras.binding import check_matrix, operator_of
+from hvp_tf.keras.data import batches
+from hvp_tf.spectrum.hook import FIGURES, measure, summary_of
+
+
+class CurvatureCallback(tf.keras.callbacks.Callback):
+    """Adds sharpness, trace and trace_error to the logs, and so to the History, after an epoch.
+
+    Sharpness is the largest eigenvalue. They are measured after the first epoch and then
+    `every_epochs`, and are NaN otherwise. With a `log_dir`, they are written for TensorBoard too.
+    The other options are those of `bind`.
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        loss: Any = None,
+        batch_size: int | None = None,
+        matrix: str = "hessian",
+        training: bool = False,
+        log_dir: Any = None,
+        every_epochs: int = 1,
+        products: int = 30,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        check_matrix(matrix)
+        check_count(every_epochs, "every_epochs", least=1)
+        check_count(products, "products", least=4)
+        self._batches = batches(x, y, sample_weight, batch_size)
+        self._options: dict[str, Any] = {"loss": loss, "matrix": matrix, "training": training}
+        self._folder = None if log_dir is None else os.fspath(log_dir)
+        self._every, self._products, self._seed = every_epochs, products, seed
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        # A model may be unbuilt until its first batch, and compiled anew before another fit.
+        self._operator: Any = None
+        self._writer: Any = None
+        self._epochs = 0
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        figures, self._epochs = {}, self._epochs + 1
+        if (self._epochs - 1) % self._every == 0:
+            self._operator = self._operator or operator_of(self.model, **self._options)
+            bound = self._operator.bind(self._batches)
+            figures = measure(bound, self._products, self._seed, f"after epoch {epoch + 1}")
+        if logs is not None:
+            logs.update({name: figures.get(name, math.nan) for name in FIGURES})
+        if figures and self._folder:
+            self._writer = self._writer or tf2.summary.create_file_writer(self._folder)
+            with self._writer.as_default():
+                tf2.summary.experimental.write_raw_pb(
+                    summary_of(figures).SerializeToString(), epoch
+                )
+            self._writer.flush()
+
+    # tf-keras asks this of a callback, whose base may be Keras 3's.
+    def _implements_train_batch_hooks(self) -> bool:
+        return False
+
+    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks

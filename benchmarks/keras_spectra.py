@@ -40,7 +40,7 @@ def taped(loss: Any, variables: Sequence[Any], x: Any, y: Any) -> LinearOperator
 
 
 def compare(name: str) -> None:
-    """Each side keeps what it has traced, and starts each round from the data."""
+    """Each side keeps what it has traced, and starts each round from the data and a new vector."""
     model, x, y = trained(name, keras, rows=flags.FLAGS.rows, width=16, epochs=5)
 
     def loss(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
@@ -48,12 +48,14 @@ def compare(name: str) -> None:
 
     hessian = hvp_tf.Hessian(loss, model.trainable_variables)
     peer = taped(loss, model.trainable_variables, x, y)
-    start = np.random.RandomState(1).randn(peer.shape[0]).astype(np.float32)
+    random = np.random.RandomState(1)
 
     def top(bound: Any) -> Any:
-        return hvp_tf.spectrum.eigenpairs(bound, EIGENVALUES, tolerance=TOLERANCE)[0]
+        seed = random.randint(2**31)
+        return hvp_tf.spectrum.eigenpairs(bound, EIGENVALUES, tolerance=TOLERANCE, seed=seed)[0]
 
     def scipy(threads: int | None) -> Any:
+        start = random.randn(peer.shape[0]).astype(np.float32)
         with threadpool_limits(threads, "blas"):
             return eigsh(peer, EIGENVALUES, which="LA", tol=TOLERANCE, v0=start)[0]
 

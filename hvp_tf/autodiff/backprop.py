@@ -9,10 +9,12 @@ derivatives if they are to be differentiated `again`.
 
 from __future__ import annotations
 
-from typing import Any, Optional, Sequence
+import functools
+from typing import Any, Sequence
 
 from hvp_tf import compat
 from hvp_tf.autodiff.copiers import Repeating
+from hvp_tf.autodiff.sequences.ties import Parts, Ties
 from hvp_tf.compat import tf
 from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.frame import Frame
@@ -24,14 +26,15 @@ from hvp_tf.graph.walk import PathNode, key, post_order
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.rules.table import RULES, rule_for
 
-Parts = Sequence[Optional[tf.Tensor]]
-
 
 def gradients(
-    ys: Sequence[tf.Tensor], xs: Sequence[tf.Tensor], seeds: Parts | None = None
+    ys: Sequence[tf.Tensor],
+    xs: Sequence[tf.Tensor],
+    seeds: Parts | None = None,
+    ties: Ties | None = None,
 ) -> list[tf.Tensor | None]:
     """Σ seed·∂y/∂x for each x. The `xs` count as independent, even if one is made from another."""
-    return _backward(*_fresh(ys, xs), seeds)
+    return _backward(*_fresh(ys, xs), seeds, ties=ties)
 
 
 class Derivatives:
@@ -40,14 +43,19 @@ class Derivatives:
     `seed`, a 1, is where that pass starts.
     """
 
-    def __init__(self, y: tf.Tensor, xs: Sequence[tf.Tensor], seed: Any = None) -> None:
+    def __init__(
+        self, y: tf.Tensor, xs: Sequence[tf.Tensor], seed: Any = None, ties: Ties | None = None
+    ) -> None:
         self._y, self._xs, self._seeds = y, xs, None if seed is None else [seed]
+        self._ties = ties
         self._can_share = shares = not _has_functions(differentiable_path(xs, [y]))
-        self.gradient = Once(lambda: _backward(*_fresh([y], xs), self._seeds, again=shares))
+        self.gradient = Once(
+            lambda: _backward(*_fresh([y], xs), self._seeds, again=shares, ties=ties)
+        )
 
     def product(self, direction: Parts) -> list[tf.Tensor | None]:
         if self._can_share:
-            return _backward(self.gradient(), self._xs, direction)
+            return _backward(self.gradient(), self._xs, direction, ties=self._ties)
         ys, xs = _fresh([self._y], self._xs)
         return _backward(_backward(ys, xs, self._seeds, again=True), xs, direction)
 
@@ -129,7 +137,12 @@ def _fresh(
 
 
 def _backward(
-    ys: Parts, xs: Sequence[tf.Tensor], seeds: Parts | None, *, again: bool = False
+    ys: Parts,
+    xs: Sequence[tf.Tensor],
+    seeds: Parts | None,
+    *,
+    again: bool = False,
+    ties: Ties | None = None,
 ) -> list[tf.Tensor | None]:
     if seeds is None:
         pairs = [(y, None) for y in ys]
@@ -137,11 +150,15 @@ def _backward(
         pairs = [(y, seed) for y, seed in zip(ys, seeds) if y is not None and seed is not None]
     if not pairs:
         return [None] * len(xs)
+    derive = functools.partial(_repaired_gradients, again=again)
+    ys, seeds = zip(*pairs)
+    return list(ties.backward(derive, ys, xs, seeds) if ties else derive(ys, xs, seeds))
+
+
+def _repaired_gradients(ys: Parts, xs: Sequence[tf.Tensor], seeds: Parts, *, again: bool) -> Parts:
     version = tf.get_default_graph().version
     with explaining_refusals():
-        found = tf.gradients(
-            [y for y, _ in pairs], list(xs), [seed for _, seed in pairs], stop_gradients=list(xs)
-        )
+        found = tf.gradients(list(ys), list(xs), list(seeds), stop_gradients=list(xs))
     results = _repaired([dense(gradient) for gradient in found], version, order=int(again))
     for result, x in zip(results, xs):
         if result is not None:

@@ -52,11 +52,22 @@ def at_unit_scale(
 
 
 def pearlmutter(
-    point: Point, loss: tf.Tensor, layout: Layout, v: tf.Tensor, seed: tf.Tensor | None = None
+    point: Point,
+    loss: tf.Tensor,
+    layout: Layout,
+    v: tf.Tensor,
+    seed: tf.Tensor | None = None,
+    *,
+    opens: bool = False,
 ) -> tf.Tensor:
-    """H·v, as the gradient of ∇loss·v. `seed`, a 1, is where the first backward pass starts."""
-    leaves, direction = point.leaves_of(layout), layout.unflatten(v)
-    return join(layout, Derivatives(point.scalar(loss), leaves, seed).product(direction))
+    """H·v, as the gradient of ∇loss·v. `seed`, a 1, is where the first backward pass starts.
+
+    If it `opens` loops, the point's `sequences` must close the result.
+    """
+    copy, sequences = point.scalar(loss), point.sequences
+    copy = sequences.opened([copy])[0] if opens else copy
+    derivatives = Derivatives(copy, point.leaves_of(layout), seed, sequences.ties)
+    return join(layout, derivatives.product(layout.unflatten(v)))
 
 
 def central_difference(

@@ -7,12 +7,15 @@ from typing import Any, Callable, Sequence, TypeVar
 
 from hvp_tf import compat
 from hvp_tf.autodiff.copiers import replayed
+from hvp_tf.autodiff.sequences.closing import closed
+from hvp_tf.autodiff.sequences.sequences import Sequences
+from hvp_tf.autodiff.sequences.ties import Ties
 from hvp_tf.autodiff.tuning import Tuning, tuned
 from hvp_tf.autodiff.tuning.rewrite import can_rewrite, waits_idly
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.replay import Replay
-from hvp_tf.graph.walk import ancestors, descendants, frontier
+from hvp_tf.graph.walk import ancestors, descendants, distinct, frontier, key
 from hvp_tf.rules.rule import number
 
 VectorFunction = Callable[[tf.Tensor], tf.Tensor]
@@ -23,7 +26,8 @@ class LinearMap:
     """`function`, traced once: `result` is its value at the placeholder `vector`.
 
     Its `residuals` are the tensors that do not depend on the vector. A call copies the other ops
-    alone, so all calls share one forward and one backward pass.
+    alone, so all calls share one forward and one backward pass. `function` may work on loops that
+    `sequences` has opened.
 
     With a `fallback`, it is right only in runs where `is_valid` is true. The fallback gives a map
     that is always right, and whose own residuals all follow from its `seeds`.
@@ -40,22 +44,36 @@ class LinearMap:
         fallback: Callable[[], LinearMap] | None = None,
         seeds: Sequence[tf.Tensor] = (),
         route: Any = None,
+        sequences: Sequences | None = None,
     ) -> None:
         self.fallback, self.seeds, self.route = fallback, seeds, route
-        self.vector = vector = _new_vector(dtype, shape)
-        self.result, self.is_valid = function(vector), is_valid
-        if tuning and can_rewrite(self.result, vector):
-            self.result, assumptions = tuned(self.result, vector, tuning)
-            self.is_valid = tf.reduce_all([is_valid, *assumptions]) if assumptions else is_valid
-        elif waits_idly(self.result, vector):
-            self.vector = _new_vector(dtype, shape)
-            self.result = Replay([self.result], [(vector, self.vector)], Copier()).results[0]
-        moving = descendants([self.vector.op], ancestors([self.result]))
-        self.residuals = frontier([self.result], lambda tensor: tensor.op not in moving)
-        self._shared = list(zip(self.residuals, self.residuals))
+        sequences, vector = sequences or Sequences([]), _new_vector(dtype, shape)
+        result = function(vector)
+        ties = sequences.ties.fed_by(vector, result)
+        ends, starts = [result, *(t.source for t in ties)], [vector, *(t.port for t in ties)]
+        if tuning and can_rewrite(ends, starts):
+            ends, assumptions = tuned(ends, starts, tuning)
+            is_valid = tf.reduce_all([is_valid, *assumptions]) if assumptions else is_valid
+        elif waits_idly(ends, starts):
+            olds, starts = starts, [_new_vector(each.dtype, each.shape) for each in starts]
+            ends = Replay(ends, zip(olds, starts), Copier()).results
+        self.vector, self._result, self._ties = starts[0], ends[0], Ties()
+        for tie, port, source in zip(ties, starts[1:], ends[1:]):
+            self._ties.add(tie._replace(port=port, source=source))
+
+        moving = descendants([each.op for each in starts], ancestors(ends))
+        fixed = frontier(ends, lambda tensor: tensor.op not in moving)
+        fixed = distinct([*fixed, *(t for tie in ties for t in (tie.steps, tie.rows))])
+        tests = [is_valid] if isinstance(is_valid, tf.Tensor) else []
+        values = sequences.closed([*fixed, *tests])
+        self.residuals, self.is_valid = values[: len(fixed)], values[-1] if tests else is_valid
+        self._shared = list(zip(fixed, self.residuals))
+        is_closed = not ties and all(old is new for old, new in self._shared)
+        self.result = self._result if is_closed else self(self.vector)
 
     def __call__(self, vector: tf.Tensor) -> tf.Tensor:
-        return Replay([self.result], [(self.vector, vector), *self._shared], Copier()).results[0]
+        known = {key(old): new for old, new in [(self.vector, vector), *self._shared]}
+        return closed([self._result], self._ties, known, Copier())[0]
 
     def use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
         """Builds `consumer`, such as a whole solve, so that each run takes a map that is right."""
@@ -69,7 +87,7 @@ class LinearMap:
     def _in_this_branch(self) -> LinearMap:
         """The same map, whose own residuals are computed only if the branch is taken."""
         local, seeds = copy.copy(self), [(seed, tf.identity(seed)) for seed in self.seeds]
-        local._shared = list(zip(self.residuals, replayed(self.residuals, seeds)))
+        local._shared = list(zip((old for old, _ in self._shared), replayed(self.residuals, seeds)))
         return local
 
 

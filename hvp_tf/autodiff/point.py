@@ -8,6 +8,7 @@ from hvp_tf import compat
 from hvp_tf.autodiff.backprop import gradients, join
 from hvp_tf.autodiff.copiers import Moving, is_held
 from hvp_tf.autodiff.differentiable import PLAIN_OPS, Differentiable, Resampling
+from hvp_tf.autodiff.sequences.sequences import Sequences
 from hvp_tf.autodiff.survey import Demand, Need
 from hvp_tf.compat import tf
 from hvp_tf.errors import UnsupportedOpError
@@ -57,6 +58,7 @@ class Point:
         )
         wanted = [*values, *boundaries, *(t for demand in demands for t in demand.results)]
         self._copies = _replay_model(wanted, layout, self.leaves, self._copier).values
+        self.sequences = Sequences(self.leaves)
 
     def __getitem__(self, tensor: tf.Tensor) -> tf.Tensor:
         """The copy of one of the user's tensors."""
@@ -86,6 +88,12 @@ class Point:
         """The flat gradient of one of the user's tensors, or of Σ seed·tensor."""
         ys, seeds = ([self.scalar(tensor)], None) if seed is None else ([self[tensor]], [seed])
         return join(layout, gradients(ys, self.leaves_of(layout), seeds))
+
+    def lean_gradient(self, tensor: tf.Tensor, layout: Layout) -> tf.Tensor:
+        """The same, faster through loops. `tf.gradients` cannot take it two orders further."""
+        sequences, leaves = self.sequences, self.leaves_of(layout)
+        parts = gradients(sequences.opened([self.scalar(tensor)]), leaves, ties=sequences.ties)
+        return sequences.closed([join(layout, parts)])[0]
 
     def moved(
         self,

@@ -145,7 +145,7 @@ class Curvature(Operator):
 
     def _traced(self, point: Point, multiply: VectorFunction, **options: Any) -> LinearMap:
         multiply = at_unit_scale(point, self.terms[0].loss, multiply)
-        return LinearMap(multiply, self.dtype, self.shape[1:], **options)
+        return LinearMap(multiply, self.dtype, self.shape[1:], sequences=point.sequences, **options)
 
 
 class Deferred(Curvature):

@@ -34,7 +34,7 @@ class Fisher(Curvature):
         super().__init__(Term(kl, outputs=given), params, damping)
 
     def linearise(self, point: Point) -> LinearMap:
-        parts = NetworkAndHead(point, self.terms[0], self.params, guesses=True)
+        parts = NetworkAndHead(point, self.terms[0], self.params, guesses=True, opens=True)
         if not parts.outputs:
             return self._exact(point)
         return self._traced(
@@ -48,5 +48,7 @@ class Fisher(Curvature):
 
     def _exact(self, point: Point) -> LinearMap:
         seed = tf.identity(tf.ones([], self.loss.dtype.base_dtype))
-        multiply = functools.partial(pearlmutter, point, self.loss, self.params, seed=seed)
+        multiply = functools.partial(
+            pearlmutter, point, self.loss, self.params, seed=seed, opens=True
+        )
         return self._traced(point, multiply, seeds=[seed], route=Route.HESSIAN)

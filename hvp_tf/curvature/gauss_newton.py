@@ -38,35 +38,47 @@ class GaussNewton(Curvature):
         )
 
     def linearise(self, point: Point) -> LinearMap:
-        multiply = NetworkAndHead(point, self.terms[0], self.params).multiply
+        multiply = NetworkAndHead(point, self.terms[0], self.params, opens=True).multiply
         return self._traced(point, multiply, tuning=Tuning.TILES, route=Route.GAUSS_NEWTON)
 
 
 class NetworkAndHead:
     """A term's loss, cut into a network that gives `outputs` and a head that reads them.
 
-    Where the user named none, it `guesses` those of the last layers.
+    Where the user named none, it `guesses` those of the last layers. If it `opens` loops, the
+    point's `sequences` must close what is built on it.
     """
 
-    def __init__(self, point: Point, term: Term, layout: Layout, *, guesses: bool = False) -> None:
+    def __init__(
+        self,
+        point: Point,
+        term: Term,
+        layout: Layout,
+        *,
+        guesses: bool = False,
+        opens: bool = False,
+    ) -> None:
         self._point, self._layout, self._leaves = point, layout, point.leaves_of(layout)
         self.loss = loss = point.scalar(term.loss)
         self.outputs = _output_copies(point, loss, term.outputs)
         if guesses and not self.outputs:
             self.outputs = last_layers(loss, self._leaves)
+        if opens:
+            self.loss, *self.outputs = point.sequences.opened([loss, *self.outputs])
+        self.ties = point.sequences.ties
         # The head may read parameters too, and J is the identity for those.
         self.cut = [*self.outputs, *self._leaves]
-        self.head = Derivatives(loss, self.cut)
+        self.head = Derivatives(self.loss, self.cut, ties=self.ties)
 
     def multiply(self, v: tf.Tensor) -> tf.Tensor:
         self._point.require_repeatable()
         direction = self._layout.unflatten(v)
-        moves = push_forward(self.outputs, self._leaves, direction)
+        moves = self.ties.forward(push_forward, self.outputs, self._leaves, direction)
         return self.pull_back(self.head.product([*moves, *direction]))
 
     def pull_back(self, seeds: Parts) -> tf.Tensor:
         """Jᵀ·seeds."""
-        return join(self._layout, gradients(self.cut, self._leaves, seeds))
+        return join(self._layout, gradients(self.cut, self._leaves, seeds, self.ties))
 
 
 def checked_outputs(outputs: Any, layout: Layout) -> list[tf.Tensor]:

@@ -23,5 +23,5 @@ class Hessian(Curvature):
         super().__init__(Term(loss), params, damping)
 
     def linearise(self, point: Point) -> LinearMap:
-        multiply = functools.partial(pearlmutter, point, self.loss, self.params)
+        multiply = functools.partial(pearlmutter, point, self.loss, self.params, opens=True)
         return self._traced(point, multiply, tuning=Tuning.KERNELS, route=Route.HESSIAN)

@@ -47,7 +47,7 @@ def _changes(parts: NetworkAndHead, slopes: list[tf.Tensor], moves: list[tf.Tens
     """H·moves. Forward rules take a third of the ops that a second backward pass does."""
     path = differentiable_path(parts.cut, slopes)
     if all(rule_for(node.op).forward for node in path):
-        return push_forward(slopes, parts.cut, moves)
+        return parts.ties.forward(push_forward, slopes, parts.cut, moves)
     return parts.head.product(moves)
 
 
@@ -66,7 +66,7 @@ def _exponential_terms(parts: NetworkAndHead) -> Parts:
         return [None] * len(parts.outputs)
     sizes = []
     for op in ops:
-        (seed,) = gradients([parts.loss], op.outputs)
+        (seed,) = gradients([parts.loss], op.outputs, ties=parts.ties)
         terms = rule_for(op).backward_terms
         sizes.append(None if seed is None or not terms else tf.abs(terms(seed, op.outputs[0])))
-    return gradients([op.inputs[0] for op in ops], parts.cut, sizes)
+    return gradients([op.inputs[0] for op in ops], parts.cut, sizes, parts.ties)

@@ -49,7 +49,7 @@ class StepPrograms:
         new_point = curvature.point if curvature else functools.partial(Point, params)
         self.point = point = new_point(once=[loss], values=[constraint], way_out=problem.way_out)
         values = [point.scalar(loss), point.scalar(constraint)]
-        self.gradient = point.gradient(loss, params)
+        self.gradient = point.lean_gradient(loss, params)
         self.slope = Program(point, [*values, self.gradient])
         bound = setting_tensor(problem.bound, tf.float64)
         self.start = Program(point, [params.flatten(point.leaves_of(params)), bound])

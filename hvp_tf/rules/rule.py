@@ -93,7 +93,7 @@ def by_type(groups: Mapping[str, Rule]) -> list[tuple[str, Rule]]:
 
 def linear(op: tf.Operation, tangents: Tangents) -> list[tf.Tensor]:
     def fixed(tensor: tf.Tensor) -> tf.Tensor:
-        return tensor if tensor.dtype.is_integer else tf.zeros_like(tensor)
+        return tf.zeros_like(tensor) if is_inexact(tensor) else tensor
 
     return clone(op, [fixed(x) if dx is None else dx for x, dx in zip(op.inputs, tangents)])
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 
 from hvp_tf.autodiff.tuning.collapsing import Collapsing
+from hvp_tf.autodiff.tuning.rewrite import Tensors
 from hvp_tf.autodiff.tuning.tiles import Tiling
 from hvp_tf.compat import tf
 
@@ -19,10 +20,13 @@ class Tuning(enum.IntEnum):
     ASSUMING = 3
 
 
-def tuned(result: tf.Tensor, probe: tf.Tensor, level: Tuning) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """A faster `result`, and the conditions under which it is right."""
-    collapsing = Collapsing(result, probe, may_assume=level >= Tuning.ASSUMING)
-    result = collapsing.run()
+def tuned(results: Tensors, probes: Tensors, level: Tuning) -> tuple[list[tf.Tensor], Tensors]:
+    """Faster `results`, and the conditions under which they are right.
+
+    The first of each is the product and its vector. Any others belong to opened loops.
+    """
+    collapsing = Collapsing(results, probes, may_assume=level >= Tuning.ASSUMING)
+    found = collapsing.run()
     if not tf.config.experimental.list_physical_devices("GPU"):  # The rest suits a CPU's kernels.
-        result = Tiling(result, probe, cuts=level >= Tuning.TILES).run()
-    return result, collapsing.assumptions()
+        found = Tiling(found, probes, cuts=level >= Tuning.TILES and len(probes) == 1).run()
+    return found, collapsing.assumptions()

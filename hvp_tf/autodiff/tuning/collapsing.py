@@ -7,7 +7,7 @@ from typing import Dict, Optional
 
 from hvp_tf import compat
 from hvp_tf.autodiff.tuning.broadcasts import Broadcast, broadcast_at
-from hvp_tf.autodiff.tuning.rewrite import Rewrite
+from hvp_tf.autodiff.tuning.rewrite import Rewrite, Tensors
 from hvp_tf.compat import tf
 from hvp_tf.graph.walk import Key, distinct, key, post_order
 from hvp_tf.rules.rule import number
@@ -27,8 +27,8 @@ class Collapsing(Rewrite[_Terms]):
     No size that is unknown is a broadcast 1, and no quotient leaves the range when taken first.
     """
 
-    def __init__(self, result: tf.Tensor, probe: tf.Tensor, *, may_assume: bool) -> None:
-        super().__init__(result, probe)
+    def __init__(self, results: Tensors, probes: Tensors, *, may_assume: bool) -> None:
+        super().__init__(results, probes)
         for op in self.waiting:
             if op.outputs and not self.moves(op.outputs[0]):
                 self.copy(op)
@@ -45,7 +45,7 @@ class Collapsing(Rewrite[_Terms]):
             inputs = [self._shortcuts[op].source] if op in self._shortcuts else op.inputs
             return [tensor.op for tensor in inputs if self.moves(tensor)]
 
-        needed = set(post_order([result.op], sources))
+        needed = set(post_order([result.op for result in results], sources))
         self.ops = [op for op in self.ops if op in needed]
 
     def assumptions(self) -> list[tf.Tensor]:

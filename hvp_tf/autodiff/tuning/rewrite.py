@@ -1,10 +1,10 @@
-"""The base of the passes: a copy of the ops between a probe and a result, made on demand."""
+"""The base of the passes: a copy of the ops between probes and results, made on demand."""
 
 from __future__ import annotations
 
 import abc
 import collections
-from typing import Callable, Generic, TypeVar
+from typing import Callable, Generic, Sequence, TypeVar
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
@@ -14,46 +14,47 @@ from hvp_tf.graph.walk import Key, ancestors, descendants, key
 from hvp_tf.waiting import safe_point
 
 _Form = TypeVar("_Form")
+Tensors = Sequence[tf.Tensor]
 
 
-def can_rewrite(result: tf.Tensor, probe: tf.Tensor) -> bool:
+def can_rewrite(results: Tensors, probes: Tensors) -> bool:
     """Whether each op on the way is a pure function of its inputs."""
     return not any(
         compat.is_stateful(op)
         or op.type in constructs.SWITCH
         or op.type in constructs.ENTER
         or any(map(effects.is_assertion, [op, *effects.awaited(op)]))
-        for op in _waiting(result, probe)
+        for op in _waiting(results, probes)
     )
 
 
-def waits_idly(result: tf.Tensor, probe: tf.Tensor) -> bool:
+def waits_idly(results: Tensors, probes: Tensors) -> bool:
     """Gradient functions make ops wait for a vector that they do not read. A copy does not."""
-    return any(op.control_inputs for op in _waiting(result, probe))
+    return any(op.control_inputs for op in _waiting(results, probes))
 
 
-def _waiting(result: tf.Tensor, probe: tf.Tensor) -> list[tf.Operation]:
-    """The ops of `result` that cannot run before `probe` has, in order."""
-    ops = ancestors([result])
-    after = descendants([probe.op], ops)
-    return [op for op in ops if op in after and op is not probe.op]
+def _waiting(results: Tensors, probes: Tensors) -> list[tf.Operation]:
+    """The ops of `results` that cannot run before a probe has, in order."""
+    ops, starts = ancestors(results), {probe.op for probe in probes}
+    after = descendants(starts, ops) - starts
+    return [op for op in ops if op in after]
 
 
 class Rewrite(abc.ABC, Generic[_Form]):
-    """A tensor *moves* if it is computed from the probe, and otherwise is *fixed*.
+    """A tensor *moves* if it is computed from a probe, and otherwise is *fixed*.
 
     A subclass may hold a moving tensor in a form of its own, and is asked to compute it only when
     some op needs it whole.
     """
 
-    def __init__(self, result: tf.Tensor, probe: tf.Tensor) -> None:
-        self._result = result
-        self._moving = {probe.op}
+    def __init__(self, results: Tensors, probes: Tensors) -> None:
+        self._results = results
+        self._moving = {probe.op for probe in probes}
         self._values: dict[Key, tf.Tensor] = {}
         self.forms: dict[Key, _Form] = {}
         self.ops: list[tf.Operation] = []
         self.readers: dict[Key, list[tf.Operation]] = collections.defaultdict(list)
-        self.waiting = _waiting(result, probe)
+        self.waiting = _waiting(results, probes)
         for op in self.waiting:
             if any(map(self.moves, op.inputs)):
                 self._moving.add(op)
@@ -68,11 +69,11 @@ class Rewrite(abc.ABC, Generic[_Form]):
     def compute(self, tensor: tf.Tensor, form: _Form) -> tf.Tensor:
         raise NotImplementedError
 
-    def run(self) -> tf.Tensor:
+    def run(self) -> list[tf.Tensor]:
         for op in self.ops:
             safe_point()
             self._beside(op, self.visit, op)
-        return self.value(self._result)
+        return list(map(self.value, self._results))
 
     def moves(self, tensor: tf.Tensor) -> bool:
         return tensor.op in self._moving

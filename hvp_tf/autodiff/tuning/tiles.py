@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple, Sequence
 
 from hvp_tf.autodiff.tuning.kernels import Kernels, add
-from hvp_tf.autodiff.tuning.rewrite import Rewrite
+from hvp_tf.autodiff.tuning.rewrite import Rewrite, Tensors
 from hvp_tf.compat import tf
 from hvp_tf.graph.walk import Key, key
 from hvp_tf.rules.rows import as_rows, on_some_rows, row_inputs, row_tensors, sums_rows
@@ -35,11 +35,11 @@ class _Tiles(NamedTuple):
 class Tiling(Rewrite[_Tiles]):
     """Also chooses the layers' kernels, with or without tiles."""
 
-    def __init__(self, result: tf.Tensor, probe: tf.Tensor, *, cuts: bool) -> None:
-        super().__init__(result, probe)
+    def __init__(self, results: Tensors, probes: Tensors, *, cuts: bool) -> None:
+        super().__init__(results, probes)
         self._kernels = Kernels()
         self._splits: dict[Key, Sequence[tf.Tensor]] = {}
-        is_small = cuts and result.shape.num_elements() <= _MOST_PARAMETERS
+        is_small = cuts and results[0].shape.num_elements() <= _MOST_PARAMETERS
         self._tiled = self._worth_tiling() if is_small else set()
 
     def visit(self, op: tf.Operation) -> None:

@@ -92,6 +92,10 @@ def _away_from_one(
     return Limit(tf.not_equal(inputs[0], 1), "its input is 1", way_out) if is_curved else None
 
 
+def _total(op: tf.Operation, tangents: Tangents) -> list[tf.Tensor]:
+    return [tf.add_n([dx for dx in tangents if dx is not None])]
+
+
 def _quotient(op: tf.Operation, tangents: Tangents) -> list[tf.Tensor]:
     (_, y), (dx, dy) = op.inputs, tangents
     change = dx if dy is None else -op.outputs[0] * dy if dx is None else dx - op.outputs[0] * dy
@@ -109,7 +113,7 @@ _SURROGATE = Gap(1, "its gradient is a straight-through estimate")
 RULES = by_type(
     {
         "Add AddV2 Sub": Rule(is_elementwise=True, forward=linear, rows=_unbroadcast),
-        "AddN": Rule(is_elementwise=True, forward=linear, rows=all_inputs),
+        "AddN": Rule(is_elementwise=True, forward=_total, rows=all_inputs),
         "Identity Neg": Rule(is_elementwise=True, forward=linear),
         "Mul": Rule(
             is_elementwise=True,

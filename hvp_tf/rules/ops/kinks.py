@@ -15,6 +15,7 @@ from hvp_tf.rules.rule import (
     diagonal,
     is_complex,
     is_real,
+    linear,
     number,
     one,
 )
@@ -117,7 +118,7 @@ RULES = by_type(
         "LeakyReluGrad Relu6Grad ReluGrad": Rule(decides=(1,), rows=all_inputs),
         "Maximum": Rule(rewrite=_idle_floor, is_elementwise=True, kinks=_extreme(1)),
         "Minimum": Rule(is_elementwise=True, kinks=_extreme(-1)),
-        "Select SelectV2": Rule(is_elementwise=True, kinks=_select),
+        "Select SelectV2": Rule(is_elementwise=True, forward=linear, kinks=_select),
         "Equal Greater GreaterEqual Less LessEqual NotEqual": Rule(
             is_elementwise=True, decides=(0, 1)
         ),

@@ -31,6 +31,17 @@ def _matmul_rows(op: tf.Operation) -> Sequence[int]:
     return (0, 1) if _sums_rows(op) else () if op.get_attr("transpose_a") else (0,)
 
 
+def _as_one_matmul(op: tf.Operation, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor] | None:
+    """For one matrix against a stack. Its gradient would be a stack of matrices, and their sum."""
+    is_layer = y.shape.rank == 2 and y.shape.num_elements() and x.shape.rank
+    if not is_layer or op.get_attr("adj_x") or not x.dtype.is_floating:
+        return None
+    depth, width = y.shape.as_list()[:: -1 if op.get_attr("adj_y") else 1]
+    rows = tf.reshape(x, [-1, depth])
+    product = tf.matmul(rows, y, transpose_b=op.get_attr("adj_y"))
+    return [tf.reshape(product, tf.concat([tf.shape(x)[:-1], [width]], 0))]
+
+
 def _from_lower_triangle(op: tf.Operation, matrix: tf.Tensor) -> list[tf.Tensor]:
     """The kernel reads one triangle, where the gradient takes the matrix for symmetric."""
     lower, diagonal = tf.linalg.band_part(matrix, -1, 0), tf.linalg.band_part(matrix, 0, 0)
@@ -71,7 +82,8 @@ _NOT_COMPLEX = "its gradient is wrong for complex matrices"
 RULES = by_type(
     {
         "MatMul": Rule(forward=bilinear, rows=_matmul_rows, sums_rows=_sums_rows),
-        "BatchMatMul BatchMatMulV2": Rule(forward=bilinear),
+        "BatchMatMul": Rule(forward=bilinear),
+        "BatchMatMulV2": Rule(rewrite=_as_one_matmul, forward=bilinear),
         "Cholesky": Rule([Repair(1, _from_lower_triangle)]),
         "Eig SelfAdjointEigV2": Rule(limit=distinct_eigenvalues),
         "Svd": Rule([Repair(1, scaled_svd)], limit=distinct_singular_values),

@@ -31,8 +31,10 @@ py_binary(
     )
     for name in [
         "distributed_trpo",
+        "eager_trpo",
         "export_graph",
         "influence",
+        "keras_sharpness",
         "play",
         "spectrum",
         "trpo",

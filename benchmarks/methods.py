@@ -1,7 +1,8 @@
-"""HessianFree beside Adam, and two methods beside the loop that sets, runs and restores."""
+"""HessianFree beside Adam, two methods beside a loop, and per-example work against the rows."""
 
 from __future__ import annotations
 
+import functools
 import time
 from typing import Any, Sequence
 
@@ -26,7 +27,10 @@ class Digits:
         digits = load_digits()
         x, labels = tf.placeholder(tf.float32, [None, 64]), tf.placeholder(tf.int64, [None])
         self.logits = slim.linear(slim.fully_connected(x, 32, tf.tanh), 10)
-        self.loss = tf.losses.sparse_softmax_cross_entropy(labels, self.logits)
+        self.losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
+            labels=labels, logits=self.logits
+        )
+        self.loss = tf.reduce_mean(self.losses)
         self.params = hvp_tf.FlatParams(tf.trainable_variables())
         self.feed = {x: np.float32(digits.data[:rows] / 16), labels: digits.target[:rows]}
 
@@ -113,9 +117,27 @@ def one_run_beside_a_loop(session: tf.Session) -> None:
         )
 
 
+def ten_times_the_rows(session: tf.Session) -> None:
+    model = Digits(1000)
+    many = {tensor: np.concatenate([array] * 10) for tensor, array in model.feed.items()}
+    predictions = methods.linearised_predictions(model.logits, model.params, 1.0)
+    works = {
+        "`diagonal_fisher`": methods.diagonal_fisher(model.losses, model.params),
+        "`per_example_gradients`": hvp_tf.per_example_gradients(model.losses, model.params),
+        "`linearised_predictions`, 10 outputs": predictions.variance,
+    }
+    hvp_tf.initialize_uninitialized()
+    print_row("Work", "10,000 / 1,000 rows, ms", "Times as long", is_header=True)
+    for name, tensor in works.items():
+        runs = [timer(functools.partial(session.run, tensor, f)) for f in (many, model.feed)]
+        runs[1]()
+        times = take_turns(dict(enumerate(runs)), 3).values()
+        print_row(name, " / ".join(f"{1e3 * np.median(t):.1f}" for t in times), ratio(*times))
+
+
 def main(_: Sequence[str]) -> None:
     print(f"TensorFlow {tf.__version__}.")
-    for compare in (hessian_free_beside_adam, one_run_beside_a_loop):
+    for compare in (hessian_free_beside_adam, one_run_beside_a_loop, ten_times_the_rows):
         with tf.Graph().as_default(), tf.Session() as session:
             compare(session)
 

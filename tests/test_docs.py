@@ -1,5 +1,6 @@
 """The docs' code runs, and the reference names the whole API."""
 
+import contextlib
 import pathlib
 import re
 
@@ -7,6 +8,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import hvp_tf
+from tests.truth import IS_TF1
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = {
@@ -19,8 +21,13 @@ CODE = {name: re.findall("```python\n(.*?)```", text, re.DOTALL) for name, text 
 @pytest.mark.parametrize("page", sorted(name for name, blocks in CODE.items() if blocks))
 def test_code_prints_what_its_comments_say(page, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["script.py"])
-    source = "\n".join(CODE[page])
-    with tf.Graph().as_default(), tf.Session():
+    if IS_TF1 and page == "keras.md":
+        pytest.skip("TensorFlow 1 is not eager")
+    source = "\n".join(block for block in CODE[page] if not (IS_TF1 and "import keras" in block))
+    with contextlib.ExitStack() as scopes:
+        if "import keras" not in source:
+            scopes.enter_context(tf.Graph().as_default())
+            scopes.enter_context(tf.Session())
         exec(compile(source, page, "exec"), {})
     promised = re.findall(r"print\(.*\)  # (.*)", source)
     assert promised
@@ -32,7 +39,7 @@ def test_code_prints_what_its_comments_say(page, capsys, monkeypatch):
     [
         ("", "guide"),
         ("heads", "export"),
-        *((n, n) for n in ("distributed", "export", "spectrum", "methods")),
+        *((n, n) for n in ("distributed", "export", "keras", "spectrum", "methods")),
     ],
 )
 def test_the_docs_name_the_whole_api(package, page):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
+from tests.eager.support import needs_eager
 from tests.truth import IS_TF1, normal
 
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
@@ -108,3 +109,26 @@ def test_the_most_helpful_rows_have_the_test_rows_label(tmp_path):
     label = re.search(r"is a (\d)", result.stdout)[1]
     helpful, harmful = (re.findall(rf"(\d) +\{sign}\d", result.stdout) for sign in "+-")
     assert helpful[0] == label != harmful[0]
+
+
+@needs_eager
+@pytest.mark.thorough
+def test_an_eager_agent_learns_cartpole():
+    result = python(EXAMPLES / "eager_trpo.py")
+    assert result.returncode == 0, result.stderr
+    returns, kls = np.float64(re.findall(r"return (\S+), KL (\S+)", result.stdout)).T
+    assert returns[0] < 50
+    assert returns.max() >= 475
+    assert kls.max() <= 0.01
+
+
+@needs_eager
+@pytest.mark.thorough
+def test_the_callback_and_the_call_agree_on_a_keras_model(tmp_path):
+    options = f"--out_dir={tmp_path}", "--rows=64", "--epochs=2"
+    result = python(EXAMPLES / "keras_sharpness.py", *options)
+    assert result.returncode == 0, result.stderr
+    logged = float(re.findall(r"sharpness: (\S+)", result.stdout)[-1])
+    measured = float(re.search(r"eigenvalues: \[ ?([\d.]+)", result.stdout)[1])
+    assert logged == pytest.approx(measured, rel=0.01)
+    assert re.findall(r"Trace of (\w+)", result.stdout) == ["conv", "norm", "head"]

@@ -2,37 +2,117 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable
+import functools
+from typing import Any, Iterable, Sequence
 
+import numpy as np
+
+from hvp_tf import compat
+from hvp_tf.autodiff.backprop import gradients
 from hvp_tf.autodiff.linear_map import LinearMap
 from hvp_tf.autodiff.point import Point
+from hvp_tf.autodiff.some_rows import SomeRows, all_rows, one_row
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import Layout, as_layout, check_graph
 from hvp_tf.graph.loops import each_row
+from hvp_tf.graph.scans import bare
 from hvp_tf.graph.scopes import building
+from hvp_tf.graph.walk import key
+from hvp_tf.rules.paths import differentiable_path
 
 
 def per_example_gradients(example_losses: tf.Tensor, params: Iterable[Any]) -> tf.Tensor:
     """A matrix with the flat gradient of each loss as a row.
 
-    It takes a backward pass for each, so it is right even where examples interact, as under batch
-    norm, and its time grows with the square of the batch.
+    Its time grows with the batch. Where examples may interact, as under batch norm, it is still
+    right, and its time grows with the square of the batch.
     """
     layout = as_layout(params, example_losses)
     with building(layout.graph, "per_example_gradients"):
         losses = checked_losses(example_losses, layout)
-        gradient, rows = row_gradient(losses, layout), tf.range(tf.size(losses))
-        matrix = each_row(gradient, rows, layout.dtype)
+        matrix = ExampleGradients(losses, layout).matrix()
         matrix.set_shape([losses.shape[0], layout.size])
         return matrix
 
 
-def row_gradient(values: tf.Tensor, layout: Layout) -> Callable[[tf.Tensor], tf.Tensor]:
-    """i ↦ the flat gradient of `values[i]`. All its uses share one forward pass."""
-    point, dtype, count = Point(layout, once=[values]), values.dtype.base_dtype, tf.size(values)
-    pull_back = LinearMap(lambda seed: point.gradient(values, layout, seed), dtype, values.shape)
-    return lambda index: pull_back(tf.one_hot(index, count, dtype=dtype))
+class ExampleGradients:
+    """A dense layer's are outer products, from one backward pass. The rest take a loop."""
+
+    def __init__(self, losses: tf.Tensor, layout: Layout) -> None:
+        point = Point(layout, once=[losses])
+        copy, self._leaves, self._dtype = point[losses], point.leaves, layout.dtype
+        self.count = tf.size(copy)
+        self._factors = _factors(copy, self._leaves)
+        others = [leaf for leaf, pair in zip(self._leaves, self._factors) if not pair]
+        self._sizes = [leaf.shape.num_elements() for leaf in others]
+        self._other = entry_gradient(copy, others, 1) if others else None
+
+    def matrix(self) -> tf.Tensor:
+        others = self._other and each_row(self._other, tf.range(self.count), self._dtype)
+        return self._joined(lambda left, right: left[:, :, None] * right[:, None], others, 1)
+
+    def sum_of_squares(self) -> tf.Tensor:
+        def add(index: tf.Tensor, total: tf.Tensor) -> Any:
+            return index + 1, total + tf.square(other(index))
+
+        other: Any = self._other
+        start = [0, tf.zeros([sum(self._sizes)], self._dtype)]
+        others = other and compat.light_while(lambda i, _: i < self.count, add, start, 2)[1]
+        return self._joined(lambda *pair: tf.matmul(*map(tf.square, pair), True), others, 0)
+
+    def _joined(self, formula: Any, others: tf.Tensor | None, axis: int) -> tf.Tensor:
+        rest = iter([] if others is None else tf.split(others, self._sizes, axis))
+        parts = [
+            tf.reshape(formula(*pair), [self.count] * axis + [leaf.shape.num_elements()])
+            if pair
+            else next(rest)
+            for leaf, pair in zip(self._leaves, self._factors)
+        ]
+        return tf.concat(parts, axis)
+
+
+def entry_gradient(tensor: tf.Tensor, leaves: Sequence[tf.Tensor], width: Any) -> LinearMap:
+    """i ↦ the flat gradient of the i-th number in `tensor`, whose rows hold `width` each.
+
+    That is not linear, but its calls are to share all that does not depend on i.
+    """
+
+    def gradient(index: tf.Tensor) -> tf.Tensor:
+        row = SomeRows(tensor, leaves, functools.partial(one_row, index // width)).result
+        seed = tf.reshape(tf.one_hot(index % width, width, dtype=row.dtype), tf.shape(row))
+        parts = zip(gradients([row], leaves, [seed]), leaves)
+        return tf.concat(
+            [tf.reshape(tf.zeros_like(x) if g is None else g, [-1]) for g, x in parts], 0
+        )
+
+    return LinearMap(gradient, tf.int32, [])
+
+
+def _factors(losses: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[list[tf.Tensor]]:
+    """For each leaf, two matrices whose rows' outer products are its gradients; or nothing."""
+    rows = SomeRows(losses, leaves, functools.partial(all_rows, tf.size(losses)))
+    own = set(map(key, map(bare, leaves)))
+    ends = [*rows.entries, *(t for t in rows.weights if key(bare(t)) not in own)]
+    path = differentiable_path(leaves, ends)
+    shared = {*map(key, ends), *(key(node.op.inputs[i]) for node in path for i in node.inputs)}
+    pairs = zip(gradients([rows.result], leaves), leaves)
+    return [[] if g is None or key(x) in shared else _as_factors(bare(g).op, x) for g, x in pairs]
+
+
+def _as_factors(total: tf.Operation, leaf: tf.Tensor) -> list[tf.Tensor]:
+    """From the op that sums the leaf's gradient over the rows."""
+    shape = leaf.shape.as_list()
+    if total.type == "MatMul" and total.get_attr("transpose_a"):
+        return [] if total.get_attr("transpose_b") else list(total.inputs)
+    total = total.inputs[0].op if total.type == "Reshape" else total
+    is_bias = total.type == "BiasAddGrad" and total.get_attr("data_format") == b"NHWC"
+    if not (is_bias or total.type == "Sum") or (total.inputs[0].shape.rank or 0) <= len(shape):
+        return []
+    terms = total.inputs[0]
+    sizes, count = [1] * (terms.shape.rank - len(shape)) + shape, tf.shape(terms)[0]
+    rows = tf.reduce_sum(terms, [axis for axis, size in enumerate(sizes) if axis and size == 1])
+    return [tf.ones([count, 1], rows.dtype), tf.reshape(rows, [count, int(np.prod(shape))])]
 
 
 def checked_losses(example_losses: Any, layout: Layout) -> tf.Tensor:

@@ -7,7 +7,7 @@ import functools
 from typing import Any, Iterable
 
 from hvp_tf import compat
-from hvp_tf.autodiff.linear_map import LinearMap
+from hvp_tf.autodiff.per_example import entry_gradient
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import Copier
@@ -42,7 +42,7 @@ def linearised_predictions(
     """f + J·μ − mean(Jₛ·θₛ), and the diagonal of J·diag(1/precision)·Jᵀ.
 
     f and J are averaged over `samples` draws θₛ of the posterior, or with none are taken at μ. It
-    takes a backward pass for each output and draw, and never holds J.
+    takes a pass over one row for each output and draw, and never holds J.
     """
     params = as_params(params, outputs)
     check_graph(outputs, "outputs", params.graph)
@@ -53,23 +53,21 @@ def linearised_predictions(
         points = centre + noise * tf.rsqrt(precision) if samples else centre[None]
         values = tf.reduce_mean(evaluate_population(outputs, params, points), axis=0)
         point, size = Point(params, once=[outputs]), tf.size(values)
-        pull_back = LinearMap(
-            lambda u: point.gradient(outputs, params, u), values.dtype, outputs.shape
-        )
+        copy, width = point[outputs], tf.maximum(tf.reduce_prod(tf.shape(values)[1:]), 1)
+        if not copy.shape.rank:
+            copy, width = tf.reshape(copy, [-1]), 1
+        slope = entry_gradient(copy, point.leaves, width)
 
-        def slope_at(chosen: tf.Tensor, theta: tf.Tensor) -> tf.Tensor:
-            substitutes = [(pull_back.vector, chosen), *point.substitutes(params, theta)]
-            return Replay([pull_back.result], substitutes, Copier()).results[0]
+        def slope_at(index: tf.Tensor, theta: tf.Tensor) -> tf.Tensor:
+            substitutes = [(slope.vector, index), *point.substitutes(params, theta)]
+            return Replay([slope.result], substitutes, Copier()).results[0]
 
         def shift_and_variance(index: tf.Tensor) -> tf.Tensor:
-            chosen = tf.reshape(tf.one_hot(index, size, dtype=values.dtype), tf.shape(values))
-            chosen.set_shape(outputs.shape)
             if samples or mean is not None:
-                slopes = each_row(
-                    functools.partial(slope_at, chosen), points, params.dtype, at_once=10
-                )
+                at = functools.partial(slope_at, index)
+                slopes = each_row(at, points, params.dtype, at_once=10)
             else:  # Here the outputs share one forward pass.
-                slopes = pull_back(chosen)[None]
+                slopes = slope(index)[None]
             shift = tf.reduce_mean(tf.reduce_sum(slopes * (centre - points), axis=1))
             return tf.stack([shift, tf.reduce_sum(tf.reduce_mean(slopes, axis=0) ** 2 / precision)])
 

@@ -176,9 +176,10 @@ def test_products(session, control_flow, name):
 
 
 @pytest.mark.parametrize("shape", [(4, 3, 2), (4, 1, 2), (None, 4, 2), (4, None, 2)], ids=str)
-def test_known_sizes(session, shape):
+@pytest.mark.parametrize("name", ["resets", pytest.param("normalised", marks=pytest.mark.thorough)])
+def test_known_sizes(session, shape, name):
     """Four is also the state's width, and the weights' height."""
-    x, _, loss, variables = problem(with_resets, shape)
+    x, _, loss, variables = problem(OPENED[name], shape)
     hessian, feed = hvp_tf.Hessian(loss, variables), {x: normal(*(n or 1 for n in shape))}
     truth.assert_is_hessian_product(hessian.matvec, loss, variables, feed)
     assert has_loop_of_ours(hessian)

@@ -92,7 +92,7 @@ class _Loop:
         steps, rows, *values = outside
         given = dict(zip(map(key, self._given), values))
         sizes = {
-            op: _for_one_step(given[key(size)], steps)
+            op: _for_one_step(given[key(size)], steps, _axis_of_rows(size))
             for op in self._ops
             if op.type in SIZES and not _passes_on(op)
             for size in [op.inputs[SIZES[op.type]]]
@@ -172,8 +172,14 @@ def _has_rows(tensor: tf.Tensor) -> bool:
     return bool(is_rows and not tensor.dtype.is_integer)
 
 
-def _for_one_step(sizes: tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
-    return tf.concat([sizes[:1] // tf.cast(tf.maximum(steps, 1), sizes.dtype), sizes[1:]], 0)
+def _axis_of_rows(sizes: tf.Tensor) -> int:
+    """A tile's gradient puts each multiple before its size. 1.15 tiles in a sum's gradient."""
+    return int(sizes.op.type == "Reshape" and sizes.op.inputs[0].op.type == "Transpose")
+
+
+def _for_one_step(sizes: tf.Tensor, steps: tf.Tensor, axis: int) -> tf.Tensor:
+    divisors = tf.one_hot(axis, tf.size(sizes), tf.maximum(steps, 1), 1)
+    return sizes // tf.cast(divisors, sizes.dtype)
 
 
 def _joined(items: tf.Tensor, like: tf.Tensor) -> tf.Tensor:

@@ -41,7 +41,9 @@ def importable() -> Iterator[dict[str, Any]]:
 def load_optimizers() -> Any:
     """garage's module of conjugate-gradient classes, unchanged."""
     with importable():
-        return importlib.import_module(OPTIMIZERS)
+        module: Any = importlib.import_module(OPTIMIZERS)
+    module.np = types.SimpleNamespace(**{**vars(np), "cast": {"float32": np.float32}})  # NumPy 1's.
+    return module
 
 
 class Target:

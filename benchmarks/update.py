@@ -32,14 +32,21 @@ FLAGS = flags.FLAGS
 STEP_TOLERANCE = 1e-2
 # These also run in JAX and PyTorch.
 PLAIN_GAUSSIAN = ("small", "medium", "large")
-SLICE_ROWS = 2000
+RECURRENT = ("recurrent", "wide")
+SLICES = 8
 
 
-def _old_style(module: Any, problem: Problem) -> Callable[[], Any]:
-    optimizer = module.ConjugateGradientOptimizer(ITERATIONS, DAMPING)
+def _old_style(module: Any, problem: Problem, **options: Any) -> Callable[[], Any]:
+    optimizer = module.ConjugateGradientOptimizer(ITERATIONS, DAMPING, **options)
     target = garage_peer.Target(problem.variables)
     optimizer.update_opt(problem.loss, target, (problem.kl, BOUND), list(problem.feed))
     return lambda: optimizer.optimize(list(problem.feed.values()))
+
+
+def _differences(problem: Problem) -> Callable[[], Any]:
+    """What garage's recurrent examples use, since it cannot differentiate a loop twice."""
+    garage = garage_peer.load_optimizers()
+    return _old_style(garage, problem, hvp_approach=garage.FiniteDifferenceHVP(base_eps=1e-5))
 
 
 def _trust_region(problem: Problem, feeds: Any = None, **options: Any) -> Any:
@@ -49,13 +56,13 @@ def _trust_region(problem: Problem, feeds: Any = None, **options: Any) -> Any:
 
 
 def _sliced(problem: Problem) -> Any:
-    starts = range(0, len(next(iter(problem.feed.values()))), SLICE_ROWS)
-    feeds = [{t: x[i : i + SLICE_ROWS] for t, x in problem.feed.items()} for i in starts]
-    return _trust_region(problem, feeds=feeds)
+    pieces = zip(*(np.array_split(array, SLICES) for array in problem.feed.values()))
+    return _trust_region(problem, feeds=[dict(zip(problem.feed, each)) for each in pieces])
 
 
 SIDES: dict[str, Callable[..., Callable[[], Any]]] = {
     "garage": lambda problem: _old_style(garage_peer.load_optimizers(), problem),
+    "garage, differences": _differences,
     "TrustRegion": _trust_region,
     "drop-in": lambda problem: _old_style(legacy_compat.garage, problem),
     "sliced": _sliced,
@@ -66,6 +73,7 @@ class Side:
     """One optimizer with its own graph and session. Each update starts from the same parameters."""
 
     def __init__(self, name: str, workload: str, scale: int, **options: Any) -> None:
+        tf.disable_control_flow_v2()  # garage differentiates a loop after it has run.
         self._session = session = tf.Session(graph=tf.Graph())
         scaled = dataclasses.replace(WORKLOADS[workload], rows=scale * WORKLOADS[workload].rows)
         with self._active():
@@ -129,10 +137,12 @@ def _matmul_limit(arrays: Sequence[np.ndarray]) -> Callable[[], float]:
 def compare(workload: str) -> dict[str, float]:
     """Prints a row for each side, and returns how many times faster than garage each is."""
     # A slice of a recurrent policy's rows would cut through its sequences.
-    names = [name for name in SIDES if name != "sliced" or workload in PLAIN_GAUSSIAN]
+    only = {"sliced": PLAIN_GAUSSIAN, "garage, differences": RECURRENT}
+    names = [name for name in SIDES if workload in only.get(name, [workload])]
     peaks = _peaks(workload, names)
     sides: dict[str, Any] = {name: Side(name, workload, FLAGS.scale) for name in names}
     garage, timers = sides["garage"], {}
+    baseline = "garage, differences" if workload in RECURRENT else "garage"
     if FLAGS.kfac:
         sides["K-FAC"], iterations = _of_equal_gain(workload, garage.gain)
     if workload in PLAIN_GAUSSIAN:
@@ -149,12 +159,11 @@ def compare(workload: str) -> dict[str, float]:
         if name == "K-FAC":
             step = f"gain × {side.gain / garage.gain:.3f} in {iterations}"
         elif side and side is not garage:
-            step = (
-                f"{gap(side.result, garage.result, STEP_TOLERANCE, f'On {workload}, {name}'):.0e}"
-            )
+            allowed = np.inf if name == baseline else STEP_TOLERANCE
+            step = f"{gap(side.result, garage.result, allowed, f'On {workload}, {name}'):.0e}"
         if side:
             first_call = f"{side.first_call:.1f}"
-        speed = "" if side is garage else ratio(times["garage"], seconds)
+        speed = "" if name == baseline else ratio(times[baseline], seconds)
         memory = f"{peaks[name]:.0f}" if name in peaks else ""
         print_row(
             workload, name, f"{1e3 * np.median(seconds):.0f}", speed, step, first_call, memory

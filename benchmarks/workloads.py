@@ -54,7 +54,7 @@ def _convolutions(x: tf.Tensor, unroll: bool) -> tf.Tensor:
     return tf.tanh(_dense(tf.reshape(x, [-1, 4 * 4 * 32]), 64))
 
 
-def _recurrence(x: tf.Tensor, unroll: bool, steps: int = 25, width: int = 64) -> tf.Tensor:
+def _recurrence(steps: int, width: int, x: tf.Tensor, unroll: bool) -> tf.Tensor:
     matrix = _weights(width, 2 * width)
     inputs = tf.reshape(_dense(x, 2 * width), [steps, -1, 2 * width])
 
@@ -127,7 +127,8 @@ WORKLOADS = {
     "large": Workload(20_000, 376, functools.partial(mlp, (256, 256)), 17),
     "categorical": Workload(25_000, 17, functools.partial(mlp, (64, 64)), 6, gaussian=False),
     "convolutional": Workload(2_000, 512, _convolutions, 6, gaussian=False),
-    "recurrent": Workload(5_000, 17, _recurrence, 6),
+    "recurrent": Workload(4_000, 17, functools.partial(_recurrence, 200, 32), 6),
+    "wide": Workload(5_000, 17, functools.partial(_recurrence, 25, 64), 6),
 }
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, InputTypeError
+from hvp_tf.graph.settings import check_count
 
 Feed = Dict[Any, Any]
 
@@ -24,6 +25,8 @@ class Batches:
     `feeds` is anything that gives the same feed dicts each time that it is iterated, so it may load
     them one by one. With `reduction="mean"` the loss is Σ wᵢ·lossᵢ / Σ wᵢ, and the `weights`
     default to the feeds' leading sizes. With "sum" it is Σ wᵢ·lossᵢ, by default with wᵢ = 1.
+
+    Up to `keep_bytes` of their forward passes are kept between products. The rest run again.
     """
 
     def __init__(
@@ -32,7 +35,9 @@ class Batches:
         *,
         weights: Iterable[float] | None = None,
         reduction: str = "mean",
+        keep_bytes: int = 2**28,
     ) -> None:
+        check_count(keep_bytes, "keep_bytes")
         if reduction not in ("mean", "sum"):
             raise InputError(f'reduction must be "mean" or "sum", got {reduction!r}.')
         if isinstance(feeds, (Mapping, Iterator)) or not isinstance(feeds, Iterable):
@@ -41,7 +46,7 @@ class Batches:
                 f"iterated many times; got a {type(feeds).__name__}."
             )
         self.feeds = feeds
-        self.reduction = reduction
+        self.reduction, self.keep_bytes = reduction, keep_bytes
         self.weights = None if weights is None else tuple(map(float, weights))
         if self.weights is not None and not all(0 <= w < np.inf for w in self.weights):
             raise InputError(f"weights must be finite and not negative, got {self.weights}.")

@@ -26,7 +26,7 @@ class Runner:
 
     The first run on a batch fetches the draws of all the `programs`, and the residuals of those in
     `ahead`. Other residuals are kept at their first use, unless nothing is `ahead`. On several
-    batches none are, since memory must not grow with them.
+    batches they are kept only while they fit in the batches' budget.
     """
 
     def __init__(
@@ -56,8 +56,9 @@ class Runner:
         # By the batch's number.
         self._drawn: dict[int, Feed] = collections.defaultdict(dict)
         self._kept: dict[int, Feed] = collections.defaultdict(dict)
-        # For a single batch: all that a program is fed besides its inputs, once that is known.
-        self._ready: dict[Program, Feed] = {}
+        # All that a program is fed on a batch besides its inputs, once that is known.
+        self._ready: dict[tuple[Program, int], Feed] = {}
+        self._room = self._batches.keep_bytes
         self._lock = threading.RLock()
 
     def given(self, values: Feed) -> Runner:
@@ -84,7 +85,7 @@ class Runner:
     def first(self, program: Program, *inputs: Any) -> list[Any]:
         """The outputs on the first batch alone."""
         with self._lock:
-            return self._run(0, next(self._each_batch())[0], program, inputs, self._keeps)
+            return self._run(0, next(self._each_batch())[0], program, inputs)
 
     def is_valid(self, program: Program) -> bool:
         """On the first batch."""
@@ -96,9 +97,8 @@ class Runner:
     ) -> None:
         """Calls `take(outputs, weight)` for one batch after another. `inputs` gets its number."""
         with self._lock:
-            keeps = self._keeps and self._is_single
             for index, (batch, weight) in enumerate(self._each_batch()):
-                take(self._run(index, batch, program, inputs(index), keeps), weight)
+                take(self._run(index, batch, program, inputs(index)), weight)
 
     def total(self, program: Program, *inputs: Any, name: str = "") -> list[np.ndarray]:
         """The weighted mean or sum of each output, over every batch of every process."""
@@ -131,16 +131,23 @@ class Runner:
         dtypes = [tensor.dtype.as_numpy_dtype for tensor in program.outputs]
         return [np.asarray(total / divisor, dtype) for total, dtype in zip(totals, dtypes)]
 
-    def _run(
-        self, index: int, batch: Feed, program: Program, inputs: Sequence[Any], keeps: bool
-    ) -> list[Any]:
+    def _run(self, index: int, batch: Feed, program: Program, inputs: Sequence[Any]) -> list[Any]:
         program = self._chosen(index, batch, program)
-        given, keep = dict(zip(program.inputs, inputs)), program.residuals if keeps else []
-        if program in self._ready:
-            return sessions.run(self._session, program.outputs, {**self._ready[program], **given})
+        given, ready = dict(zip(program.inputs, inputs)), self._ready.get((program, index))
+        if ready is not None:
+            return sessions.run(self._session, program.outputs, {**ready, **given})
+        keep = program.residuals if self._keeps and (self._is_single or self._room > 0) else []
         outputs = self._fetch(index, batch, program.outputs, [program], keep, given)
         if self._is_single:
-            self._ready[program] = self._feed(index, batch, [program], keep)
+            self._ready[program, index] = self._feed(index, batch, [program], keep)
+        elif keep:
+            ready = self._feed(index, batch, [program], keep)
+            self._room -= sum(getattr(value, "nbytes", 0) for value in ready.values())
+            if self._room >= 0:
+                self._ready[program, index] = aligned(ready)
+            for tensor in keep:
+                if tensor is not program.is_valid:
+                    del self._kept[index][tensor]
         return outputs
 
     def _chosen(self, index: int, batch: Feed, program: Program) -> Program:

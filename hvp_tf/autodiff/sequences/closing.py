@@ -150,10 +150,30 @@ class _Loop:
             inputs = [value(t, is_elementwise(op) or not t.dtype.is_integer) for t in operands]
             if op in sizes:
                 inputs[SIZES[op.type]] = sizes[op]
-            for tensor, copy in zip(op.outputs, clone(op, inputs, keep_gradient=True)):
+            for tensor, copy in zip(op.outputs, _copied(op, inputs)):
                 copy.set_shape(tensor.shape)
                 found[key(tensor)] = copy
         return {**found, **{key(tie.source): value(tie.source) for tie in self._ties}}
+
+
+def _copied(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """A choice between whole rows is several times faster than one that broadcasts."""
+    shape = op.outputs[0].shape
+    if op.type == "SelectV2" and _has_rows(op.outputs[0]) and op.inputs[0].shape.rank == shape.rank:
+        whole = [x for x, like in zip(inputs[1:], op.inputs[1:]) if _same(like.shape, shape)]
+        if whole and _same(op.inputs[0].shape, [None] + [1] * (shape.rank - 1)):
+            sides = [
+                x if any(x is w for w in whole) else tf.broadcast_to(x, tf.shape(whole[0]))
+                for x in inputs[1:]
+            ]
+            return [
+                tf.raw_ops.Select(condition=tf.reshape(inputs[0], [-1]), x=sides[0], y=sides[1])
+            ]
+    return clone(op, inputs, keep_gradient=True)
+
+
+def _same(shape: tf.TensorShape, other: Any) -> bool:
+    return bool(shape.as_list() == tf.TensorShape(other).as_list())
 
 
 def _operands(op: tf.Operation) -> list[tf.Tensor]:

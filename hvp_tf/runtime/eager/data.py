@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import zlib
 from typing import Any, Iterable, Iterator, Mapping, Sequence
@@ -54,7 +55,9 @@ class Data:
         """For the placeholders `inputs`, which have this data's form."""
         feeds: Any = [_feed(inputs, batch) for batch in self._kept] or _Passes(self, inputs)
         if self._given:
-            return Batches(feeds, weights=self._given.weights, reduction=self._given.reduction)
+            batches = copy.copy(self._given)
+            batches.feeds = feeds
+            return batches
         return feeds[0] if self._is_one else feeds
 
     def again(self) -> Iterator[Any]:

@@ -158,22 +158,15 @@ class _Loop:
 
 def _copied(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """A choice between whole rows is several times faster than one that broadcasts."""
-    shape = op.outputs[0].shape
-    if op.type == "SelectV2" and _has_rows(op.outputs[0]) and op.inputs[0].shape.rank == shape.rank:
-        whole = [x for x, like in zip(inputs[1:], op.inputs[1:]) if _same(like.shape, shape)]
-        if whole and _same(op.inputs[0].shape, [None] + [1] * (shape.rank - 1)):
-            sides = [
-                x if any(x is w for w in whole) else tf.broadcast_to(x, tf.shape(whole[0]))
-                for x in inputs[1:]
-            ]
-            return [
-                tf.raw_ops.Select(condition=tf.reshape(inputs[0], [-1]), x=sides[0], y=sides[1])
-            ]
+    if op.type == "SelectV2" and _has_rows(op.outputs[0]):
+        mask, *sides, result = (t.shape.as_list() for t in (*op.inputs, *op.outputs))
+        if mask == [None] + [1] * (len(result) - 1) and result in sides:
+            shape = tf.shape(inputs[1 + sides.index(result)])
+            x, y = (
+                t if s == result else tf.broadcast_to(t, shape) for t, s in zip(inputs[1:], sides)
+            )
+            return [tf.raw_ops.Select(condition=tf.reshape(inputs[0], [-1]), x=x, y=y)]
     return clone(op, inputs, keep_gradient=True)
-
-
-def _same(shape: tf.TensorShape, other: Any) -> bool:
-    return bool(shape.as_list() == tf.TensorShape(other).as_list())
 
 
 def _operands(op: tf.Operation) -> list[tf.Tensor]:

@@ -13,7 +13,8 @@ from hvp_tf.rules.shapes import is_one_axis
 def some_rows(tensors: Sequence[tf.Tensor], count: tf.Tensor | int) -> list[tf.Tensor]:
     """The same in every run. A prime stride cannot fall into step with episodes or positions."""
     total = tf.shape(tensors[0], out_type=tf.int64)[0]
-    chosen = tf.range(tf.minimum(tf.cast(count, tf.int64), total)) * 2_654_435_761 % total
+    strides = tf.range(tf.minimum(tf.cast(count, tf.int64), total)) * 2_654_435_761
+    chosen = strides - strides // total * total  # 1.15 has no int64 remainder for a GPU.
     return [tf.gather(tensor, chosen) for tensor in tensors]
 
 

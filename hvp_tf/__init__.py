@@ -38,6 +38,7 @@ __all__ = [  # noqa: RUF022 (grouped by purpose)
     "TrustRegion",
     "HessianFree",
     "StepReport",
+    "CostCase",
     "Reason",
     # Sessions
     "Batches",

@@ -132,3 +132,14 @@ def test_the_callback_and_the_call_agree_on_a_keras_model(tmp_path):
     measured = float(re.search(r"eigenvalues: \[ ?([\d.]+)", result.stdout)[1])
     assert logged == pytest.approx(measured, rel=0.01)
     assert re.findall(r"Trace of (\w+)", result.stdout) == ["conv", "norm", "head"]
+
+
+@pytest.mark.thorough(not IS_TF1)
+def test_a_cost_stays_near_the_bound_that_plain_steps_break():
+    result = python(EXAMPLES / "constrained.py")
+    assert result.returncode == 0, result.stderr
+    plain, limited = np.split(np.float64(re.findall(r"miss (.*), effort (.*)", result.stdout)), 2)
+    assert plain[-1, 1] > 1.8
+    assert limited[:, 1].max() < 1.1
+    # The best is a gain of √½, with no noise.
+    assert limited[-1, 0] < 1.3 * 2 * (1 - 0.5**0.5) ** 2 < limited[0, 0] / 5

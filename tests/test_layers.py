@@ -17,8 +17,8 @@ LAYERS = """
     rules
     autodiff
     runtime
-    curvature
     solvers
+    curvature
     checking optimize
     distributed export heads spectrum
     keras methods

@@ -11,12 +11,12 @@ import numpy as np
 
 from hvp_tf.autodiff.backprop import or_zeros
 from hvp_tf.autodiff.derivatives import central_difference
+from hvp_tf.autodiff.heads import NetworkAndHead
 from hvp_tf.autodiff.point import Point
 from hvp_tf.checking import lines
 from hvp_tf.checking.values import Values, can_run_beside_copy, plain_point
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature, Term
-from hvp_tf.curvature.gauss_newton import NetworkAndHead
 from hvp_tf.errors import cause
 from hvp_tf.graph.layout import Layout
 from hvp_tf.graph.scopes import Lazy
@@ -178,7 +178,7 @@ def _differenced(point: Point, terms: Sequence[Term], params: Layout) -> Program
     def product(term: Term) -> tf.Tensor:
         if not term.linearised:
             return change([point.gradient(term.loss, params)])[0]
-        parts = NetworkAndHead(point, term, params)
+        parts = NetworkAndHead(point, term.loss, term.outputs, params)
         return parts.pull_back(change(or_zeros(parts.head.gradient(), parts.cut)))
 
     return Program(point, [tf.add_n([t.scale * product(t) for t in terms])], [v, stretch])

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Iterable
+from typing import Any, Callable, Iterable
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
-from hvp_tf.autodiff.linear_map import LinearMap
+from hvp_tf.autodiff.linear_map import LinearMap, VectorFunction
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
+from hvp_tf.errors import InputTypeError
 from hvp_tf.graph.layout import Layout, as_array
 from hvp_tf.graph.scopes import Lazy
+from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.program import Program, products
 from hvp_tf.runtime.runner import Runner
+from hvp_tf.runtime.team import Team
+from hvp_tf.solvers.host_cg import ArrayFunction, solve_on_host
+from hvp_tf.solvers.kfac import is_kfac
+from hvp_tf.solvers.solution import Solution, Stopping
 
 # Of the vectors that go into one run.
 _MOST_BYTES = 2**26
@@ -25,12 +31,23 @@ class BoundPrograms:
     """Damping stays apart from the products, to be added once for all the batches."""
 
     def __init__(
-        self, point: Point, matrix: LinearMap, damping: tf.Tensor, layout: Layout, loss: tf.Tensor
+        self,
+        point: Point,
+        matrix: LinearMap,
+        damping: tf.Tensor,
+        layout: Layout,
+        loss: tf.Tensor,
+        kfac: Callable[[Point, tf.Tensor], VectorFunction],
     ) -> None:
+        def preconditioned() -> Program:
+            inverse = LinearMap(kfac(point, damping), layout.dtype, [layout.size])
+            return products(point, inverse, frozen=True)
+
         self.point, self.layout, leaves = point, layout, point.leaves_of(layout)
         self.product = products(point, matrix, frozen=True)
         by_rows = functools.partial(products, point, matrix, by_rows=True, frozen=True)
         self.by_rows = Lazy(layout.graph, "matmat", by_rows, late=True)
+        self.kfac = Lazy(layout.graph, "kfac", preconditioned, late=True)
         self.loss = Program(point, [point.scalar(loss)], leaves, frozen=True)
         self.leaves, self.damping = Program(point, leaves), Program(point, [damping])
 
@@ -38,8 +55,42 @@ class BoundPrograms:
 class Symmetric(LinearOperator):
     """A subclass supplies `multiply_rows`, which takes and gives one vector a row."""
 
+    # The processes that make each call together.
+    team = Team()
+
     def multiply_rows(self, rows: np.ndarray) -> np.ndarray:
         raise NotImplementedError
+
+    def solve(
+        self,
+        b: Any,
+        *,
+        max_iterations: int = 10,
+        tolerance: float = 1e-6,
+        preconditioner: Any = None,
+    ) -> Solution:
+        """Conjugate gradient for A·x = b, until ‖b − A·x‖ ≤ tolerance·‖b‖. See its `status`.
+
+        `preconditioner` applies an approximation of A⁻¹: a function of an array, a matrix, or
+        "kfac". Where processes have their own, the mean is used.
+        """
+        check_count(max_iterations, "max_iterations")
+        check_number(tolerance, "tolerance")
+        b, stopping = self._vector(b, "b"), Stopping(max_iterations, tolerance)
+        precondition = None if preconditioner is None else self._preconditioning(preconditioner)
+        return solve_on_host(self._matvec, b, stopping, precondition)[0]
+
+    def _preconditioning(self, given: Any) -> ArrayFunction:
+        if is_kfac(given) or not (callable(given) or hasattr(given, "__matmul__")):
+            raise InputTypeError(
+                f"The preconditioner must be a function of an array, or a matrix; got {given!r}. "
+                'Bind an operator first. "kfac" is for a whole curvature matrix.'
+            )
+        apply = given if callable(given) else given.__matmul__
+        return lambda v: self._vector(apply(v), "The preconditioner's result")
+
+    def _vector(self, value: Any, name: str) -> np.ndarray:
+        return as_array(value, name, self.shape[:1], tf.as_dtype(self.dtype))
 
     def _matmat(self, x: np.ndarray) -> np.ndarray:
         if np.iscomplexobj(x):
@@ -61,22 +112,40 @@ class Symmetric(LinearOperator):
 
 
 class BoundOperator(Symmetric):
-    def __init__(self, programs: BoundPrograms, feeds: Feeds, session: Any) -> None:
-        self._programs, self.params = programs, programs.layout
+    def __init__(self, programs: BoundPrograms, feeds: Feeds, session: Any, team: Team) -> None:
+        self._programs, self.params, self.team = programs, programs.layout, team
         super().__init__(np.dtype(self.params.dtype.as_numpy_dtype), (self.params.size,) * 2)
         known = [programs.product, programs.loss, programs.leaves]
-        self._runner = Runner(programs.point, feeds, session, known, [programs.product])
-        ((self._damping,),) = self._runner.together(programs.damping, freeze=True)
+        self._runner = Runner(programs.point, feeds, session, known, [programs.product], team=team)
+        self._start: list[np.ndarray] = []
+        team.attempt(self._freeze)
 
     def multiply_rows(self, rows: np.ndarray) -> np.ndarray:
         if len(rows) == 1:  # One vector goes past the loop, which would cost it a tenth more.
-            found = self._runner.total(self._programs.product, rows[0])[0][None]
+            found = self._total(self._programs.product, rows[0])[None]
         else:
-            (found,) = self._runner.total(self._programs.by_rows(), rows)
+            found = self._total(self._programs.by_rows(), rows)
         return found + self._damping * rows if self._damping else found
 
     def losses_after(self, moves: Iterable[np.ndarray]) -> np.ndarray:
         """The loss at the bound parameters plus each move, with the same random draws."""
-        start = self.params.flatten(self._runner.first(self._programs.leaves))
+        start = self.params.flatten(self._start or self._runner.first(self._programs.leaves))
         points = (self.params.unflatten(start + move) for move in moves)
-        return np.array([self._runner.total(self._programs.loss, *each)[0] for each in points])
+        return np.array([self._total(self._programs.loss, *each) for each in points])
+
+    def _freeze(self) -> None:
+        self.team.meet_over(self.params)
+        ((self._damping,),) = self._runner.together(self._programs.damping, freeze=True)
+        if not self.team.is_alone:
+            self._start = list(map(np.array, self._runner.first(self._programs.leaves)))
+            self.team.combine(np.zeros(1), None, "bind", [*self._start, self._damping])
+
+    def _total(self, program: Program, *inputs: np.ndarray) -> np.ndarray:
+        return self.team.attempt(lambda: self._runner.total(program, *inputs, name="a product")[0])
+
+    def _preconditioning(self, given: Any) -> ArrayFunction:
+        def kfac(v: np.ndarray) -> np.ndarray:
+            return self._runner.first(self._programs.kfac(), v)[0]
+
+        own = kfac if is_kfac(given) else super()._preconditioning(given)
+        return lambda v: self.team.attempt(lambda: self._runner.consensus(own, v))

@@ -13,6 +13,7 @@ from scipy.sparse.linalg import LinearOperator
 from hvp_tf import compat
 from hvp_tf.autodiff.derivatives import at_unit_scale
 from hvp_tf.autodiff.differentiable import PLAIN_OPS
+from hvp_tf.autodiff.heads import NetworkAndHead
 from hvp_tf.autodiff.linear_map import LinearMap, Result, VectorFunction, damped
 from hvp_tf.autodiff.point import DIFFERENCES, Point
 from hvp_tf.autodiff.survey import Demand, Need
@@ -28,6 +29,8 @@ from hvp_tf.runtime.eager.recipe import Recipe
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params
 from hvp_tf.runtime.program import build_fallbacks
+from hvp_tf.runtime.team import Team
+from hvp_tf.solvers.kfac import kfac
 
 _Self = TypeVar("_Self", bound="Curvature")
 
@@ -86,6 +89,14 @@ class Curvature(Operator):
         """The point, the matrix there and the damping, which all its products share."""
         return self.cached(Curvature._linearised)
 
+    def cut(self, point: Point, **options: bool) -> NetworkAndHead:
+        """Of the first term."""
+        term = self.terms[0]
+        return NetworkAndHead(point, term.loss, term.outputs, self.params, **options)
+
+    def kfac(self, point: Point, damping: tf.Tensor) -> VectorFunction:
+        return kfac(self.cut(point, guesses=True), damping)
+
     def use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
         _, matrix, damping = self.linearised()
         return matrix.use(lambda multiply: consumer(damped(multiply, damping)))
@@ -96,8 +107,8 @@ class Curvature(Operator):
     def programs(self) -> BoundPrograms:
         return self.cached(Curvature._programs)
 
-    def bound(self, feeds: Feeds, session: Any) -> LinearOperator:
-        return BoundOperator(self.programs(), feeds, session)
+    def bound(self, feeds: Feeds, session: Any, team: Team) -> LinearOperator:
+        return BoundOperator(self.programs(), feeds, session, team)
 
     def matmat(self, vs: Any) -> tf.Tensor:
         """The product with a matrix that has one vector a column."""
@@ -141,7 +152,7 @@ class Curvature(Operator):
         return point, self.linearise(point), setting_tensor(self.damping, self.dtype)
 
     def _programs(self) -> BoundPrograms:
-        return BoundPrograms(*self.linearised(), self.params, self.loss)
+        return BoundPrograms(*self.linearised(), self.params, self.loss, self.kfac)
 
     def _traced(self, point: Point, multiply: VectorFunction, **options: Any) -> LinearMap:
         multiply = at_unit_scale(point, self.terms[0].loss, multiply)

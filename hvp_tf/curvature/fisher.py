@@ -11,7 +11,7 @@ from hvp_tf.autodiff.point import Point
 from hvp_tf.autodiff.tuning import Tuning
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature, Term
-from hvp_tf.curvature.gauss_newton import NetworkAndHead, checked_outputs
+from hvp_tf.curvature.gauss_newton import checked_outputs
 from hvp_tf.curvature.operator import takes_functions
 from hvp_tf.curvature.product import Route
 from hvp_tf.curvature.stationarity import is_stationary
@@ -34,7 +34,7 @@ class Fisher(Curvature):
         super().__init__(Term(kl, outputs=given), params, damping)
 
     def linearise(self, point: Point) -> LinearMap:
-        parts = NetworkAndHead(point, self.terms[0], self.params, guesses=True, opens=True)
+        parts = self.cut(point, guesses=True, opens=True)
         if not parts.outputs:
             return self._exact(point)
         return self._traced(

@@ -15,12 +15,13 @@ from hvp_tf.autodiff.survey import Demand, Need
 from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.compat import tf
 from hvp_tf.curvature.operator import Operator, takes_functions
-from hvp_tf.errors import InputTypeError
+from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import as_array, as_tensor, check_graph
 from hvp_tf.graph.scopes import building
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.program import Program, products
 from hvp_tf.runtime.runner import Runner
+from hvp_tf.runtime.team import Team
 
 
 class Jacobian(Operator):
@@ -57,8 +58,10 @@ class Jacobian(Operator):
                 u = tf.identity(u)
             return self._pull(u)
 
-    def bound(self, feeds: Feeds, session: Any) -> LinearOperator:
+    def bound(self, feeds: Feeds, session: Any, team: Team) -> LinearOperator:
         """It has a row for each output, row-major, and batch after batch."""
+        if not team.is_alone:
+            raise InputError("A Jacobian's rows are each process's own. Bind it to those alone.")
         programs = self.cached(Jacobian._programs)
         runner = Runner(self.cached(Jacobian._point), feeds, session, programs, programs)
         return _BoundJacobian(runner, *programs)

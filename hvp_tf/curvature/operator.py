@@ -17,6 +17,7 @@ from hvp_tf.runtime import sessions
 from hvp_tf.runtime.eager.recipe import Recipe, is_function, traced, traced_outputs
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params
+from hvp_tf.runtime.team import Team, binding_team
 
 Self = TypeVar("Self", bound="Operator")
 _Constructor = TypeVar("_Constructor", bound=Callable[..., None])
@@ -40,7 +41,7 @@ class Operator(abc.ABC):
         """`build`, for the graph form."""
 
     @abc.abstractmethod
-    def bound(self, feeds: Feeds, session: Any) -> LinearOperator:
+    def bound(self, feeds: Feeds, session: Any, team: Team) -> LinearOperator:
         """`bind`, for the graph form."""
 
     def build(self: Self) -> Self:
@@ -49,12 +50,24 @@ class Operator(abc.ABC):
             self.add_ops()
         return self
 
-    def bind(self, feeds: Feeds = None, session: Any = None) -> LinearOperator:
-        """One fixed matrix, as a SciPy operator: on this data, with the variables as they are."""
+    def bind(
+        self,
+        feeds: Feeds = None,
+        session: Any = None,
+        *,
+        all_reduce: Any = None,
+        joint: bool = False,
+    ) -> LinearOperator:
+        """One fixed matrix, as a SciPy operator: on this data, with the variables as they are.
+
+        It covers other processes' data too with `all_reduce`, which averages an array over them, or
+        if it is `joint`, in a cluster's session. They must then all make the same calls.
+        """
         if not self.recipe:
-            return self.bound(feeds, sessions.resolve(session, self.params.graph))
+            session = sessions.resolve(session, self.params.graph)
+            return self.bound(feeds, session, binding_team(session, all_reduce, joint))
         with self.recipe.on(session, feeds) as (operator, session, feeds):
-            bound = operator.bind(feeds, session)
+            bound = operator.bind(feeds, session, all_reduce=all_reduce, joint=joint)
         bound.params = self.params
         return bound
 

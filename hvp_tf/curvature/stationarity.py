@@ -7,9 +7,9 @@ against bounds that scale as it does, so no large output or large weight can hid
 from __future__ import annotations
 
 from hvp_tf.autodiff.backprop import Parts, gradients, or_zeros
+from hvp_tf.autodiff.heads import NetworkAndHead
 from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.compat import tf
-from hvp_tf.curvature.gauss_newton import NetworkAndHead
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.rules.rule import epsilon
 from hvp_tf.rules.table import rule_for

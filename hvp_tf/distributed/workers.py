@@ -22,7 +22,7 @@ from hvp_tf.errors import HvpError, InputError, cause
 from hvp_tf.graph.layout import Layout
 from hvp_tf.runtime import initialize
 from hvp_tf.runtime.feeds import Feeds, total_weight
-from hvp_tf.runtime.team import Team, is_on_server
+from hvp_tf.runtime.team import Team, checksum, is_on_server
 
 
 class Workers(Team, tf.train.SessionCreator):
@@ -102,14 +102,11 @@ class Workers(Team, tf.train.SessionCreator):
     ) -> np.ndarray:
         if self.is_alone:
             return vector
-        checksum = 0
-        for array in map(np.asarray, common):
-            checksum = zlib.crc32(b"" if array.dtype == object else array.tobytes(), checksum)
         if vector.size > 1 or weight is not None:
             how = "summing" if weight is None else "averaging"
             purpose += f" ({how} {vector.size} {vector.dtype} values)"
         with self._noticing_faults():
-            return self._rendezvous.exchange(vector, weight, purpose, checksum)
+            return self._rendezvous.exchange(vector, weight, purpose, checksum(common))
 
     def meet(self, purpose: str) -> None:
         self.anyone(False, purpose)

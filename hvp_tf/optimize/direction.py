@@ -25,6 +25,8 @@ class Direction:
     solution: Solution
     residual: np.ndarray
     route: Route
+    # The same for a second constraint, with that for its `loss`, and its own `bound`.
+    cost: Direction | None = None
 
     @property
     def curvature(self) -> float:
@@ -57,4 +59,5 @@ class Direction:
             status=self.solution.status,
             iterations=int(self.solution.iterations),
             route=self.route,
+            cost=self.cost.loss if self.cost else None,
         )

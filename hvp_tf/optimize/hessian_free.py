@@ -12,6 +12,7 @@ from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.curvature.hessian import Hessian
+from hvp_tf.curvature.solving import check_preconditioner
 from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.optimize.direction import Direction
 from hvp_tf.optimize.eager import EagerStep
@@ -22,7 +23,6 @@ from hvp_tf.optimize.step import Step
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params
 from hvp_tf.runtime.team import Team
-from hvp_tf.solvers.cg import check_preconditioner
 from hvp_tf.solvers.host_cg import dot
 from hvp_tf.solvers.solution import Stopping
 

@@ -33,27 +33,36 @@ class LineSearch:
     ) -> tuple[StepReport, np.ndarray]:
         """The first acceptable one of θ − ratioᵏ·move, or else θ, with its report.
 
-        `evaluate` gives the loss at a parameter vector, and then each reading of the constraint.
+        `evaluate` gives the loss at a parameter vector, the cost if there is one, and then each
+        reading of the constraint.
         """
         report, expected = direction.refusal(Reason.NO_IMPROVEMENT), dot(direction.gradient, move)
         for attempt in range(self.tries):
             fraction = float(self.ratio) ** attempt
             parameters = direction.parameters - fraction * move
             loss, *readings = map(float, evaluate(parameters))
-            constraint = float(np.max(readings))
-            if not (np.isfinite([loss, constraint]).all() and np.isfinite(parameters).all()):
-                reason = Reason.NOT_FINITE
-            elif constraint > direction.bound:
-                reason = Reason.CONSTRAINT_VIOLATED
-            else:
-                reason = Reason.ACCEPTED if loss < direction.loss else Reason.NO_IMPROVEMENT
+            cost, constraint = readings.pop(0) if direction.cost else None, float(np.max(readings))
+            is_finite = (
+                np.isfinite(loss + constraint + (cost or 0)) and np.isfinite(parameters).all()
+            )
+            reason = _verdict(direction, loss, constraint, cost) if is_finite else Reason.NOT_FINITE
             rejections = attempt + (reason is not Reason.ACCEPTED)
             report = dataclasses.replace(
                 report, reason=reason, expected_improvement=expected, backtracks=rejections
             )
             is_tolerated = self.accepts_violation and rejections == self.tries
             if reason is Reason.ACCEPTED or (is_tolerated and reason is not Reason.NOT_FINITE):
-                after: dict[str, Any] = {"loss_after": loss, "constraint": constraint}
+                after: dict[str, Any] = {"loss_after": loss, "constraint": constraint, "cost": cost}
                 after.update(accepted=True, expected_improvement=expected * fraction)
                 return dataclasses.replace(report, **after), parameters
         return report, direction.parameters
+
+
+def _verdict(before: Direction, loss: float, constraint: float, cost: Any) -> Reason:
+    if constraint > before.bound:
+        return Reason.CONSTRAINT_VIOLATED
+    if before.cost and before.cost.loss > before.cost.bound:  # Then the loss may have to rise.
+        return Reason.ACCEPTED if cost < before.cost.loss else Reason.COST_VIOLATED
+    if before.cost and cost > before.cost.bound:
+        return Reason.COST_VIOLATED
+    return Reason.ACCEPTED if loss < before.loss else Reason.NO_IMPROVEMENT

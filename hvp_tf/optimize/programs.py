@@ -11,13 +11,14 @@ from hvp_tf.autodiff.linear_map import LinearMap, damped
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature
+from hvp_tf.curvature.solving import as_preconditioner
 from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.settings import setting_tensor
 from hvp_tf.runtime.params import FlatParams
 from hvp_tf.runtime.program import Program, build_fallbacks, products
 from hvp_tf.runtime.team import server_reads
-from hvp_tf.solvers.cg import as_preconditioner, is_kfac, solve
-from hvp_tf.solvers.kfac import kfac
+from hvp_tf.solvers.cg import solve
+from hvp_tf.solvers.kfac import is_kfac
 from hvp_tf.solvers.solution import Stopping
 
 
@@ -37,6 +38,9 @@ class Problem:
     constraint: tf.Tensor | None = None
     bound: Any = 0.0
     hold_stopped: bool = True
+    # A second constraint, which is linearised, and its bound.
+    cost: tf.Tensor | None = None
+    max_cost: Any = 0.0
 
 
 class StepPrograms:
@@ -47,18 +51,19 @@ class StepPrograms:
         given = tf.zeros([], params.dtype) if problem.constraint is None else problem.constraint
         loss, constraint = map(tf.convert_to_tensor, (problem.loss, given))
         new_point = curvature.point if curvature else functools.partial(Point, params)
-        self.point = point = new_point(once=[loss], values=[constraint], way_out=problem.way_out)
-        values = [point.scalar(loss), point.scalar(constraint)]
-        self.gradient = point.lean_gradient(loss, params)
-        self.slope = Program(point, [*values, self.gradient])
-        bound = setting_tensor(problem.bound, tf.float64)
-        self.start = Program(point, [params.flatten(point.leaves_of(params)), bound])
+        sloped = [loss] if problem.cost is None else [loss, tf.convert_to_tensor(problem.cost)]
+        self.point = point = new_point(once=sloped, values=[constraint], way_out=problem.way_out)
+        values = list(map(point.scalar, [*sloped, constraint]))
+        gradients = [point.lean_gradient(each, params) for each in sloped]
+        self.gradient, self.slope = gradients[0], Program(point, [*values, *gradients])
+        bounds = [setting_tensor(each, tf.float64) for each in (problem.bound, problem.max_cost)]
+        self.start = Program(point, [params.flatten(point.leaves_of(params)), *bounds])
 
         x = tf.placeholder(params.dtype, [params.size], name="candidate")
-        # The loss, and then each reading of the constraint.
+        # The loss, any cost, and then each reading of the constraint.
         moved = point.moved(params, x, values, hold_stopped=problem.hold_stopped)
-        if problem.hold_stopped and point.has_stops(values[1]):
-            moved += point.moved(params, x, values[1:], hold_stopped=False)
+        if problem.hold_stopped and point.has_stops(values[-1]):
+            moved += point.moved(params, x, values[-1:], hold_stopped=False)
         self.candidate = Program(point, moved, [x])
         # The whole solve in the graph, by whether the map is valid; and what it was last time.
         self.solves: dict[bool, Lazy[Program]] = {}
@@ -85,14 +90,15 @@ class StepPrograms:
         self.damping = Program(point, [setting_tensor(damping, dtype)])
         precondition = problem.preconditioner
         if is_kfac(precondition):
-            precondition = kfac(point, curvature, *self.damping.outputs)
+            precondition = curvature.kfac(point, *self.damping.outputs)
         self._precondition = precondition = as_preconditioner(precondition, self.gradient)
 
         late = functools.partial(Lazy, curvature.params.graph, "step", late=True)
         self.product = late(lambda: products(point, matrix))
         self.preconditioned = late(lambda: precondition and products(point, precondition))
-        # A fed damping comes with a warm start, which only the host's solver has.
-        cases = [] if is_fed else [True, False] if matrix.fallback else [True]
+        # Only on the host is there a warm start, and do two solves share their residuals.
+        is_on_host = is_fed or problem.cost is not None
+        cases = [] if is_on_host else [True, False] if matrix.fallback else [True]
         self.solves = {case: late(functools.partial(self._solve, matrix, case)) for case in cases}
 
     def _solve(self, matrix: LinearMap, case: bool) -> Program:

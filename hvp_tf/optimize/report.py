@@ -18,6 +18,15 @@ class Reason(enum.Enum):
     NOT_FINITE = "the loss, the constraint or a derivative is NaN or infinite"
     CONSTRAINT_VIOLATED = "the constraint is over its bound"
     NO_IMPROVEMENT = "the loss did not fall"
+    COST_VIOLATED = "the cost is over its bound, and did not fall"
+
+
+class CostCase(enum.Enum):
+    """What the bound on the cost did to the direction of a step."""
+
+    SLACK = "the plain step meets it"
+    TIGHT = "the step ends on it"
+    RECOVERY = "no point of the region meets it, so the step only lowers the cost"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +45,19 @@ class StepReport:
     status: Status
     iterations: int
     route: Route
+    # For a step with a cost: its value as the step left it, and the case, if there was a direction.
+    cost: float | None = None
+    cost_case: CostCase | None = None
 
     def __str__(self) -> str:
+        why = self.reason.value
+        if self.accepted and not self.loss_after < self.loss_before and self.cost_case:
+            why = "the cost fell, and the constraint holds"
+        case = f" ({self.cost_case.value})" if self.cost_case else ""
+        cost = "" if self.cost is None else f", cost {self.cost:.6g}{case}"
         return (
             f"Step {'accepted' if self.accepted else 'refused'} after {self.backtracks} "
-            f"backtracks: {self.reason.value}. Loss {self.loss_before:.6g} -> "
-            f"{self.loss_after:.6g}, constraint {self.constraint:.4g}; solver "
+            f"backtracks: {why}. Loss {self.loss_before:.6g} -> "
+            f"{self.loss_after:.6g}, constraint {self.constraint:.4g}{cost}; solver "
             f"{self.status.name} in {self.iterations} iterations, by {self.route.name} products."
         )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hvp_tf.curvature.product import Route
+from hvp_tf.errors import InputError
 from hvp_tf.graph.settings import check_number
 from hvp_tf.optimize.direction import Direction
 from hvp_tf.optimize.programs import StepPrograms
@@ -58,8 +59,11 @@ def find_direction(
         start, slope, solved = data.together(programs.start, programs.slope, *curved)
     else:
         slope, start = data.total(programs.slope, name="the gradient"), data.first(programs.start)
-    (parameters, bound), (loss, constraint, gradient) = start, slope
+    (parameters, bound, max_cost), count = start, len(slope) // 2
+    (loss, *costs, constraint), (gradient, *cost_gradients) = slope[:-count], slope[-count:]
     check_number(bound, "max_constraint")
+    if np.isnan(max_cost):
+        raise InputError("max_cost is NaN. For no bound, give infinity.")
     if multiply:
         agreed, stopping = functools.partial(data.consensus, multiply), programs.problem.stopping
         found = *solve_on_host(agreed, gradient, stopping), Route.CALLBACK
@@ -67,8 +71,12 @@ def find_direction(
         found = _in_graph(programs, sample.given({programs.gradient: gradient}), solved)
     else:
         found = _on_host(programs, sample, gradient, memory[1] if memory else None)
+    second = None
+    for cost, slope in zip(costs, cost_gradients):
+        values = float(cost), float(constraint), float(max_cost)
+        second = Direction(parameters, *values, slope, *_on_host(programs, sample, slope, None))
     values = float(loss), float(constraint), float(bound)
-    return Direction(parameters, *values, gradient, *found), data
+    return Direction(parameters, *values, gradient, *found, second), data
 
 
 def _in_graph(programs: StepPrograms, data: Runner, solved: Any) -> tuple[Solution, Any, Route]:

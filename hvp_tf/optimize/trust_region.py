@@ -12,9 +12,11 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.fisher import Fisher
+from hvp_tf.curvature.solving import check_preconditioner
 from hvp_tf.errors import HvpError, InputError, InputTypeError
 from hvp_tf.graph.layout import check_scalar, same_variables
 from hvp_tf.graph.settings import check_count, check_setting
+from hvp_tf.optimize.costs import within_cost
 from hvp_tf.optimize.direction import Direction
 from hvp_tf.optimize.eager import EagerStep
 from hvp_tf.optimize.line_search import LineSearch
@@ -25,7 +27,7 @@ from hvp_tf.rules.rule import epsilon
 from hvp_tf.runtime.eager.recipe import is_function, traced
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params
-from hvp_tf.solvers.cg import check_preconditioner
+from hvp_tf.runtime.team import check_all_reduce
 from hvp_tf.solvers.solution import Stopping
 
 _WAY_OUT = (
@@ -49,7 +51,10 @@ class TrustRegion:
     array over processes that each hold a copy of the variables and their own rows. In a cluster's
     session, all the workers step shared variables together, each with its own feeds.
 
-    In eager code, `loss` and `constraint` are functions of a batch, and feeds are tuples of arrays.
+    With a `cost`, the step is that of Constrained Policy Optimization: it also keeps the cost at or
+    below `max_cost`, which may be a tensor, and lowers a cost that is above it.
+
+    In eager code, the loss, the constraint and the cost are functions of a batch.
     """
 
     def __init__(
@@ -67,12 +72,15 @@ class TrustRegion:
         preconditioner: Any = None,
         all_reduce: Callable[[np.ndarray], np.ndarray] | None = None,
         hold_stopped: bool = True,
+        cost: tf.Tensor | None = None,
+        max_cost: Any = None,
     ) -> None:
         self.params = params = as_params(params, loss)
         check_count(cg_iterations, "cg_iterations", least=1)
         check_preconditioner(preconditioner)
-        if all_reduce is not None and not callable(all_reduce):
-            raise InputTypeError(f"all_reduce must be a function, got {all_reduce!r}.")
+        check_all_reduce(all_reduce)
+        if (cost is None) != (max_cost is None):
+            raise InputError("Give both cost and max_cost, or neither.")
         # Below this relative residual, further iterations would fit only rounding.
         stopping = Stopping(cg_iterations, relative=8 * epsilon(params.dtype))
         search = LineSearch(backtrack_ratio, max_backtracks)
@@ -83,10 +91,10 @@ class TrustRegion:
 
         given = {"loss": loss, "constraint": constraint, "bound": max_constraint}
         given.update(curvature=curvature, damping=damping, preconditioner=preconditioner)
-        given.update(hold_stopped=hold_stopped)
+        given.update(hold_stopped=hold_stopped, cost=cost, max_cost=0 if cost is None else max_cost)
         self._step: Step | EagerStep
         if is_function(loss, params):
-            given.update(loss=traced(loss, "loss"), constraint=traced(constraint, "constraint"))
+            given.update({k: traced(given[k], k) for k in ("loss", "constraint", "cost")})
             self._step = EagerStep(new_step, params, **given)
         else:
             self._step = new_step(params, **given)
@@ -103,7 +111,9 @@ class TrustRegion:
 
         `curvature_feeds`, such as a subsample, take the place of `feeds` in the products.
         """
-        return self._step.take(feeds, session, curvature_feeds)[1]
+        direction, report = self._step.take(feeds, session, curvature_feeds)
+        case = within_cost(direction, direction.cost)[1] if direction.cost else None
+        return dataclasses.replace(report, cost_case=case)
 
     def propose(
         self, feeds: Feeds = None, session: Any = None, *, curvature_feeds: Feeds = None
@@ -125,6 +135,12 @@ def _checked(problem: Problem) -> Problem:
     check_scalar(problem.constraint, "The constraint", params.graph)
     check_setting(problem.bound, "max_constraint", params.graph)
     check_setting(problem.damping, "damping", params.graph)
+    if problem.cost is not None:
+        check_scalar(problem.cost, "The cost", params.graph)
+    if compat.is_tensor(problem.max_cost):
+        check_scalar(problem.max_cost, "max_cost", params.graph)
+    elif np.ndim(problem.max_cost) or np.asarray(problem.max_cost).dtype.kind not in "iuf":
+        raise InputTypeError(f"max_cost must be a number, got {problem.max_cost!r}.")
     if curvature is None:
         return dataclasses.replace(problem, curvature=Fisher(problem.constraint, params))
     if not isinstance(curvature, Curvature):
@@ -137,6 +153,8 @@ def _checked(problem: Problem) -> Problem:
 
 
 def _to_the_edge(direction: Direction) -> np.ndarray | Reason:
+    if direction.cost:
+        return within_cost(direction, direction.cost)[0]
     if direction.obstacle or not direction.curvature > 0:
         return direction.obstacle or Reason.NEGATIVE_CURVATURE
     return direction.scaled(math.sqrt(2 * direction.bound / direction.curvature))

@@ -103,7 +103,7 @@ class Runner:
     def total(self, program: Program, *inputs: Any, name: str = "") -> list[np.ndarray]:
         """The weighted mean or sum of each output, over every batch of every process."""
         if self._is_idle:
-            values = [np.zeros(t.shape.as_list(), t.dtype.as_numpy_dtype) for t in program.outputs]
+            values = [_zeros(tensor, inputs) for tensor in program.outputs]
         else:
             values = self.first(program, *inputs) if self._is_single else self._sum(program, inputs)
         if self._team.is_alone:
@@ -206,3 +206,9 @@ class Runner:
         if index + 1 != len(self._weights):
             raise InputError(CHANGED)
         self._count = index + 1
+
+
+def _zeros(output: tf.Tensor, inputs: Sequence[Any]) -> np.ndarray:
+    """An output of a free size holds products, one for each vector."""
+    shape = output.shape.as_list() if output.shape.is_fully_defined() else np.shape(inputs[0])
+    return np.zeros(shape, output.dtype.as_numpy_dtype)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any, Callable, Sequence, TypeVar
 
 import numpy as np
 
 from hvp_tf.compat import tf
-from hvp_tf.errors import InputError
+from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import Layout
 from hvp_tf.graph.walk import descendants, frontier
 from hvp_tf.runtime.draws import can_pin, may_change
@@ -47,6 +48,10 @@ class Team:
         """Calls `write` once for each copy of the variables."""
         write()
 
+    def attempt(self, work: Callable[[], Result]) -> Result:
+        """Calls `work`. If a fault interrupts it, this raises once all is sound again."""
+        return work()
+
     def retry_after_faults(self, work: Callable[[], Result]) -> Result:
         """Calls `work`, and calls it anew if a fault interrupts it."""
         return work()
@@ -76,6 +81,46 @@ class _AllReduce(Team):
                 f"but returned {type(averaged).__name__} of shape {np.shape(averaged)}."
             )
         return np.array(averaged)
+
+
+class _CheckedAllReduce(_AllReduce):
+    """The user's vectors may differ, so four bytes of a checksum go along with each."""
+
+    def combine(
+        self, vector: np.ndarray, weight: float | None, purpose: str, common: Sequence[Any] = ()
+    ) -> np.ndarray:
+        mine = np.frombuffer(np.uint32(checksum(common)).tobytes(), np.uint8).astype(vector.dtype)
+        mean, marks = np.split(super().combine(np.append(vector, mine), weight, purpose), [-4])
+        if not np.allclose(marks, mine, rtol=0, atol=1e-2):
+            raise InputError(
+                f"The processes came to {purpose} at different points. They must have equal "
+                "variables, pass the same vectors and seeds, and all_reduce must give their mean."
+            )
+        return mean
+
+
+def checksum(arrays: Sequence[Any]) -> int:
+    total = 0
+    for array in map(np.asarray, arrays):
+        total = zlib.crc32(b"" if array.dtype == object else array.tobytes(), total)
+    return total
+
+
+def check_all_reduce(all_reduce: Any) -> None:
+    if all_reduce is not None and not callable(all_reduce):
+        raise InputTypeError(f"all_reduce must be a function, got {all_reduce!r}.")
+
+
+def binding_team(session: Any, all_reduce: Any, is_joint: bool) -> Team:
+    check_all_reduce(all_reduce)
+    if not is_joint:
+        return Team() if all_reduce is None else _CheckedAllReduce(all_reduce)
+    if all_reduce is not None or not (isinstance(session, TeamSession) and session.team):
+        raise InputError(
+            "joint=True is for a session from Cluster.session, which needs no all_reduce. With any "
+            "other session, give all_reduce alone."
+        )
+    return session.team
 
 
 def team_for(session: Any, params: Layout, all_reduce: Any = None) -> Team:

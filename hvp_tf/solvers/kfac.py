@@ -7,25 +7,29 @@ network's outputs. Other variables get a diagonal.
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import Any, Callable
 
 from hvp_tf.autodiff.backprop import gradients, or_zeros
+from hvp_tf.autodiff.heads import NetworkAndHead
 from hvp_tf.autodiff.linear_map import VectorFunction
-from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
-from hvp_tf.curvature.curvature import Curvature
-from hvp_tf.curvature.gauss_newton import NetworkAndHead
+from hvp_tf.errors import InputError
 from hvp_tf.solvers.layers import Layer, find_layers
 
 # Added to a factor, as a share of its mean eigenvalue, so that it has an inverse in float32.
 _RIDGE = 1e-4
 
 
-def kfac(point: Point, operator: Curvature, damping: tf.Tensor) -> VectorFunction:
-    """Applies a positive definite estimate of (operator + damping·I)⁻¹."""
-    params, leaves = operator.params, point.leaves_of(operator.params)
-    network = NetworkAndHead(point, operator.terms[0], params, guesses=True)
-    outputs = network.outputs
+def is_kfac(preconditioner: Any) -> bool:
+    """Raises for any other name."""
+    if isinstance(preconditioner, str) and preconditioner != "kfac":
+        raise InputError(f'The only preconditioner with a name is "kfac", got {preconditioner!r}.')
+    return isinstance(preconditioner, str)
+
+
+def kfac(network: NetworkAndHead, damping: tf.Tensor) -> VectorFunction:
+    """Applies a positive definite estimate of (the loss's curvature + damping·I)⁻¹."""
+    params, leaves, outputs = network.layout, network.leaves, network.outputs
     # For signs s, |H·s| estimates H's diagonal, and is exactly that where H is diagonal.
     signs = [_signs(z, salt) for salt, z in enumerate(network.cut)]
     bends = list(map(tf.abs, or_zeros(network.head.product(signs), network.cut)))

@@ -4,13 +4,14 @@ from hvp_tf.spectrum.blocks import dense, layers, loss_along
 from hvp_tf.spectrum.eigen import eigenpairs
 from hvp_tf.spectrum.hook import CurvatureHook
 from hvp_tf.spectrum.plots import plot_density, plot_layers, plot_loss
-from hvp_tf.spectrum.quadrature import Density, density
+from hvp_tf.spectrum.quadrature import Density, density, logdet
 from hvp_tf.spectrum.traces import Estimate, diagonal, trace
 
 __all__ = [  # noqa: RUF022 (grouped by purpose)
     "eigenpairs",
     "trace",
     "diagonal",
+    "logdet",
     "Estimate",
     "density",
     "Density",

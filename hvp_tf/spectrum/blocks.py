@@ -39,12 +39,12 @@ class _Block(Symmetric):
     def __init__(self, whole: Symmetric, spans: list[slice]) -> None:
         size = sum(span.stop - span.start for span in spans)
         super().__init__(whole.dtype, (size, size))
-        self._whole, self._spans = whole, spans
+        self._whole, self._spans, self.team = whole, spans, whole.team
 
     def multiply_rows(self, rows: np.ndarray) -> np.ndarray:
         places = np.r_[tuple(self._spans)]
         results = np.empty_like(rows)
-        for start, stop in Products(self._whole).spans(len(rows)):
+        for start, stop in Products(self._whole, 0).spans(len(rows)):
             padded = np.zeros((stop - start, self._whole.shape[0]), self.dtype)
             padded[:, places] = rows[start:stop]
             results[start:stop] = self._whole.multiply_rows(padded)[:, places]
@@ -53,7 +53,7 @@ class _Block(Symmetric):
 
 def dense(bound: Any, *, max_bytes: int | None = None) -> np.ndarray:
     """The whole matrix, unless it takes over `max_bytes`: by default, a quarter of the memory."""
-    products = Products(bound)
+    products = Products(bound, 0)
     if max_bytes is None:
         max_bytes = physical_memory() // 4
     check_count(max_bytes, "max_bytes")

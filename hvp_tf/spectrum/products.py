@@ -41,6 +41,10 @@ class Products:
             )
         if seed is not None:
             check_count(seed, "seed")
+        elif isinstance(bound, Symmetric) and not bound.team.is_alone:
+            own = np.random.default_rng().random(1)
+            agree = functools.partial(bound.team.combine, own, None, "agree on a seed")
+            seed = int(2**40 * bound.team.attempt(agree)[0])
         self.operator: Any = operator
         self.size: int = operator.shape[0]
         self.dtype: Any = np.dtype(np.float32 if operator.dtype == np.float32 else np.float64)

@@ -113,6 +113,11 @@ def each(make, prefix):
 
 
 CASES = {
+    "BatchMatMulV2": Case(
+        lambda x: raw.BatchMatMulV2(x=tf.reshape(x, [2, 1, 2]), y=tf.reshape(x, [2, 2])),
+        normal(4),
+        is_needed=False,
+    ),
     "Mul": Case(lambda x: (lambda d: d * d)(norm(x)), ZEROS, "Sqrt"),
     "Square": Case(lambda x: tf.square(norm(x)), ZEROS, "Sqrt"),
     "Pow": Case(lambda x: x ** np.float32([0, 1, 2]), ZEROS),

@@ -128,7 +128,7 @@ def test_what_is_bound_ignores_later_changes_to_an_embedding(session):
     assert ((jacobian @ [1]).tolist(), objective.gradient([1])) == ([1, 3], 10)
 
 
-def test_memory_does_not_grow_with_the_batches_even_under_dropout(session):
+def test_memory_stays_within_its_budget_even_under_dropout(session):
     x, w = tf.placeholder(tf.float64, [None, 100]), variable(np.ones(100))
     operator = hvp_tf.Hessian(tf.reduce_mean(tf.nn.dropout(x * w, rate=0.5) ** 2), [w]).build()
     initialize()
@@ -138,10 +138,10 @@ def test_memory_does_not_grow_with_the_batches_even_under_dropout(session):
             return ({x: normal(200, 100, seed=seed)} for seed in range(40))
 
     tracemalloc.start()
-    bound = operator.bind(hvp_tf.Batches(Stream()))
+    bound = operator.bind(hvp_tf.Batches(Stream(), keep_bytes=2**19))
     first = bound @ np.ones(100)
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert held < 5 * 200 * 100 * 8
+    assert held < 2**19 + 5 * 200 * 100 * 8
     assert np.array_equal(bound @ np.ones(100), first)
     assert first.mean() == pytest.approx(4 / 100, rel=0.02)

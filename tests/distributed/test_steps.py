@@ -7,12 +7,13 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import hvp_tf
-from hvp_tf import distributed
+from hvp_tf import distributed, spectrum
 from hvp_tf.cli import network
 from hvp_tf.runtime.team import team_for
 from legacy_compat.garage import ConjugateGradientOptimizer
 from tests.distributed.problem import Problem, shard
 from tests.distributed.processes import loopback_bytes, run
+from tests.truth import assert_close
 
 
 @dataclasses.dataclass
@@ -56,11 +57,17 @@ def other_steps(cluster):
     newton = hvp_tf.HessianFree(
         problem.loss, params, tolerance=1e-13, preconditioner="kfac"
     ).build()
+    cost = tf.reduce_mean(problem.x**2) * tf.reduce_sum(params.variables[1] - 9)
+    cost -= tf.stop_gradient(cost) - 0.01
+    costly = hvp_tf.TrustRegion(
+        problem.loss, problem.kl, params, cg_iterations=5, cost=cost, max_cost=0
+    ).build()
     drop_in, feed = ConjugateGradientOptimizer(5, 0.1), problem.feed(shard(cluster))
     drop_in.update_opt(problem.loss, Target(params), (problem.kl, 0.01), list(feed))
     drop_in.build()
     return problem, {
         "sum": lambda: summed.step(hvp_tf.Batches([feed], reduction="sum")),
+        "cost": lambda: costly.step(feed),
         "K-FAC": lambda: newton.step(feed),
         "drop-in": lambda: drop_in.optimize(list(feed.values())) or drop_in.last_report,
     }
@@ -96,6 +103,26 @@ def test_unequal_shards_take_the_step_of_one_process(servers, workers, steps):
             if alone:
                 assert (report.accepted, report.backtracks) == (True, alone.backtracks), name
                 assert report.loss_after == pytest.approx(alone.loss_after, rel=1e-9)
+
+
+def spectra(cluster):
+    with cluster.shared():
+        problem = Problem()
+    fisher = hvp_tf.Hessian(problem.kl, problem.params, damping=0.1).build()
+    with cluster.session() as session:
+        rows = shard(cluster, (0, 11))
+        bound = fisher.bind([problem.feed(rows)] if len(rows) else [], session, joint=True)
+        spectrum.trace(bound, products=4)  # The workers must agree on a seed.
+        solution = bound.solve(np.ones(bound.shape[0]), max_iterations=3)
+        return [spectrum.eigenpairs(bound, 2)[0], solution.x, bound @ np.eye(bound.shape[0], 2)]
+
+
+def test_a_joint_spectrum_is_that_of_all_the_rows():
+    with tf.Graph().as_default():
+        expected = spectra(distributed.Cluster())
+    for results in run(1, 3, spectra):
+        for found, truth in zip(results, expected):
+            assert_close(found, truth, 1e-8)
 
 
 def disagree(cluster):

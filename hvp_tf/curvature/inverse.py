@@ -20,6 +20,7 @@ from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.rules.rule import one, zero
 from hvp_tf.runtime.eager.recipe import Recipe
 from hvp_tf.runtime.feeds import Feeds
+from hvp_tf.runtime.team import Team
 from hvp_tf.solvers.cg import dot, solve
 from hvp_tf.solvers.host_cg import dot as host_dot
 from hvp_tf.solvers.host_cg import solve_on_host
@@ -64,9 +65,9 @@ class Inverse(Operator):
     def use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
         return self._operator.use(lambda multiply: consumer(lambda b: self._solve(multiply, b)))
 
-    def bound(self, feeds: Feeds, session: Any) -> LinearOperator:
+    def bound(self, feeds: Feeds, session: Any, team: Team) -> LinearOperator:
         """The inverse of the matrix over all the batches."""
-        bound = self._operator.bind(feeds, session)
+        bound = self._operator.bound(feeds, session, team)
         return _BoundInverse(bound, self._damping, self._stopping, self._enough())
 
     def _enough(self) -> float:
@@ -112,7 +113,7 @@ class Inverse(Operator):
 class _BoundInverse(Symmetric):
     def __init__(self, bound: Any, damping: float, stopping: Stopping, enough: float) -> None:
         super().__init__(bound.dtype, bound.shape)
-        self.params = bound.params
+        self.params, self.team = bound.params, bound.team
         self._bound, self._damping, self._stopping = bound, damping, stopping
         self._enough = enough
 

@@ -1,0 +1,61 @@
+"""The step of Constrained Policy Optimization (Achiam et al., 2017).
+
+It lies in the plane of A⁻¹g and A⁻¹b, where g and b are the loss's and the cost's gradients. A
+solve that stops early gives another plane, but its residual still tells what A does there. So the
+problem is solved exactly in that plane, and both linearised bounds hold in any case.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from hvp_tf.optimize.direction import Direction
+from hvp_tf.optimize.report import CostCase, Reason
+from hvp_tf.solvers.host_cg import dot
+
+
+def within_cost(loss: Direction, cost: Direction) -> tuple[np.ndarray | Reason, CostCase | None]:
+    """The vector that a full step subtracts, or why there is none."""
+    for each in (loss, cost):
+        if each.obstacle not in (None, Reason.ZERO_GRADIENT):
+            return each.obstacle, None
+    if any(each.solution.x.any() and not each.curvature > 0 for each in (loss, cost)):
+        return Reason.NEGATIVE_CURVATURE, None
+    axes = _axes([each for each in (loss, cost) if each.solution.x.any()])
+    if axes is None:
+        return Reason.NEGATIVE_CURVATURE, None
+    g, b = (np.array([dot(each.gradient, axis) for axis in axes]) for each in (loss, cost))
+    point, case = _in_a_disc(g, b, cost.loss - cost.bound, math.sqrt(2 * loss.bound))
+    if not point.any():
+        return Reason.COST_VIOLATED if cost.loss > cost.bound else Reason.ZERO_GRADIENT, case
+    return np.asarray(point[0] * axes[0] + point[1] * axes[1], loss.parameters.dtype), case
+
+
+def _axes(directions: list[Direction]) -> list[np.ndarray] | None:
+    """Two orthonormal ones under A, with zeros for any that is missing. None if A is indefinite."""
+    axes = [each.solution.x.astype(np.float64) / math.sqrt(each.curvature) for each in directions]
+    if len(axes) == 2:
+        first = directions[0]
+        cosine = dot(first.gradient - first.residual, axes[1]) / math.sqrt(first.curvature)
+        rounding = 1000 * float(np.finfo(first.parameters.dtype).eps)
+        if 1 - cosine**2 < -math.sqrt(rounding):
+            return None
+        is_apart = 1 - cosine**2 > rounding
+        axes[1:] = [(axes[1] - cosine * axes[0]) / math.sqrt(1 - cosine**2)] if is_apart else []
+    return [*axes, np.zeros(1), np.zeros(1)][:2]
+
+
+def _in_a_disc(
+    g: np.ndarray, b: np.ndarray, excess: float, radius: float
+) -> tuple[np.ndarray, CostCase]:
+    """The u with the largest g·u, where ‖u‖ ≤ radius and b·u ≥ excess."""
+    plain, normal = (v / (np.hypot(*v) or 1) for v in (g, b))
+    if radius * plain @ b >= excess:
+        return radius * plain, CostCase.SLACK
+    if radius * normal @ b < excess:
+        return radius * normal, CostCase.RECOVERY
+    across, along = excess / (normal @ b), np.array([-normal[1], normal[0]])
+    rest = math.sqrt(max(radius**2 - across**2, 0))
+    return across * normal + rest * np.sign(g @ along) * along, CostCase.TIGHT

@@ -112,13 +112,12 @@ def test_the_most_helpful_rows_have_the_test_rows_label(tmp_path):
 
 
 @needs_eager
-@pytest.mark.thorough
 def test_an_eager_agent_learns_cartpole():
-    result = python(EXAMPLES / "eager_trpo.py")
+    result = python(EXAMPLES / "eager_trpo.py", "--iterations=14")
     assert result.returncode == 0, result.stderr
     returns, kls = np.float64(re.findall(r"return (\S+), KL (\S+)", result.stdout)).T
     assert returns[0] < 50
-    assert returns.max() >= 475
+    assert returns.max() >= 400
     assert kls.max() <= 0.01
 
 

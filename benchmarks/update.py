@@ -176,16 +176,14 @@ def compare(workload: str) -> dict[str, float]:
 def draw(speeds: dict[str, dict[str, float]], path: str) -> None:
     figure = Figure(figsize=(8, 2.3), tight_layout=True)
     bars = {"garage": "garage", "PyTorch": "PyTorch", "JAX": "JAX", "TrustRegion": "hvp_tf"}
-    if FLAGS.kfac:
-        bars["K-FAC"] = "hvp_tf, K-FAC*"
     panels = figure.subplots(1, len(speeds), sharex=True, sharey=True, squeeze=False)[0]
     for axes, (workload, found) in zip(panels, speeds.items()):
-        colours = ["0.7", "0.7", "0.7", "C0", "C9"]
+        colours = ["0.7", "0.7", "0.7", "C0"]
         axes.bar_label(
             axes.barh(list(bars.values()), [found[n] for n in bars], color=colours), fmt=" %.1f"
         )
         axes.set(title=workload, xticks=[], frame_on=False)
-    figure.supxlabel("Times faster than garage. *Another algorithm, of equal gain.", size=9)
+    figure.supxlabel("Times faster than garage, for the same step", size=9)
     pathlib.Path(path).parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
 

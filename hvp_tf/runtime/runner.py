@@ -144,7 +144,9 @@ class Runner:
             ready = self._feed(index, batch, [program], keep)
             self._room -= sum(getattr(value, "nbytes", 0) for value in ready.values())
             if self._room >= 0:
-                self._ready[program, index] = aligned(ready)
+                is_held = isinstance(self._batches.feeds, Sequence)  # A stream may reuse buffers.
+                own = ready if is_held else {t: copy.copy(value) for t, value in ready.items()}
+                self._ready[program, index] = aligned(own)
             for tensor in keep:
                 if tensor is not program.is_valid:
                     del self._kept[index][tensor]

@@ -1,5 +1,6 @@
 """Solves with a bound operator, in one process and in several."""
 
+import itertools
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -93,3 +94,17 @@ def test_batches_keep_their_passes_within_the_budget(session, keep_bytes, kept):
     runs.clear()
     assert_close(bound @ B, 2 * np.sum(X[:30] ** 2, 0) * B)
     assert len(runs) == 3 - kept
+
+
+def test_a_stream_may_take_turns_with_its_buffers(session):
+    (x, hessian), buffers = regression(), itertools.cycle(np.empty((3, 10, 6)))
+    initialize()
+
+    class Stream:
+        def __iter__(self):
+            for rows, buffer in zip(np.split(X, 4), buffers):
+                buffer[:] = rows
+                yield {x: buffer}
+
+    bound = hessian.bind(hvp_tf.Batches(Stream()))
+    assert_close([bound @ row for row in np.eye(6)], MATRIX)

@@ -21,10 +21,12 @@ def _cross_entropy(op: tf.Operation, logits: tf.Tensor, labels: tf.Tensor) -> li
 def _sparse_cross_entropy(
     op: tf.Operation, logits: tf.Tensor, labels: tf.Tensor
 ) -> list[tf.Tensor]:
-    log_p = tf.nn.log_softmax(logits)
-    rows = tf.range(tf.size(labels, out_type=labels.dtype))
-    loss = -tf.gather_nd(log_p, tf.stack([rows, labels], axis=1))
-    return [loss, tf.exp(log_p) - tf.one_hot(labels, tf.shape(logits)[1], dtype=logits.dtype)]
+    log_p, classes = tf.nn.log_softmax(logits), tf.range(tf.shape(logits)[1])
+    # The gather raises for a label that is no class, as the op does.
+    is_label = tf.equal(tf.gather(classes, labels)[:, None], classes)
+    is_label.set_shape(logits.shape)
+    loss = -tf.reduce_sum(tf.where_v2(is_label, log_p, tf.zeros([], log_p.dtype)), axis=1)
+    return [loss, tf.exp(log_p) - tf.cast(is_label, logits.dtype)]
 
 
 def _local_response(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor]:

@@ -44,6 +44,7 @@ except ImportError:  # 1.15
 __all__ = ["list_ops", "tf"]
 
 IS_TF1 = tf.__version__.startswith("1.")
+HAS_KERAS_APART = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 6)
 
 _Class = TypeVar("_Class", bound=type)
 _Result = TypeVar("_Result")

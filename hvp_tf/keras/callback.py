@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import os
 from typing import Any
 
 import tensorflow.compat.v2 as tf2
 
+from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.settings import check_count
 from hvp_tf.keras.binding import check_matrix, operator_of
 from hvp_tf.keras.data import batches
 from hvp_tf.spectrum.hook import FIGURES, measure, summary_of
 
+# Before 2.6, Keras is part of TensorFlow. After it, tf.keras may lead to a package that is absent.
+_keras: Any = importlib.import_module("keras") if compat.HAS_KERAS_APART else tf.keras
 
-class CurvatureCallback(tf.keras.callbacks.Callback):
+
+class CurvatureCallback(_keras.callbacks.Callback):
     """Adds sharpness, trace and trace_error to the logs, and so to the History, after an epoch.
 
     Sharpness is the largest eigenvalue. They are measured after the first epoch and then

@@ -34,7 +34,7 @@ SWEEP = -m pytest --thorough --numprocesses=auto --dist=worksteal tests/sweep te
 # oneDNN replaces some float32 kernels on TensorFlow 2. Its AVX2 ones have faults of their own.
 sweep: .venv/test.done .venv-tf1/test.done
 	.venv-tf1/bin/python $(SWEEP)
-	TF_ENABLE_ONEDNN_OPTS=0 .venv/bin/python $(SWEEP)
+	TF_ENABLE_ONEDNN_OPTS=0 .venv/bin/python $(SWEEP) tests/keras/test_trained.py -k 'not tf_keras'
 	TF_ENABLE_ONEDNN_OPTS=1 ONEDNN_MAX_CPU_ISA=AVX2 .venv/bin/python $(SWEEP) \
 		tests/rules/test_kernels.py -k 'not blame or Conv or Pool'
 

@@ -141,10 +141,14 @@ def find_prefix(path: str) -> str | None:
         if files.exists(prefix):
             return prefix
         # A graph that was written once, for all the checkpoints beside it.
-        is_lone_graph = (
-            given.suffix == ".meta" and given.is_file() and not re.search(r"-\d+$", prefix)
-        )
-        return find_prefix(str(given.parent)) if is_lone_graph else None
+        is_lone_graph = given.suffix == ".meta" and not re.search(r"-\d+$", prefix)
+        found = find_prefix(str(given.parent)) if is_lone_graph and given.is_file() else None
+        if not found and given.is_file() and _PARTS.search(given.name):
+            raise InputError(
+                f"There is no checkpoint at {prefix}: {given.name} is only a part of one. Put its "
+                ".index and .data files beside it, or in the older format the file of that name."
+            )
+        return found
     prefixes = files.present_checkpoints(str(given))
     for named in files.named_checkpoints(str(given))[-1:]:
         latest = files.in_folder(str(given), named)

@@ -169,6 +169,8 @@ def test_a_checkpoint_without_its_values_is_not_called_damaged(command, session,
     next(tmp_path.glob("*.data-*")).unlink()
     for arguments in (["inspect", tmp_path], ["export", tmp_path, "a.pb", "--output=z"]):
         assert "has no .data file" in command(*arguments, fails=True)
+    (tmp_path / "model.index").unlink()
+    assert "only a part of one" in command("inspect", tmp_path / "model.meta", fails=True)
 
 
 def from_dataset():

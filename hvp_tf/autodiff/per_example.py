@@ -8,7 +8,7 @@ from typing import Any, Iterable, Sequence
 import numpy as np
 
 from hvp_tf import compat
-from hvp_tf.autodiff.backprop import gradients
+from hvp_tf.autodiff.backprop import gradients, or_zeros
 from hvp_tf.autodiff.linear_map import LinearMap
 from hvp_tf.autodiff.point import Point
 from hvp_tf.autodiff.some_rows import SomeRows, all_rows, one_row
@@ -19,7 +19,7 @@ from hvp_tf.graph.loops import each_row
 from hvp_tf.graph.scans import bare
 from hvp_tf.graph.scopes import building
 from hvp_tf.graph.walk import key
-from hvp_tf.rules.paths import differentiable_path
+from hvp_tf.rules.paths import smooth_sources
 
 
 def per_example_gradients(example_losses: tf.Tensor, params: Iterable[Any]) -> tf.Tensor:
@@ -81,10 +81,8 @@ def entry_gradient(tensor: tf.Tensor, leaves: Sequence[tf.Tensor], width: Any) -
     def gradient(index: tf.Tensor) -> tf.Tensor:
         row = SomeRows(tensor, leaves, functools.partial(one_row, index // width)).result
         seed = tf.reshape(tf.one_hot(index % width, width, dtype=row.dtype), tf.shape(row))
-        parts = zip(gradients([row], leaves, [seed]), leaves)
-        return tf.concat(
-            [tf.reshape(tf.zeros_like(x) if g is None else g, [-1]) for g, x in parts], 0
-        )
+        parts = or_zeros(gradients([row], leaves, [seed]), leaves)
+        return tf.concat([tf.reshape(part, [-1]) for part in parts], 0)
 
     return LinearMap(gradient, tf.int32, [])
 
@@ -94,8 +92,7 @@ def _factors(losses: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[list[tf.Ten
     rows = SomeRows(losses, leaves, functools.partial(all_rows, tf.size(losses)))
     own = set(map(key, map(bare, leaves)))
     ends = [*rows.entries, *(t for t in rows.weights if key(bare(t)) not in own)]
-    path = differentiable_path(leaves, ends)
-    shared = {*map(key, ends), *(key(node.op.inputs[i]) for node in path for i in node.inputs)}
+    shared = set(smooth_sources(leaves, ends))
     pairs = zip(gradients([rows.result], leaves), leaves)
     return [[] if g is None or key(x) in shared else _as_factors(bare(g).op, x) for g, x in pairs]
 

@@ -21,8 +21,6 @@ def within_cost(loss: Direction, cost: Direction) -> tuple[np.ndarray | Reason, 
     for each in (loss, cost):
         if each.obstacle not in (None, Reason.ZERO_GRADIENT):
             return each.obstacle, None
-    if any(each.solution.x.any() and not each.curvature > 0 for each in (loss, cost)):
-        return Reason.NEGATIVE_CURVATURE, None
     axes = _axes([each for each in (loss, cost) if each.solution.x.any()])
     if axes is None:
         return Reason.NEGATIVE_CURVATURE, None
@@ -35,6 +33,8 @@ def within_cost(loss: Direction, cost: Direction) -> tuple[np.ndarray | Reason, 
 
 def _axes(directions: list[Direction]) -> list[np.ndarray] | None:
     """Two orthonormal ones under A, with zeros for any that is missing. None if A is indefinite."""
+    if not all(each.curvature > 0 for each in directions):
+        return None
     axes = [each.solution.x.astype(np.float64) / math.sqrt(each.curvature) for each in directions]
     if len(axes) == 2:
         first = directions[0]

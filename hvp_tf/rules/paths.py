@@ -39,3 +39,10 @@ def differentiable_path(
             live.update(map(key, outputs))
             path.append(PathNode(op, inputs, tuple(t.value_index for t in outputs)))
     return path
+
+
+def smooth_sources(sources: Sequence[tf.Tensor], results: Sequence[tf.Tensor]) -> list[Key]:
+    """Those of the `sources` with which `results` change smoothly."""
+    path = differentiable_path(sources, results)
+    reached = {*map(key, results), *(key(n.op.inputs[i]) for n in path for i in n.inputs)}
+    return [key(source) for source in sources if key(source) in reached]

@@ -91,8 +91,8 @@ class _Steps:
         for op in ancestors(ends, scan.body.arguments):
             self._visit(op)
         require(all(key(end) in self._whole and end.shape.rank for end in ends))
-        self._known_rows = {tf.compat.dimension_value(t.shape[1]) for t in self._entries.values()}
-        self._is_uniform = len(self._known_rows) == 1 and None not in self._known_rows
+        known_rows = {tf.compat.dimension_value(t.shape[1]) for t in self._entries.values()}
+        self._is_uniform = len(known_rows) == 1 and None not in known_rows
         # Then the original, too, broadcasts them all against one another.
         require(self._is_uniform or any(self._reach[key(t)] >= set(self._entries) for t in ends))
 

@@ -7,7 +7,7 @@ from typing import Callable, Container, Dict, NamedTuple, Optional, Sequence
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.walk import Key, key, post_order, producers
-from hvp_tf.rules.paths import differentiable_path
+from hvp_tf.rules.paths import smooth_sources
 
 Parts = Sequence[Optional[tf.Tensor]]
 # `tf.gradients` or `push_forward`: takes results, sources, and the seeds or the direction.
@@ -87,20 +87,14 @@ class Ties(Dict[tf.Operation, Tie]):
         if not lagging:
             return []
         starts = [*xs, *(tie.port for tie in lagging)]
-
-        def direct(tensors: Sequence[tf.Tensor]) -> list[Key]:
-            path = differentiable_path(starts, tensors)
-            reached = {*map(key, tensors), *(key(n.op.inputs[i]) for n in path for i in n.inputs)}
-            return [key(start) for start in starts if key(start) in reached]
-
         parents: dict[Key, list[Key]] = {key(x): [] for x in xs}
 
         def parents_of(start: Key) -> list[Key]:
             if start not in parents:
-                parents[start] = direct([self[start[0]].source])
+                parents[start] = smooth_sources(starts, [self[start[0]].source])
             return parents[start]
 
-        own, needed = set(parents), post_order(direct(ys), parents_of)
+        own, needed = set(parents), post_order(smooth_sources(starts, ys), parents_of)
         moving = {each for each in needed if own.intersection(post_order([each], parents_of))}
         return [tie for tie in lagging if key(tie.port) in moving]
 

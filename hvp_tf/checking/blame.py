@@ -18,9 +18,10 @@ from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.rules.rule import is_inexact, one, zero
 from hvp_tf.runtime.draws import can_pin
 from hvp_tf.runtime.feeds import Feeds
+from hvp_tf.runtime.team import Team
 
 
-def op_at_fault(operator: Curvature, feeds: Feeds, session: Any) -> tf.Operation | None:
+def op_at_fault(operator: Curvature, feeds: Feeds, session: Any, team: Team) -> tf.Operation | None:
     """Halves the suspects by examining one's result alone. A loop or a call counts as one op."""
     sources = [compat.variable_source(variable) for variable in operator.params]
     path = differentiable_path(sources, [term.loss for term in operator.terms])
@@ -29,7 +30,10 @@ def op_at_fault(operator: Curvature, feeds: Feeds, session: Any) -> tf.Operation
     suspects, culprit = [op for op, tensors in results.items() if tensors], None
     while suspects:
         op = suspects[len(suspects) // 2]
-        is_faulty, earlier = _is_faulty(operator, results[op], feeds, session), ancestors(op.inputs)
+        is_faulty, earlier = (
+            _is_faulty(operator, results[op], feeds, session, team),
+            ancestors(op.inputs),
+        )
         if is_faulty:
             culprit, suspects = op, list(filter(set(earlier).__contains__, suspects))
         else:
@@ -38,7 +42,9 @@ def op_at_fault(operator: Curvature, feeds: Feeds, session: Any) -> tf.Operation
     return culprit
 
 
-def _is_faulty(operator: Curvature, tensors: list[tf.Tensor], feeds: Feeds, session: Any) -> bool:
+def _is_faulty(
+    operator: Curvature, tensors: list[tf.Tensor], feeds: Feeds, session: Any, team: Team
+) -> bool:
     params, outputs = operator.params, operator.terms[0].outputs
     with hoisted(params.graph, "probe"):
         probe = tf.add_n([_score(tensor) for tensor in tensors])
@@ -49,7 +55,7 @@ def _is_faulty(operator: Curvature, tensors: list[tf.Tensor], feeds: Feeds, sess
             alone = GaussNewton(probe, params, outputs=tensors)
         else:
             alone = Hessian(probe, params)
-        return alone.cached(Examination).run(feeds, session, twice=False).has_wrong_number
+        return alone.cached(Examination).run(feeds, session, team, twice=False).has_wrong_number
     except UnsupportedOpError:
         return False
 

@@ -14,9 +14,12 @@ from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.errors import InputTypeError, UnsupportedOpError
 from hvp_tf.graph.layout import plain_variables
 from hvp_tf.graph.refusal import describe
+from hvp_tf.graph.scopes import Lazy
 from hvp_tf.rules.paths import smooth_ancestors
 from hvp_tf.rules.rule import epsilon
+from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feeds
+from hvp_tf.runtime.team import Team, binding_team
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,31 +63,50 @@ class CheckReport:
         return "\n".join([verdict if self.ok else "The operator failed its check.", *lines])
 
 
-def check(operator: Curvature, feeds: Feeds = None, session: Any = None) -> CheckReport:
-    """Tests that undamped products are finite, repeatable, symmetric and true to the loss."""
+def check(
+    operator: Curvature,
+    feeds: Feeds = None,
+    session: Any = None,
+    *,
+    all_reduce: Any = None,
+    joint: bool = False,
+) -> CheckReport:
+    """Tests that undamped products are finite, repeatable, symmetric and true to the loss.
+
+    `all_reduce` and `joint` bring in other processes' data, as in `bind`.
+    """
     if not isinstance(operator, Curvature):
         raise InputTypeError(f"check takes an operator, such as Hessian, got {operator!r}.")
-    return _check(operator, feeds, session, twice=True)
+    if not operator.recipe:
+        session = sessions.resolve(session, operator.params.graph)
+    team = binding_team(session, all_reduce, joint)
+    return team.attempt(lambda: _check(operator, feeds, session, team, twice=True))
 
 
 def check_one_draw(operator: Curvature, feeds: Feeds) -> CheckReport:
     """The same, for a caller who will fix the random draws."""
-    return _check(operator, feeds, None, twice=False)
+    return _check(operator, feeds, None, Team(), twice=False)
 
 
-def _check(operator: Curvature, feeds: Feeds, session: Any, *, twice: bool) -> CheckReport:
+def _check(
+    operator: Curvature, feeds: Feeds, session: Any, team: Team, *, twice: bool
+) -> CheckReport:
     if operator.recipe:  # All that runs such an operator fixes its draws.
         with operator.recipe.on(session, feeds) as (operator, session, feeds):
-            return _check(operator, feeds, session, twice=False)
+            return _check(operator, feeds, session, team, twice=False)
     left_out = _left_out(operator)
+    # A cluster's graph is final before any session could run a check.
+    examination = Lazy(
+        operator.params.graph, "check", lambda: operator.cached(Examination), late=True
+    )
     try:
-        errors = operator.cached(Examination).run(feeds, session, twice=twice)
+        errors = examination().run(feeds, session, team, twice=twice)
     except UnsupportedOpError as error:
         return CheckReport((str(error),), left_out)
 
     problems = []
     if errors.has_wrong_number:
-        problems.append(f"{_symptom(errors)} {_cause(operator, feeds, session)}")
+        problems.append(f"{_symptom(errors)} {_cause(operator, feeds, session, team)}")
     if errors.repeat > math.sqrt(epsilon(operator.dtype)):
         problems.append(
             f"The operator is random: two runs differ by {errors.repeat:.0e}. Turn dropout off, "
@@ -125,10 +147,13 @@ def _symptom(errors: Errors) -> str:
     return f"Products disagree with differences of the {source} (error {errors.product:.0e})."
 
 
-def _cause(operator: Curvature, feeds: Feeds, session: Any) -> str:
+def _cause(operator: Curvature, feeds: Feeds, session: Any, team: Team) -> str:
     if operator.params.graph.finalized:
-        return "To learn which op is at fault, run check before the graph is finalised."
-    culprit = op_at_fault(operator, feeds, session)
+        return (
+            "To learn which op is at fault, run check before the graph is finalised, and so "
+            "without a cluster."
+        )
+    culprit = op_at_fault(operator, feeds, session, team)
     if culprit is not None:
         return f"The first op at fault is {describe(culprit)}. Write that part with other ops."
     return (

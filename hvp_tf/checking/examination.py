@@ -24,6 +24,7 @@ from hvp_tf.graph.settings import setting_tensor
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.program import Program, products
 from hvp_tf.runtime.runner import Runner
+from hvp_tf.runtime.team import Team
 
 _LINES = 3
 # No one step suits every model, so the best of these multiples of the default counts.
@@ -74,14 +75,15 @@ class Examination:
         self._differenced = late(lambda: _differenced(point, terms, params))
         self._rounding = max(point.rounding(point[term.loss]) for term in terms)
 
-    def run(self, feeds: Feeds, session: Any, *, twice: bool) -> Errors:
+    def run(self, feeds: Feeds, session: Any, team: Team, *, twice: bool) -> Errors:
         params, rounding = self._params, self._rounding
         # In half precision, rounding sends a share ε of the relus the other way: an error of √ε.
         tolerance = max(4 * rounding**0.5, min(4 * rounding ** (1 / 3), 2e-2))
         vectors = np.random.RandomState(0).standard_normal((_LINES, params.size))
         vectors = vectors.astype(params.dtype.as_numpy_dtype).astype(np.float64)
         known = [self._losses, self._product, self._gradient, self._wide.program]
-        new_runner = functools.partial(Runner, self._point, feeds, session, known)
+        new_runner = functools.partial(Runner, self._point, feeds, session, known, team=team)
+        team.meet_over(params)
         data = new_runner()
         copy, own = data.total(self._losses)
         try:
@@ -130,11 +132,8 @@ class Examination:
         tolerance: float,
     ) -> list[float]:
         """The errors of the gradient and of the products."""
-        values = self._wide
-        try:
-            data.first(values.program, 0 * vectors[0])
-        except tf.errors.OpError:  # Some float64 kernels lack a layout or an option.
-            values = self._narrow()
+        fails = data.consensus(lambda _: [self._wide_fails(data)], np.zeros(1))[0]
+        values = self._narrow() if fails else self._wide
         theta = self._params.flatten(data.first(self._leaves))
         reach = 1 + _norm(theta) / math.sqrt(max(theta.size, 1))
         # At a minimum, the gradient is all rounding.
@@ -153,6 +152,13 @@ class Examination:
             line = functools.partial(along, v)
             found.append(lines.errors(line, claims, step, values.rounding, tolerance))
         return [_worst(errors, tolerance) for errors in zip(*found)]
+
+    def _wide_fails(self, data: Runner) -> bool:
+        try:
+            data.first(self._wide.program, np.zeros(self._params.size))
+        except tf.errors.OpError:  # Some float64 kernels lack a layout or an option.
+            return True
+        return False
 
     def _by_gradients(
         self, data: Runner, v: np.ndarray, product: np.ndarray, floor: float, tolerance: float

@@ -9,7 +9,7 @@ import sys
 import time
 
 from hvp_tf.cli import network
-from hvp_tf.cli.tasks import Task, say, stop
+from hvp_tf.cli.tasks import Task, say, stop, threads_each
 from hvp_tf.errors import InputError
 
 # A server that only joins never ends by itself.
@@ -57,7 +57,7 @@ def run(options: argparse.Namespace) -> int:
     tasks: list[Task] = []
     try:
         for name, command in _commands(options, flags).items():
-            tasks.append(Task(name, command))
+            tasks.append(Task(name, command, threads_each(options.worker_tasks)))
         return _supervise(tasks, tasks[options.ps_tasks :], options.restarts, received)
     finally:
         stop(tasks, received[0] if received else signal.SIGTERM)

@@ -27,13 +27,14 @@ def say(name: str, line: bytes, stream: IO[str] | None = None) -> None:
 class Task:
     """A process in a group of its own, so that its children end with it."""
 
-    def __init__(self, name: str, command: Sequence[str]) -> None:
-        self.name, self._command = name, list(command)
+    def __init__(self, name: str, command: Sequence[str], threads: int) -> None:
+        self.name, self._command, self._threads = name, list(command), threads
         self.start()
 
     def start(self) -> None:
         # gRPC would send even loopback calls to a proxy.
         environment = {**os.environ, "PYTHONUNBUFFERED": "1", "no_grpc_proxy": "127.0.0.1"}
+        environment.setdefault("TF_NUM_INTRAOP_THREADS", str(self._threads))
         self._process = process = subprocess.Popen(
             self._command,
             stdin=subprocess.DEVNULL,
@@ -75,6 +76,12 @@ class Task:
             for line in source:
                 # Of a progress bar's redrawings, the last.
                 say(self.name, line.rstrip().rpartition(b"\r")[2], stream)
+
+
+def threads_each(workers: int) -> int:
+    """Workers compute at the same moments, so with all the cores each they would only jostle."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(cores // workers, 1)
 
 
 def stop(tasks: Sequence[Task], number: int) -> None:

@@ -15,6 +15,7 @@ from hvp_tf.errors import InputError
 from hvp_tf.graph.walk import ancestors
 from hvp_tf.runtime import initialize
 from hvp_tf.runtime.initialize import Initializer
+from hvp_tf.runtime.memo import Memo
 
 _WAY_OUT = "Choose another checkpoint_dir, or name an older checkpoint in its file `checkpoint`."
 
@@ -23,19 +24,25 @@ class Checkpoints:
     """A folder of ordinary TensorFlow checkpoints. Make it before the graph is finalised."""
 
     def __init__(
-        self, folder: Any, variables: Sequence[tf.Variable], saver: tf.train.Saver | None
+        self,
+        folder: Any,
+        variables: Sequence[tf.Variable],
+        saver: tf.train.Saver | None,
+        memos: Sequence[Memo],
     ) -> None:
         self._folder = os.fspath(folder)
-        self._variables = variables
+        self._variables, self._memos = variables, memos
         self._graph = graph = tf.get_default_graph()
         self._global_step = tf.train.get_global_step(graph)
         self._meta_graph: bytes | None = None
         self._tables = graph.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS)
-        self._saver = saver or self._new_saver(variables)
+        self._saver = self._restorer = saver or self._new_saver(variables)
         if saver:
             _check_covers(saver, variables)
         elif not graph.get_collection(tf.GraphKeys.SAVERS):  # Where the user's hooks look.
-            graph.add_to_collection(tf.GraphKeys.SAVERS, self._saver)
+            graph.add_to_collection(tf.GraphKeys.SAVERS, self._restorer)
+        if memos and not saver:
+            self._saver = self._new_saver([*variables, *(memo.variable for memo in memos)])
 
         # The model may have grown since the checkpoint that training starts from.
         self._first = self.latest()
@@ -43,7 +50,7 @@ class Checkpoints:
         self._initializer = Initializer(self._added).build()
         added = set(map(id, self._added))
         older = [variable for variable in variables if id(variable) not in added]
-        self._older_saver = self._new_saver(older) if added else self._saver
+        self._older_restorer = self._new_saver(older) if added else self._restorer
 
     def latest(self) -> str | None:
         folder = self._folder
@@ -72,7 +79,7 @@ class Checkpoints:
         is_older = bool(self._added) and path == self._first
         try:
             with files.plain_prefix(path) as plain:
-                (self._older_saver if is_older else self._saver).restore(session, plain)
+                (self._older_restorer if is_older else self._restorer).restore(session, plain)
         except (tf.errors.DataLossError, tf.errors.OutOfRangeError) as error:
             raise ClusterError(f"{path} is damaged. {_WAY_OUT}") from error
         if is_older:
@@ -81,6 +88,14 @@ class Checkpoints:
             logger.warning("%s lacks %s, which start from their initial values.", path, names)
         step = "" if self._global_step is None else f", at step {session.run(self._global_step)}"
         logger.warning("Resuming from %s%s.", path, step)
+
+    def restore_memos(self, session: tf.Session, path: str) -> None:
+        """Those that the checkpoint has."""
+        for memo in self._memos:
+            with files.plain_prefix(path) as plain:
+                reader, name = tf.train.load_checkpoint(plain), memo.variable.op.name
+                if reader.has_tensor(name):
+                    memo.write(session, reader.get_tensor(name))
 
     def save(self, session: tf.Session) -> str:
         """Adds a checkpoint. The folder's `checkpoint` file names it only once it is whole."""

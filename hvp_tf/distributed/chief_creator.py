@@ -12,6 +12,7 @@ from hvp_tf.distributed.faults import ClusterError, logger
 from hvp_tf.graph.layout import plain_variables
 from hvp_tf.runtime import initialize
 from hvp_tf.runtime.initialize import Initializer
+from hvp_tf.runtime.memo import Memo
 
 
 class ChiefSessionCreator(Creator):
@@ -39,6 +40,8 @@ class ChiefSessionCreator(Creator):
         self._reset_op = [] if reset_op is None else reset_op
         # Set by a cluster whose last chief was lost among synchronous steps.
         self._may_be_torn = False
+        # Set by a cluster. A checkpoint may lack them, so they first start as unsaved variables do.
+        self._memos: list[Memo] = []
 
     def _add_ops(self) -> None:
         super()._add_ops()
@@ -46,7 +49,7 @@ class ChiefSessionCreator(Creator):
         self._checkpoints = None
         if self._checkpoint_dir:
             saver = getattr(self._scaffold, "saver", None)
-            self._checkpoints = Checkpoints(self._checkpoint_dir, self._saved, saver)
+            self._checkpoints = Checkpoints(self._checkpoint_dir, self._saved, saver, self._memos)
 
     def _prepare_shared(self, session: tf.Session) -> None:
         (signal,) = self._signal.get(session, [0])
@@ -62,6 +65,8 @@ class ChiefSessionCreator(Creator):
                 self._initialize(session)
             if path or signal:
                 initialize.reset(self._transient, session, self._init_feed)
+            if self._checkpoints and path:
+                self._checkpoints.restore_memos(session, path)
             session.run(self._reset_op)
             self._seen = RESUMED if path else signal or NEW + secrets.token_bytes(8)
         self._signal.put(session, {0: self._seen})

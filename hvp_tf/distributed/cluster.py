@@ -25,6 +25,7 @@ from hvp_tf.distributed.session import ClusterSession
 from hvp_tf.distributed.worker_creator import WorkerSessionCreator
 from hvp_tf.errors import InputError
 from hvp_tf.graph.settings import check_number
+from hvp_tf.runtime.memo import memos_of
 from hvp_tf.runtime.team import SERVER_JOB
 
 
@@ -119,6 +120,7 @@ class Cluster:
             variables = accounting.infer(tasks, self._placement, graph)
         else:
             variables = accounting.declare(tasks, graph, **vars(variables))
+        memos = memos_of(graph, variables.saved)
         place = functools.partial(keep_ops_on, tasks.device, graph)
         if tasks.ps_hosts:
             place()
@@ -128,14 +130,14 @@ class Cluster:
         creator: ChiefSessionCreator | WorkerSessionCreator
         if self.is_chief:
             options.update(checkpoint_dir=checkpoint_dir, reset_op=reset_op)
-            creator = ChiefSessionCreator(
-                variables.saved, variables.local, unsaved_vars=variables.unsaved, **options
-            )
+            options["unsaved_vars"] = [*variables.unsaved, *(memo.variable for memo in memos)]
+            creator = ChiefSessionCreator(variables.saved, variables.local, **options)
+            creator._memos = memos
         else:
             shared = [*variables.saved, *variables.unsaved]
             creator = WorkerSessionCreator(shared, variables.local, **options)
         if tasks.ps_hosts:
-            creator._before_finalizing = place
+            creator._place_ops = place
         session = ClusterSession(tasks, creator, hooks, save_seconds)
         self._has_opened = True
         return session

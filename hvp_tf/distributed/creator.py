@@ -57,7 +57,7 @@ class Creator(tf.train.SessionCreator):
                 )
         self._built = Once(self._build)
         # Lets a cluster place the ops that hooks and creators add.
-        self._before_finalizing: Callable[[], None] = lambda: None
+        self._place_ops: Callable[[], None] = lambda: None
         # The chief's signal, when this task last opened a session.
         self._seen = b""
 
@@ -135,7 +135,7 @@ class Creator(tf.train.SessionCreator):
                 )  # For hooks.
             if self._scaffold:
                 self._scaffold.finalize()  # Hooks that were given it expect its defaults.
-        self._before_finalizing()
+        self._place_ops()
         self._graph.finalize()
 
     def _filtered(self) -> tf.ConfigProto:

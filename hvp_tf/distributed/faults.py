@@ -6,11 +6,11 @@ import concurrent.futures
 import functools
 import logging
 import sys
-import threading
 from typing import Any, Callable, Sequence, TypeVar
 
 from hvp_tf.compat import tf
 from hvp_tf.errors import HvpError, cause
+from hvp_tf.runtime.background import in_background
 from hvp_tf.runtime.team import Team, TeamSession
 
 Result = TypeVar("Result")
@@ -34,30 +34,26 @@ def aborted(reason: str) -> tf.errors.AbortedError:
     return tf.errors.AbortedError(None, None, reason)
 
 
-def in_background(call: Callable[[], Result]) -> concurrent.futures.Future[Result]:
-    """Calls on a thread that, unlike an executor's, does not hold up the process's exit."""
-    future: concurrent.futures.Future[Result] = concurrent.futures.Future()
-
-    def work() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return future
-
-
 def call_while_alive(call: Callable[[], Result], check: Callable[[], None]) -> Result:
     """Waits for `call` for as long as `check` does not raise.
 
     TensorFlow's own timeout would cut long computations short, and does not end every wait.
     """
     check()
-    future = in_background(call)
-    while not concurrent.futures.wait([future], POLL_SECONDS).done:
+    return await_while_alive(in_background(call), check)
+
+
+def await_while_alive(
+    future: concurrent.futures.Future[Result], check: Callable[[], None]
+) -> Result:
+    while True:
+        try:
+            future.exception(POLL_SECONDS)
+        except concurrent.futures.TimeoutError:
+            pass
+        else:
+            return future.result()
         check()
-    return future.result()
 
 
 class GuardedSession(tf.Session, TeamSession):

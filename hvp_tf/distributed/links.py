@@ -12,6 +12,7 @@ from hvp_tf.distributed.faults import ClusterError, Result
 from hvp_tf.distributed.flags import Tasks
 from hvp_tf.distributed.link import Link
 from hvp_tf.errors import cause
+from hvp_tf.runtime.background import in_background
 
 
 class Links:
@@ -44,17 +45,30 @@ class Links:
             if link.is_broken:
                 raise faults.aborted(f"{name} was lost.")
 
-    def get(self, keys: Sequence[int], *, wait: bool = False) -> list[bytes]:
-        return self.ask(lambda link: link.get(keys, wait=wait))
+    def get(self, keys: Sequence[int]) -> list[bytes]:
+        return self.ask([lambda: self._links[0].get(keys)])[0]
 
     def put(self, entries: Mapping[int, bytes]) -> None:
-        self.ask(lambda link: link.put(entries))
+        self.ask([lambda: self._links[0].put(entries)])
 
-    def ask(self, call: Callable[[Link], Result]) -> Result:
-        try:
-            return faults.call_while_alive(functools.partial(call, self._links[0]), self.check)
-        except tf.errors.OpError as error:
-            raise faults.aborted(f"A parameter server was lost: {cause(error)}.") from None
+    def ask(
+        self, calls: Sequence[Callable[[], Result]], watch: Callable[[], None] = lambda: None
+    ) -> list[Result]:
+        """Makes calls to servers, all at once. While they last, `watch` may end them by raising."""
+
+        def check() -> None:
+            self.check()
+            watch()
+
+        def reach(call: Callable[[], Result]) -> Result:
+            try:
+                return call()
+            except tf.errors.OpError as error:
+                raise faults.aborted(f"A parameter server was lost: {cause(error)}.") from None
+
+        self.check()
+        futures = [in_background(functools.partial(reach, call)) for call in calls]
+        return [faults.await_while_alive(future, check) for future in futures]
 
     def close(self, last_word: bytes = b"", *, wait: float = 0.0) -> None:
         for link in self._links:

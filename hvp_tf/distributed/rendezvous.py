@@ -1,42 +1,49 @@
 """How the workers exchange vectors in lockstep, and start afresh together after a fault.
 
 The time between two faults is a *generation*, a random number that the chief posts once the shared
-variables are sound. In an exchange each worker posts a note and a vector, the chief has the server
-add them up, and all read the sum. Nobody rejoins a generation in which they have posted before.
+variables are sound. In an exchange each server sums one part of the workers' vectors. A worker also
+posts a note that it has come, which the others read only when they are kept waiting. Nobody rejoins
+a generation in which they have posted before.
 """
 
 from __future__ import annotations
 
+import functools
 import json
 import secrets
 import time
-from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
+from typing import Callable, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
 from hvp_tf.distributed.faults import ClusterError, aborted
 from hvp_tf.distributed.flags import Tasks
-from hvp_tf.distributed.link import FINISHED, Keys, decode
+from hvp_tf.distributed.link import FINISHED, Keys
 from hvp_tf.distributed.links import Links
+from hvp_tf.distributed.reducer import Parcel, Reducer
 
 _FIRST_GENERATION = 2**32
 # What a worker that has not posted yet leaves.
 _NO_GENERATION = 1
 # In a complaint, in the place of an exchange.
 _AT_START = 0
+_PAUSE_SECONDS = 0.02
 
 
 class _Note(NamedTuple):
     # Negated once the worker has left it, and writes nothing more.
     generation: int = 0
     number: int = 0
-    purpose: str = ""
-    checksum: int = 0
-    weight: float | None = None
 
     @classmethod
     def read(cls, text: bytes) -> _Note:
         return cls(*json.loads(text or b"[]"))
+
+    def write(self) -> bytes:
+        return json.dumps(self).encode()
+
+    def has_reached(self, other: _Note) -> bool:
+        return self.generation == other.generation and self.number >= other.number
 
 
 class Rendezvous:
@@ -48,6 +55,7 @@ class Rendezvous:
         # Whether this process has taken part in an exchange.
         self._in_step = False
         self._has_met = False
+        self._reducers: list[Reducer] = []
 
     def gather(self) -> bool:
         """The chief waits until no worker in lockstep can still write.
@@ -58,8 +66,8 @@ class Rendezvous:
         notes = self._links.get([Keys.note(worker) for worker in range(self._tasks.num_workers)])
         posted = [_Note.read(note).generation > 0 for note in notes]
         late = self._others if self._in_step or any(posted) else []
-        for wait in self._attempts():
-            states = self._states(late, wait)
+        for _ in self._attempts():
+            states = self._states(late)
             late = [w for w, (note, done) in states.items() if note.generation >= 0 and not done]
             if not late:
                 return posted[0] and not self._in_step
@@ -78,15 +86,15 @@ class Rendezvous:
         """Any other worker leaves what it, or the process before it, took part in."""
         (note,) = self._links.get([Keys.note(self._me)])
         left = abs(_Note.read(note).generation) or _NO_GENERATION
-        self._post(_Note(-left))
-        for wait in self._attempts():
+        self._links.put({Keys.note(self._me): _Note(-left).write()})
+        for _ in self._attempts():
             keys = [Keys.GENERATION, Keys.beat(0), Keys.COMPLAINT]
-            current, chief, complaint = self._links.get(keys, wait=wait)
+            current, chief, complaint = self._links.get(keys)
             if complaint and json.loads(complaint)[0] == _AT_START:
                 raise ClusterError(f"The chief cannot start. {json.loads(complaint)[1]}")
             if current and (int(current) != left or chief == FINISHED):
                 return self._join(int(current))
-        states = self._states(self._others, wait=False)
+        states = self._states(self._others)
         late = [
             w for w, (note, _) in states.items() if w and self._in_step and note.generation >= 0
         ]
@@ -101,65 +109,73 @@ class Rendezvous:
         """The weighted mean of all the workers' vectors, or with no weight their sum."""
         self._in_step = True
         self._number += 1
-        note = _Note(self._generation, self._number, purpose, checksum, weight)
-        # A mean of no rows is NaN, and must count for nothing.
-        self._post(note, np.zeros_like(vector) if weight == 0 else vector)
-        result = self._follow(note) if self._me else self._lead(note, vector.dtype)
+        note = _Note(self._generation, self._number)
+        claim = json.dumps([purpose, checksum, self._number]).encode()
+        sent = np.array(vector, np.promote_types(vector.dtype, np.float32))
+        if weight == 0:  # A mean of no rows is NaN, and must count for nothing.
+            sent[:] = 0
+        servers = range(len(self._tasks.ps_hosts))
+        if not self._reducers:
+            self._reducers = [Reducer(self._tasks, s, self._generation) for s in servers]
+        calls = [
+            functools.partial(
+                reducer.reduce,
+                note.write(),
+                Parcel(claim, 1.0 if weight is None else weight, part),
+                is_mean=weight is not None,
+            )
+            for reducer, part in zip(self._reducers, np.array_split(sent, len(servers)))
+        ]
+        watch = self._watch_chief if self._me else self._watch_others
+        replies = self._links.ask(calls, functools.partial(watch, note, purpose, self._deadline()))
         self._has_met = True
-        return decode(result)
+        if replies[0].claim:
+            raise ClusterError(_disagreement(replies[0].claim))
+        if not replies[0].weight:
+            raise ClusterError(f"No worker has any rows or weight to {purpose}.")
+        return np.concatenate([reply.data for reply in replies]).astype(vector.dtype, copy=False)
 
-    def _lead(self, mine: _Note, dtype: np.dtype) -> bytes:
-        try:
-            shares = _shares(self._collect(mine))
-        except ClusterError as error:
-            self._links.put({Keys.COMPLAINT: json.dumps([_key(mine), str(error)]).encode()})
-            raise
-        return self._links.ask(lambda link: link.publish(_key(mine), shares, dtype))
+    def close(self) -> None:
+        while self._reducers:
+            self._reducers.pop().close()
 
-    def _collect(self, mine: _Note) -> list[_Note]:
-        notes, late = {0: mine}, self._others
-        for wait in self._attempts():
-            for worker, (note, done) in self._states(late, wait).items():
-                if _key(note) == _key(mine):
-                    notes[worker] = note
-                elif note.generation == -mine.generation:
-                    raise aborted(f"Worker {worker} was lost.")
-                elif done:
-                    raise ClusterError(_has_finished(f"Worker {worker}", mine))
-            late = [worker for worker in late if worker not in notes]
-            if not late:
-                return [notes[worker] for worker in sorted(notes)]
-        raise ClusterError(self._overdue(late, f"come to {mine.purpose}"))
+    def _watch_others(self, mine: _Note, purpose: str, deadline: float) -> None:
+        late = {w: s for w, s in self._states(self._others).items() if not s[0].has_reached(mine)}
+        for worker, (note, _) in late.items():
+            if note.generation == -mine.generation:
+                raise aborted(f"Worker {worker} was lost.")
+        finished = [worker for worker, (_, done) in late.items() if done]
+        if finished:
+            complaint = _has_finished(f"Worker {finished[0]}", purpose)
+        elif time.monotonic() > deadline:
+            complaint = self._overdue(late or self._others, f"come to {purpose}")
+        else:
+            return
+        self._links.put({Keys.COMPLAINT: json.dumps([_key(mine), complaint]).encode()})
+        raise ClusterError(complaint)
 
-    def _follow(self, mine: _Note) -> bytes:
-        keys = [_key(mine), Keys.COMPLAINT, Keys.GENERATION, Keys.beat(0)]
-        for _ in self._attempts():
-            result, complaint, current, chief = self._links.get(keys, wait=True)
-            if result:
-                return result
-            if complaint and json.loads(complaint)[0] == _key(mine):
-                raise ClusterError(json.loads(complaint)[1])
-            if int(current or 0) != mine.generation:
-                raise aborted("The chief has started afresh.")
-            if chief == FINISHED:
-                raise ClusterError(_has_finished("The chief", mine))
-        states = self._states(self._others, wait=False)
-        late = [worker for worker, (note, _) in states.items() if _key(note) != _key(mine)]
-        raise ClusterError(self._overdue(late or [0], f"come to {mine.purpose}"))
+    def _watch_chief(self, mine: _Note, purpose: str, deadline: float) -> None:
+        keys = [Keys.COMPLAINT, Keys.GENERATION, Keys.note(0), Keys.beat(0)]
+        complaint, current, chief, beat = self._links.get(keys)
+        if complaint and json.loads(complaint)[0] == _key(mine):
+            raise ClusterError(json.loads(complaint)[1])
+        if int(current or 0) != mine.generation:
+            raise aborted("The chief has started afresh.")
+        if beat == FINISHED and not _Note.read(chief).has_reached(mine):
+            raise ClusterError(_has_finished("The chief", purpose))
+        if time.monotonic() > deadline:
+            states = self._states(self._others)
+            late = [worker for worker, (note, _) in states.items() if not note.has_reached(mine)]
+            raise ClusterError(self._overdue(late or [0], f"come to {purpose}"))
 
     def _join(self, generation: int) -> None:
+        self.close()
         self._generation, self._number = generation, 0
 
-    def _post(self, note: _Note, vector: np.ndarray | None = None) -> None:
-        entries = {Keys.note(self._me): json.dumps(note).encode()}
-        if vector is not None:
-            entries[Keys.vector(self._me)] = vector.tobytes()
-        self._links.put(entries)
-
-    def _states(self, workers: Sequence[int], wait: bool) -> dict[int, tuple[_Note, bool]]:
+    def _states(self, workers: Sequence[int]) -> dict[int, tuple[_Note, bool]]:
         """Each worker's note, and whether it has finished."""
         keys = [key(worker) for worker in workers for key in (Keys.note, Keys.beat)]
-        found = self._links.get(keys, wait=wait)
+        found = self._links.get(keys)
         pairs = zip(workers, found[::2], found[1::2])
         return {worker: (_Note.read(note), beat == FINISHED) for worker, note, beat in pairs}
 
@@ -167,12 +183,16 @@ class Rendezvous:
     def _flag(self) -> str:
         return "task_timeout" if self._has_met else "start_timeout"
 
-    def _attempts(self) -> Iterator[bool]:
-        """Whether to wait before each look at the board, until the time is up."""
-        deadline = time.monotonic() + getattr(self._tasks, self._flag)
-        yield False
+    def _deadline(self) -> float:
+        return time.monotonic() + float(getattr(self._tasks, self._flag))
+
+    def _attempts(self) -> Iterator[None]:
+        """One for each look at the board, until the time is up."""
+        deadline = self._deadline()
+        yield
         while time.monotonic() < deadline:
-            yield True
+            time.sleep(_PAUSE_SECONDS)
+            yield
 
     def _overdue(self, workers: Iterable[int], what: str) -> str:
         who = " and ".join(f"worker {w}" if w else "the chief" for w in workers).capitalize()
@@ -186,30 +206,22 @@ def _key(note: _Note) -> int:
     return note.generation + note.number
 
 
-def _has_finished(who: str, note: _Note) -> str:
+def _has_finished(who: str, purpose: str) -> str:
     return (
-        f"{who} has finished, but is needed to {note.purpose}. Every worker must make the same "
+        f"{who} has finished, but is needed to {purpose}. Every worker must make the same "
         "calls: let session.repeat count the steps."
     )
 
 
-def _shares(notes: Sequence[_Note]) -> list[float]:
-    chief = notes[0]
-    for worker, note in enumerate(notes):
-        if note.purpose != chief.purpose:
-            raise ClusterError(
-                f"The chief came to {chief.purpose}, but worker {worker} to {note.purpose}. Every "
-                "worker must make the same calls in the same order; session.repeat keeps them in "
-                "step through faults."
-            )
-        if note.checksum != chief.checksum:
-            raise ClusterError(
-                f"Worker {worker} and the chief came to {chief.purpose} at different points. Give "
-                "all the same settings, and let nothing write the shared variables during a step."
-            )
-    weights: list[Any] = [note.weight for note in notes]
-    if chief.weight is None:
-        return [1.0] * len(notes)
-    if not sum(weights):
-        raise ClusterError(f"No worker has any rows or weight to {chief.purpose}.")
-    return [weight / sum(weights) for weight in weights]
+def _disagreement(claims: bytes) -> str:
+    (chief, *_), *_ = read = list(map(json.loads, claims.splitlines()))
+    worker, (purpose, *_) = next((w, claim) for w, claim in enumerate(read) if claim != read[0])
+    if purpose != chief:
+        return (
+            f"The chief came to {chief}, but worker {worker} to {purpose}. Every worker must make "
+            "the same calls in the same order; session.repeat keeps them in step through faults."
+        )
+    return (
+        f"Worker {worker} and the chief came to {chief} at different points. Give all the same "
+        "settings, and let nothing write the shared variables during a step."
+    )

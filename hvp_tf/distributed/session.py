@@ -191,4 +191,4 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
         gave_up = failure is not None and issubclass(failure, ClusterError)
         gave_up |= self.team.has_refused
         word = FINISHED if failure is None else GAVE_UP if gave_up else b""
-        self.team.links.close(word, wait=1.0 if failure else _FAREWELL_SECONDS)
+        self.team.leave(word, wait=1.0 if failure else _FAREWELL_SECONDS)

@@ -31,6 +31,8 @@ class Workers(Team, tf.train.SessionCreator):
     `recover` has the monitored session do that, and `at_rest` is called between pieces of work.
     """
 
+    is_cluster = True
+
     def __init__(
         self,
         tasks: Tasks,
@@ -42,9 +44,10 @@ class Workers(Team, tf.train.SessionCreator):
         self.is_busy = self.has_refused = False
         self._tasks, self._creator = tasks, creator
         self._recover, self._at_rest = recover, at_rest
-        self.links = Links(tasks)
-        self._rendezvous = Rendezvous(tasks, self.links)
+        self._links = Links(tasks)
+        self._rendezvous = Rendezvous(tasks, self._links)
         self._fault: str | None = None
+        self._placed_version = 0
         self.session: GuardedSession
 
     def create_session(self) -> tf.Session:
@@ -59,7 +62,7 @@ class Workers(Team, tf.train.SessionCreator):
         """Or else they would wait for the chief until their time is up."""
         logger.error("%s Telling the other workers.", error)
         with contextlib.suppress(ClusterError, tf.errors.OpError):
-            self.links.connect()
+            self._links.connect()
             self._rendezvous.refuse(str(error))
             self.has_refused = True
 
@@ -81,6 +84,10 @@ class Workers(Team, tf.train.SessionCreator):
                 self.session.join(self, self._guard)
                 self._fault = None
                 return self.session
+
+    def leave(self, last_word: bytes, *, wait: float) -> None:
+        self._rendezvous.close()
+        self._links.close(last_word, wait=wait)
 
     def takes_steps_of(self, params: Layout, all_reduce: Any) -> bool:
         """The workers step shared variables together. Any others are a process's own."""
@@ -153,7 +160,7 @@ class Workers(Team, tf.train.SessionCreator):
             raise
 
     def _open(self) -> GuardedSession:
-        creator, links = self._creator, self.links
+        creator, links = self._creator, self._links
         if not self._tasks.ps_hosts:
             return creator._open(links.check)
         links.connect()
@@ -172,15 +179,21 @@ class Workers(Team, tf.train.SessionCreator):
         return creator._open(check)
 
     def _describe_missing(self) -> str:
-        with contextlib.closing(self._creator._connect(self.links.check)) as session:
+        with contextlib.closing(self._creator._connect(self._links.check)) as session:
             names = [
                 variable.op.name for variable in initialize.missing(self._creator._shared, session)
             ]
         return f" These shared variables have no value: {', '.join(names)}." if names else ""
 
     def _guard(self, run: Callable[[], Any]) -> Any:
+        graph = self._creator._graph
+        if graph.version != self._placed_version:  # Some ops are added at their first use.
+            self._placed_version = graph.version
+            self._creator._place_ops()
         with self._noticing_faults():
-            return faults.call_while_alive(run, self.links.check) if self._tasks.ps_hosts else run()
+            return (
+                faults.call_while_alive(run, self._links.check) if self._tasks.ps_hosts else run()
+            )
 
     @contextlib.contextmanager
     def _noticing_faults(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.curvature.hessian import Hessian
 from hvp_tf.curvature.solving import check_preconditioner
 from hvp_tf.graph.settings import check_count, check_number
+from hvp_tf.optimize.adaptation import Adaptation
 from hvp_tf.optimize.direction import Direction
 from hvp_tf.optimize.eager import EagerStep
 from hvp_tf.optimize.line_search import LineSearch
@@ -22,13 +23,7 @@ from hvp_tf.optimize.report import Reason, StepReport
 from hvp_tf.optimize.step import Step
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params
-from hvp_tf.runtime.team import Team
-from hvp_tf.solvers.host_cg import dot
 from hvp_tf.solvers.solution import Stopping
-
-# The share of the last solution that the next solve starts from.
-_WARMTH = 0.95
-_DAMPING_RANGE = (1e-12, 1e12)
 
 
 class HessianFree:
@@ -36,7 +31,7 @@ class HessianFree:
 
     A is the Gauss-Newton matrix through `outputs`, or without them the Hessian. `damping` is only
     the first value: it falls when the loss follows the quadratic model, and rises when it does not.
-    It is an attribute, so that a program that resumes can set it.
+    It is an attribute, so that a program that resumes can set it. A cluster saves it by itself.
     """
 
     def __init__(
@@ -60,20 +55,26 @@ class HessianFree:
         operator = (
             Hessian(loss, params) if outputs is None else GaussNewton(loss, params, outputs=outputs)
         )
-        self.damping, self._has_stepped = float(damping), False
-        self._last_solution = np.zeros(params.size, params.dtype.as_numpy_dtype)
+        self._adaptation = Adaptation(params, float(damping), is_eager=bool(operator.recipe))
         stopping = Stopping(cg_iterations, relative=tolerance)
         search = LineSearch(backtrack_ratio, max_backtracks)
 
         def new_step(params: FlatParams, curvature: Curvature, preconditioner: Any) -> Step:
             problem = Problem(params, curvature.loss, curvature, None, stopping, preconditioner)
-            memory: dict[str, Any] = {"recall": self._recall, "learn": self._learn}
-            return Step("HessianFree", problem, self._scale, search, **memory)
+            return Step("HessianFree", problem, self._scale, search, adaptation=self._adaptation)
 
         given = {"curvature": operator, "preconditioner": preconditioner}
         self._step = (
             EagerStep(new_step, params, **given) if operator.recipe else new_step(params, **given)
         )
+
+    @property
+    def damping(self) -> float:
+        return self._adaptation.damping
+
+    @damping.setter
+    def damping(self, value: float) -> None:
+        self._adaptation.damping, self._adaptation.is_set_by_user = value, True
 
     def build(self) -> HessianFree:
         """Adds every op that `step` needs."""
@@ -88,30 +89,7 @@ class HessianFree:
         _, report = self._step.take(feeds, session, curvature_feeds)
         return dataclasses.replace(report, constraint=math.nan)
 
-    def _recall(self, team: Team) -> tuple[float, np.ndarray]:
-        # The workers must agree. One that was restarted has lost these, and takes the others'.
-        mine = np.append(self._last_solution, np.float64(self.damping))
-        state = team.combine(mine, 1.0 if self._has_stepped else 1e-100, "share a damping")
-        self.damping = float(state[-1])
-        return self.damping, _WARMTH * state[:-1].astype(self._last_solution.dtype)
-
     def _scale(self, direction: Direction) -> np.ndarray | Reason:
         if direction.obstacle is Reason.NEGATIVE_CURVATURE:  # The gradient is still a way down.
             return direction.gradient / self.damping
         return direction.obstacle or direction.solution.x
-
-    def _learn(self, direction: Direction, report: StepReport) -> None:
-        self._last_solution = direction.solution.x * (report.accepted and not report.backtracks)
-        self._has_stepped, factor = True, _damping_factor(direction, report)
-        self.damping = float(np.clip(self.damping * factor, *_DAMPING_RANGE))
-
-
-def _damping_factor(direction: Direction, report: StepReport) -> float:
-    """Levenberg and Marquardt's rule, on the ratio of the loss's fall to the model's."""
-    if not report.accepted:
-        return 4.0
-    predicted = dot(direction.gradient, direction.solution.x) - direction.curvature / 2
-    if report.backtracks or predicted <= 0:
-        return 2.0
-    ratio = (report.loss_before - report.loss_after) / predicted
-    return 0.5 if ratio > 0.75 else 1.5 if ratio < 0.25 else 1.0

@@ -15,7 +15,7 @@ from hvp_tf.curvature.solving import as_preconditioner
 from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.settings import setting_tensor
 from hvp_tf.runtime.params import FlatParams
-from hvp_tf.runtime.program import Program, build_fallbacks, products
+from hvp_tf.runtime.program import Program, build_fallbacks, products, relayed_products
 from hvp_tf.runtime.team import server_reads
 from hvp_tf.solvers.cg import solve
 from hvp_tf.solvers.kfac import is_kfac
@@ -68,6 +68,9 @@ class StepPrograms:
         # The whole solve in the graph, by whether the map is valid; and what it was last time.
         self.solves: dict[bool, Lazy[Program]] = {}
         self.was_valid = True
+        # A preconditioner would need runs of its own, in the middle of the relay's.
+        is_plain = bool(curvature) and problem.preconditioner is None
+        self.can_relay = is_plain and bool(server_reads(self.start))
         self.server_reads = functools.lru_cache(maxsize=None)(server_reads)
         if curvature:
             self._add_solves(curvature)
@@ -75,6 +78,8 @@ class StepPrograms:
     def build(self) -> None:
         """Adds the ops that were put off."""
         build_fallbacks(*self.for_host(), *(each() for each in self.solves.values()))
+        if self.can_relay:
+            build_fallbacks(self.relayed())
 
     def for_host(self) -> list[Program]:
         """What a solver on the host calls."""
@@ -95,6 +100,7 @@ class StepPrograms:
 
         late = functools.partial(Lazy, curvature.params.graph, "step", late=True)
         self.product = late(lambda: products(point, matrix))
+        self.relayed = late(lambda: relayed_products(point, matrix))
         self.preconditioned = late(lambda: precondition and products(point, precondition))
         # Only on the host is there a warm start, and do two solves share their residuals.
         is_on_host = is_fed or problem.cost is not None

@@ -11,6 +11,7 @@ from typing import Any, Callable
 import numpy as np
 
 from hvp_tf.graph.scopes import Lazy
+from hvp_tf.optimize.adaptation import Adaptation
 from hvp_tf.optimize.direction import Direction
 from hvp_tf.optimize.line_search import LineSearch
 from hvp_tf.optimize.programs import Problem, StepPrograms
@@ -18,7 +19,7 @@ from hvp_tf.optimize.report import Reason, StepReport
 from hvp_tf.optimize.solving import find_direction
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.team import Team, team_for
+from hvp_tf.runtime.team import team_for
 from hvp_tf.solvers.host_cg import ArrayFunction
 
 
@@ -34,10 +35,8 @@ class Step:
     # In the place of `params.set`.
     write: Callable[[np.ndarray], Any] | None = None
     all_reduce: Any = None
-    # For a problem without a damping: this step's, and where its solve starts.
-    recall: Callable[[Team], tuple[float, np.ndarray]] | None = None
-    # Called after each line search.
-    learn: Callable[[Direction, StepReport], None] = lambda direction, report: None
+    # For a problem without a damping.
+    adaptation: Adaptation | None = None
 
     def __post_init__(self) -> None:
         self._programs = Lazy(self.problem.params.graph, self.name, self._build_programs)
@@ -62,7 +61,7 @@ class Step:
         write = self.write or functools.partial(params.set, session=session)
 
         def attempt() -> tuple[Direction, StepReport]:
-            memory = self.recall(team) if self.recall else None
+            memory = self.adaptation.recall(team, session) if self.adaptation else None
             direction, data = find_direction(
                 programs, feeds, curvature_feeds, session, team, multiply, memory
             )
@@ -73,7 +72,8 @@ class Step:
             report, parameters = self.search.along(direction, move, evaluate)
             if report.accepted:
                 team.write(lambda: write(parameters))
-            self.learn(direction, report)
+            if self.adaptation:
+                self.adaptation.learn(direction, report, team, session)
             return direction, report
 
         # Threads that meet in `all_reduce`, each with its own session, must overlap.

@@ -14,6 +14,7 @@ from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.stand_ins import detached
 from hvp_tf.graph.walk import Key, ancestors, descendants, distinct, frontier, key
 from hvp_tf.runtime.draws import can_pin, draws, may_change
+from hvp_tf.runtime.relay import relay_loop
 
 
 class Program:
@@ -95,6 +96,19 @@ def products(
     return Program(
         point, [result], [vector], frozen=frozen, is_valid=matrix.is_valid, fallback=fallback
     )
+
+
+def relayed_products(point: Point, matrix: LinearMap) -> Program:
+    """For a `Relay`. It has no residuals to keep, since it is run once."""
+    number, other = tf.placeholder(tf.int64, [], name="relay"), matrix.fallback
+    first = tf.placeholder(matrix.vector.dtype, matrix.vector.shape, name="vector")
+    fallback = other and Lazy(
+        first.graph, "fallback", lambda: relayed_products(point, other()), late=True
+    )
+    ended = relay_loop(matrix, first, number)
+    program = Program(point, [ended], [first, number], is_valid=matrix.is_valid, fallback=fallback)
+    program.residuals = []
+    return program
 
 
 def _is_worth_keeping(tensor: tf.Tensor) -> bool:

@@ -44,9 +44,9 @@ class Runner:
         self._session = sessions.resolve(session, self._graph)
         self._team, self._common = team or Team(), aligned(common or {})
         self._weight = self._team.weight(feeds, self._graph)
-        self._is_idle = self._weight == 0  # A worker with no rows only takes part in exchanges.
-        self._batches = as_batches({} if self._is_idle and not feeds else feeds, self._graph)
-        self._programs, self._ahead = ((), ()) if self._is_idle else (programs, ahead)
+        self.is_idle = self._weight == 0  # A worker with no rows only takes part in exchanges.
+        self._batches = as_batches({} if self.is_idle and not feeds else feeds, self._graph)
+        self._programs, self._ahead = ((), ()) if self.is_idle else (programs, ahead)
         self._keeps = bool(self._ahead)
         self._is_single = is_single(self._batches)
         self._only: list[tuple[Feed, float]] = []
@@ -102,10 +102,14 @@ class Runner:
 
     def total(self, program: Program, *inputs: Any, name: str = "") -> list[np.ndarray]:
         """The weighted mean or sum of each output, over every batch of every process."""
-        if self._is_idle:
+        if self.is_idle:
             values = [_zeros(tensor, inputs) for tensor in program.outputs]
         else:
             values = self.first(program, *inputs) if self._is_single else self._sum(program, inputs)
+        return self.combined(values, inputs, name)
+
+    def combined(self, values: list[Any], inputs: Sequence[Any], name: str) -> list[np.ndarray]:
+        """The weighted mean or sum over the processes, of what each has made of `inputs`."""
         if self._team.is_alone:
             return values
         packed = np.concatenate([np.ravel(value) for value in values])
@@ -153,7 +157,7 @@ class Runner:
         return outputs
 
     def _chosen(self, index: int, batch: Feed, program: Program) -> Program:
-        if program.fallback is None or self._is_idle:
+        if program.fallback is None or self.is_idle:
             return program
         if program.is_valid not in self._kept[index]:
             self._fetch(index, batch, [], [program], [program.is_valid])

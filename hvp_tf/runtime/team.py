@@ -24,6 +24,8 @@ class Team:
     """One process alone. A subclass brings in others."""
 
     is_alone = True
+    # Whether its session is `Cluster.session`'s, whose ops run in this process.
+    is_cluster = False
 
     def takes_steps_of(self, params: Layout, all_reduce: Any) -> bool:
         return True

@@ -52,6 +52,14 @@ def test_each_task_gets_its_flags_and_a_prefix(tmp_path):
 
 
 @pytest.mark.skipif(not network.can_confine(), reason="This system gives no network namespace.")
+@pytest.mark.parametrize("chosen", [{}, {"TF_NUM_INTRAOP_THREADS": "77"}])
+def test_the_workers_divide_the_cores_unless_told_otherwise(tmp_path, chosen):
+    body = "print('threads', os.environ['TF_NUM_INTRAOP_THREADS'])"
+    log = launch(tmp_path, body, env={**os.environ, **chosen}).communicate(timeout=30)[0]
+    (threads,) = set(map(int, re.findall(r"threads (\d+)", log)))
+    assert threads == 77 if chosen else 1 <= threads <= max(os.cpu_count() // 2, 1)
+
+
 def test_the_cluster_is_confined_unless_told_or_unable(tmp_path):
     body = "print('namespace', os.readlink('/proc/self/ns/net'), socket.if_nameindex()[0][1])"
     ours = os.readlink("/proc/self/ns/net")

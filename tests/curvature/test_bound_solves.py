@@ -72,6 +72,7 @@ def test_all_reduce_gives_the_matrix_of_all_the_rows():
         assert_close(bound.solve(B, preconditioner="kfac").x, np.linalg.solve(MATRIX, B))
         with pytest.raises(hvp_tf.HvpError, match="at different points"):
             bound @ (B + rank)
+        assert hvp_tf.check(hessian, {x: X[rank::2]}, session, all_reduce=average).ok
         hessian.params.set(np.full(6, rank), session)
         with pytest.raises(hvp_tf.HvpError, match="equal variables"):
             hessian.bind({x: X}, session, all_reduce=average)

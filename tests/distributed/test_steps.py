@@ -1,6 +1,7 @@
 """Workers with their own rows take the step of one process with all of them."""
 
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import tensorflow.compat.v1 as tf
 import hvp_tf
 from hvp_tf import distributed, spectrum
 from hvp_tf.cli import network
+from hvp_tf.distributed.faults import GuardedSession
 from hvp_tf.runtime.team import team_for
 from legacy_compat.garage import ConjugateGradientOptimizer
 from tests.distributed.problem import Problem, shard
@@ -105,19 +107,61 @@ def test_unequal_shards_take_the_step_of_one_process(servers, workers, steps):
                 assert report.loss_after == pytest.approx(alone.loss_after, rel=1e-9)
 
 
+def count_runs(cluster, threads):
+    """A step's iterations, passes through the model and runs, with few iterations and with many."""
+    with cluster.shared():
+        w = tf.get_variable("w", initializer=np.ones(9))
+    x, passes, counts = tf.placeholder(tf.float64, [None, 9]), [], []
+    counted = tf.py_func(lambda rows: passes.append(1) or rows, [x], tf.float64, stateful=False)
+    y = tf.ensure_shape(counted, [None, 9]) * w
+    distance = tf.reduce_mean((y - tf.stop_gradient(y)) ** 2)
+    regions = [
+        hvp_tf.TrustRegion(tf.reduce_mean(y), distance, [w], cg_iterations=n).build()
+        for n in (2, 7)
+    ]
+    config = tf.ConfigProto(inter_op_parallelism_threads=threads)
+    with cluster.session(config=config) as session, mock.patch.object(
+        GuardedSession, "run", autospec=True, side_effect=GuardedSession.run
+    ) as runs:
+        for region in regions:
+            report = region.step({x: np.logspace(0, 2, 9)[None] + cluster.task_index}, session)
+            counts.append((report.iterations, len(passes), runs.call_count))
+            passes.clear()
+            runs.reset_mock()
+    return counts
+
+
+@pytest.mark.parametrize("threads", [0, 1])
+def test_a_solve_is_one_run_however_long(threads):
+    for few, many in run(1, 2, count_runs, threads):
+        assert (few[0], many[0]) == (2, 7)
+        assert few[1:] == many[1:]
+
+
 def spectra(cluster):
     with cluster.shared():
         problem = Problem()
     fisher = hvp_tf.Hessian(problem.kl, problem.params, damping=0.1).build()
     with cluster.session() as session:
         rows = shard(cluster, (0, 11))
-        bound = fisher.bind([problem.feed(rows)] if len(rows) else [], session, joint=True)
+        feeds = [problem.feed(rows)] if len(rows) else []
+        bound = fisher.bind(feeds, session, joint=True)
         spectrum.trace(bound, products=4)  # The workers must agree on a seed.
         solution = bound.solve(np.ones(bound.shape[0]), max_iterations=3)
+        report = hvp_tf.check(fisher, feeds, session, joint=True)
+        assert report.ok
+        assert report.by_values
+        spoilt = problem.feed(rows)
+        spoilt[problem.x][rows == 59] = np.nan  # One worker's row.
+        assert "not finite" in str(hvp_tf.check(fisher, spoilt, session, joint=True))
+        quick = bound.solve(np.ones(bound.shape[0]), max_iterations=99, preconditioner="kfac")
+        assert_close(bound @ quick.x, np.ones(bound.shape[0]), 1e-5)
+        products = [op for op in session.graph.get_operations() if op.type == "MatMul"]
+        assert cluster.num_workers == 1 or all("worker" in op.device for op in products)
         return [spectrum.eigenpairs(bound, 2)[0], solution.x, bound @ np.eye(bound.shape[0], 2)]
 
 
-def test_a_joint_spectrum_is_that_of_all_the_rows():
+def test_a_joint_spectrum_solve_and_check_are_those_of_all_the_rows():
     with tf.Graph().as_default():
         expected = spectra(distributed.Cluster())
     for results in run(1, 3, spectra):

@@ -5,7 +5,7 @@ Before each of our steps, garage's own optimizer is timed on the same batch, and
 
 from __future__ import annotations
 
-import statistics
+import functools
 import tempfile
 import time
 from typing import Any, Sequence
@@ -23,6 +23,7 @@ from garage.tf.algos import TRPO
 from garage.tf.policies import CategoricalGRUPolicy, CategoricalMLPPolicy
 from garage.trainer import TFTrainer
 
+from benchmarks.settings import print_row, ratio, timer
 from legacy_compat.garage import ConjugateGradientOptimizer
 
 flags.DEFINE_integer("epochs", 30, "Epochs before the snapshot is resumed.", lower_bound=2)
@@ -38,7 +39,9 @@ class Shadow:
         # garage cannot differentiate its loop twice. Its own recurrent example uses this instead.
         approach = optimizers.FiniteDifferenceHVP(base_eps=1e-5) if recurrent else None
         self._peer = optimizers.ConjugateGradientOptimizer(hvp_approach=approach)
-        self.times: list[tuple[float, float]] = []
+        # Theirs and ours, for each update. Setting up counts toward the update that follows.
+        self.times: list[np.ndarray] = []
+        self._unpaid = np.zeros(2)
         self.reports: list[Any] = []
 
     def watching(self) -> Any:
@@ -46,17 +49,16 @@ class Shadow:
 
         def update_opt(optimizer: Any, **arguments: Any) -> None:
             self._policy = arguments["target"]
-            self._peer.update_opt(**arguments)
-            set_up(optimizer, **arguments)
+            sides = self._peer.update_opt, functools.partial(set_up, optimizer)
+            self._unpaid += [timer(functools.partial(side, **arguments))() for side in sides]
 
         def optimize(optimizer: Any, inputs: Sequence[np.ndarray]) -> None:
-            start, began = self._policy.get_param_values(), time.perf_counter()
-            self._peer.optimize(inputs)
-            theirs = time.perf_counter() - began
+            start = self._policy.get_param_values()
+            theirs = timer(lambda: self._peer.optimize(inputs))()
             self._policy.set_param_values(start)
-            began = time.perf_counter()
-            step(optimizer, inputs)
-            self.times.append((theirs, time.perf_counter() - began))
+            ours = timer(lambda: step(optimizer, inputs))()
+            self.times.append(np.add(self._unpaid, [theirs, ours]))
+            self._unpaid[:] = 0
             self.reports.append(optimizer.last_report)
 
         return mock.patch.multiple(
@@ -86,10 +88,25 @@ def resume(snapshots: SnapshotConfig, epochs: int) -> float:
         return trainer.resume(n_epochs=epochs)
 
 
+def cells(times: np.ndarray, elapsed: float, epochs: int) -> list[str]:
+    """One update, all of them, and the whole run as it would be with garage's optimizer alone."""
+    theirs, ours = times.T
+    whole, is_behind = elapsed - ours.sum(), np.cumsum(ours - theirs)[:epochs] > 0
+    return [
+        f"{1e3 * np.median(theirs):.0f} / {1e3 * np.median(ours):.0f}",
+        ratio(theirs, ours),
+        f"{theirs[0]:.1f} / {ours[0]:.1f}",
+        f"{theirs.sum():.1f} / {ours.sum():.1f}",
+        f"**{theirs.sum() / ours.sum():.2f}**",
+        f"{(theirs - ours).sum() / whole:.0%} of {whole:.0f} s",
+        "never" if is_behind[-1] else str(len(np.trim_zeros(is_behind, "b")) + 1),
+    ]
+
+
 def main(_: Sequence[str]) -> None:
     epochs, rows = flags.FLAGS.epochs, []
     for name, policy_class in POLICIES.items():
-        shadow = Shadow(recurrent=name == "GRU")
+        shadow, began = Shadow(recurrent=name == "GRU"), time.perf_counter()
         # Closing a GymEnv imports a viewer, which wants a display.
         no_display = mock.patch.object(GymEnv, "close")
         with tempfile.TemporaryDirectory() as folder, shadow.watching(), no_display:
@@ -98,18 +115,13 @@ def main(_: Sequence[str]) -> None:
             resumed = resume(snapshots, epochs + MORE_EPOCHS)
         if len(shadow.reports) != epochs + MORE_EPOCHS or resumed < 0.75 * EPISODE_LENGTH:
             raise SystemExit(f"{name}: return {resumed:.0f} after {len(shadow.reports)} steps.")
-        theirs, ours = (1000 * statistics.median(each) for each in zip(*shadow.times))
-        ratio = statistics.median(a / b for a, b in shadow.times)
-        accepted = sum(report.accepted for report in shadow.reports)
-        routes = "/".join(sorted({report.route.name for report in shadow.reports}))
-        rows.append(
-            f"| {name} | {trained:.0f} | {resumed:.0f} | {accepted} of {len(shadow.reports)} "
-            f"| {routes} | {theirs:.0f} / {ours:.0f} | **{ratio:.2f}** |"
-        )
-    print(
-        "| Policy | Return | After resuming | Accepted | Route | garage / ours, ms | Times faster |"
-    )
-    print("|---" * 7 + "|", *rows, sep="\n")
+        accepted = f"{sum(report.accepted for report in shadow.reports)} of {len(shadow.reports)}"
+        times = cells(np.array(shadow.times), time.perf_counter() - began, epochs)
+        rows.append([name, f"{trained:.0f} / {resumed:.0f}", accepted, *times])
+    columns = ["Update, ms", "Times faster", "First, s", "All, s", "Times faster", "Run saved"]
+    print_row("Policy", "Returns", "Accepted", *columns, "Ahead from update", is_header=True)
+    for row in rows:
+        print_row(*row)
 
 
 if __name__ == "__main__":

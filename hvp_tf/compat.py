@@ -190,6 +190,49 @@ def light_cond(
     return tf.nest.pack_sequence_as(structure, merged)
 
 
+def has_gpu() -> bool:
+    return bool(tf.config.experimental.list_physical_devices("GPU"))
+
+
+def has_xla() -> bool:
+    return bool(cpu_kernels("XlaLaunch"))
+
+
+def xla_while(proceed: Any, advance: Any, start: list[Any]) -> list[Any]:
+    """A loop in an `xla_call`, whose body may use the call's settings as shapes."""
+    results = functional_while(proceed, advance, start, return_same_structure=True)
+    for op in tf.get_default_graph().get_operations():
+        if op.type.endswith("While"):
+            op._set_attr("_xla_propagate_compile_time_consts", tf.AttrValue(b=True))
+    return results
+
+
+def xla_call(
+    function: Callable[..., list[tf.Tensor]], inputs: Sequence[tf.Tensor], settings: Sequence[int]
+) -> list[tf.Tensor]:
+    """`function(*inputs)`, compiled for their shapes, and for the values of those at `settings`."""
+    order = [*settings, *(index for index in range(len(inputs)) if index not in settings)]
+    moved = [inputs[index] for index in order]
+
+    def in_order(*arguments: tf.Tensor) -> list[tf.Tensor]:
+        return function(*(arguments[order.index(index)] for index in range(len(order))))
+
+    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in moved]
+    traced = tf.function(in_order, autograph=False).get_concrete_function(*specs)
+    graph, count = tf.get_default_graph(), len(settings)
+    traced.add_to_graph(graph)
+    tensors = {"Tconstants": moved[:count], "Targs": moved[count:], "Tresults": traced.outputs}
+    attrs = {
+        name: tf.AttrValue(list={"type": [t.dtype.base_dtype.as_datatype_enum for t in each]})
+        for name, each in tensors.items()
+    }
+    attrs.update(Nresources=tf.AttrValue(i=0), function=tf.AttrValue(func={"name": traced.name}))
+    op = graph._create_op_internal("XlaLaunch", moved, attrs=attrs)
+    for result, like in zip(op.outputs, traced.outputs):
+        result.set_shape(like.shape)
+    return list(op.outputs)
+
+
 class _FinalForOthers:
     """A graph's "finalized" flag, which is false for the thread that made it."""
 

@@ -1,5 +1,6 @@
 """Truth that owes nothing to hvp_tf or to tf.gradients: float64 differences of values."""
 
+import collections
 import contextlib
 
 import numpy as np
@@ -19,6 +20,21 @@ def control_flow_version(is_v2):
         yield
     finally:
         switch[before]()
+
+
+class TracingSession(tf.Session):
+    """Counts the ops that it has run, by their type."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.ran = collections.Counter()
+
+    def run(self, fetches, feed_dict=None):
+        options, found = tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE), tf.RunMetadata()
+        results = super().run(fetches, feed_dict, options, found)
+        nodes = (node for device in found.step_stats.dev_stats for node in device.node_stats)
+        self.ran.update(node.timeline_label.partition("(")[0].split(" ")[-1] for node in nodes)
+        return results
 
 
 def variable(value, dtype=np.float64, name="w", **options):

@@ -8,6 +8,8 @@ from typing import Any, Callable, Sequence, TypeVar
 from hvp_tf import compat
 from hvp_tf.autodiff.copiers import replayed
 from hvp_tf.autodiff.sequences.closing import closed
+from hvp_tf.autodiff.sequences.compiling import Compiler
+from hvp_tf.autodiff.sequences.cycle import Cycle
 from hvp_tf.autodiff.sequences.sequences import Sequences
 from hvp_tf.autodiff.sequences.ties import Ties
 from hvp_tf.autodiff.tuning import Tuning, tuned
@@ -23,11 +25,11 @@ Result = TypeVar("Result")
 
 
 class LinearMap:
-    """`function`, traced once: `result` is its value at the placeholder `vector`.
+    """`function`, traced once at the placeholder `vector`.
 
     Its `residuals` are the tensors that do not depend on the vector. A call copies the other ops
     alone, so all calls share one forward and one backward pass. `function` may work on loops that
-    `sequences` has opened.
+    `sequences` has opened. One that calls other maps can say how to build it `compiled`.
 
     With a `fallback`, it is right only in runs where `is_valid` is true. The fallback gives a map
     that is always right, and whose own residuals all follow from its `seeds`.
@@ -45,6 +47,7 @@ class LinearMap:
         seeds: Sequence[tf.Tensor] = (),
         route: Any = None,
         sequences: Sequences | None = None,
+        compiled: VectorFunction | None = None,
     ) -> None:
         self.fallback, self.seeds, self.route = fallback, seeds, route
         sequences, vector = sequences or Sequences([]), _new_vector(dtype, shape)
@@ -62,18 +65,27 @@ class LinearMap:
             self._ties.add(tie._replace(port=port, source=source))
 
         moving = descendants([each.op for each in starts], ancestors(ends))
-        fixed = frontier(ends, lambda tensor: tensor.op not in moving)
+        # A v1 loop or branch is copied whole, so nothing inside one is a residual.
+        fixed = frontier(ends, lambda t: t.op not in moving and not compat.is_in_context(t.op))
         fixed = distinct([*fixed, *(t for tie in ties for t in (tie.steps, tie.rows))])
         tests = [is_valid] if isinstance(is_valid, tf.Tensor) else []
         values = sequences.closed([*fixed, *tests])
         self.residuals, self.is_valid = values[: len(fixed)], values[-1] if tests else is_valid
         self._shared = list(zip(fixed, self.residuals))
-        is_closed = not ties and all(old is new for old, new in self._shared)
-        self.result = self._result if is_closed else self(self.vector)
+        self.dtype = result.dtype
+        self._is_closed = not ties and all(old is new for old, new in self._shared)
+        self._compiler, self._compiled = Compiler(), compiled
 
-    def __call__(self, vector: tf.Tensor) -> tf.Tensor:
+    def __call__(self, vector: tf.Tensor, build_loop: Any = Cycle.build) -> tf.Tensor:
         known = {key(old): new for old, new in [(self.vector, vector), *self._shared]}
-        return closed([self._result], self._ties, known, Copier())[0]
+        return closed([self._result], self._ties, known, Copier(), build_loop)[0]
+
+    def compiled(self, vector: tf.Tensor) -> tf.Tensor:
+        """The same product, faster through loops, for a program that nobody differentiates."""
+        if self._compiled:
+            return self._compiled(vector)
+        is_traced = self._is_closed and vector is self.vector
+        return self._result if is_traced else self(vector, self._compiler)
 
     def use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
         """Builds `consumer`, such as a whole solve, so that each run takes a map that is right."""

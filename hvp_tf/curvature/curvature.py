@@ -211,14 +211,18 @@ class Sum(Curvature):
         """All fall back if one must. A choice for each would double the solver's loops."""
         conditions = [each.is_valid for each in maps if each.fallback]
 
+        def total(products: Iterable[tf.Tensor]) -> tf.Tensor:
+            return tf.add_n([term.scale * each for term, each in zip(self.terms, products)])
+
         def build_fallback() -> LinearMap:
             return self._added([each.fallback() if each.fallback else each for each in maps])
 
         fallback = Lazy(self.params.graph, "Sum", build_fallback, late=True)
         return LinearMap(
-            lambda v: tf.add_n([term.scale * each(v) for term, each in zip(self.terms, maps)]),
+            lambda v: total(each(v) for each in maps),
             self.dtype,
             self.shape[1:],
+            compiled=lambda v: total(each.compiled(v) for each in maps),
             is_valid=tf.reduce_all(conditions) if conditions else True,
             fallback=fallback if conditions else None,
             seeds=[seed for each in maps for seed in each.seeds],

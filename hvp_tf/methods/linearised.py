@@ -57,10 +57,11 @@ def linearised_predictions(
         if not copy.shape.rank:
             copy, width = tf.reshape(copy, [-1]), 1
         slope = entry_gradient(copy, point.leaves, width)
+        traced = slope.compiled(slope.vector)
 
         def slope_at(index: tf.Tensor, theta: tf.Tensor) -> tf.Tensor:
             substitutes = [(slope.vector, index), *point.substitutes(params, theta)]
-            return Replay([slope.result], substitutes, Copier()).results[0]
+            return Replay([traced], substitutes, Copier()).results[0]
 
         def shift_and_variance(index: tf.Tensor) -> tf.Tensor:
             if samples or mean is not None:

@@ -113,7 +113,7 @@ class StepPrograms:
         limit = tf.cast(is_valid if case else ~is_valid, tf.int32) * stopping.max_iterations
         chosen = matrix.fallback() if matrix.fallback and not case else matrix
         solution, residual = solve(
-            damped(chosen, *self.damping.outputs),
+            damped(chosen.compiled, *self.damping.outputs),
             self.gradient,
             dataclasses.replace(stopping, max_iterations=limit),
             self._precondition,

@@ -83,10 +83,11 @@ def products(
     point: Point, matrix: LinearMap, *, by_rows: bool = False, frozen: bool = False
 ) -> Program:
     """From a vector to its product, or with `by_rows` from several, one a row."""
-    vector, result, other = matrix.vector, matrix.result, matrix.fallback
+    vector, other = matrix.vector, matrix.fallback
     if by_rows:
         vector = tf.placeholder(vector.dtype, [None, *vector.shape.as_list()], name="vectors")
-        result = each_row(matrix, vector, result.dtype)
+    multiply = matrix.compiled
+    result = each_row(multiply, vector, matrix.dtype) if by_rows else multiply(vector)
 
     def build_fallback() -> Program:
         assert other
@@ -105,7 +106,7 @@ def relayed_products(point: Point, matrix: LinearMap) -> Program:
     fallback = other and Lazy(
         first.graph, "fallback", lambda: relayed_products(point, other()), late=True
     )
-    ended = relay_loop(matrix, first, number)
+    ended = relay_loop(matrix.compiled, first, number)
     program = Program(point, [ended], [first, number], is_valid=matrix.is_valid, fallback=fallback)
     program.residuals = []
     return program

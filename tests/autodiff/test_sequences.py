@@ -5,6 +5,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import hvp_tf
+from hvp_tf import compat
 from hvp_tf.graph.walk import ancestors
 from tests import truth
 from tests.truth import assert_close, initialize, normal, weights
@@ -137,8 +138,10 @@ LEFT = {
 
 def has_loop_of_ours(operator):
     """TensorFlow's derivative of a loop pops what the loop pushed."""
-    kinds = {op.type for op in ancestors([operator.linearised()[1].result])}
-    return "TensorListConcatV2" in kinds and not any(kind.endswith("While") for kind in kinds)
+    matrix = operator.linearised()[1]
+    ops = ancestors([matrix(matrix.vector)])
+    is_ours = any(op.type == "TensorListSetItem" and compat.is_in_context(op) for op in ops)
+    return is_ours and not any(op.type.endswith("While") for op in ops)
 
 
 def problem(model, shape=(None, None, 2)):
@@ -148,10 +151,10 @@ def problem(model, shape=(None, None, 2)):
     return x, outputs, tf.reduce_sum(tf.cos(outputs + 1)), tf.trainable_variables()
 
 
-def assert_gauss_newton(multiply, outputs, variables, feed):
+def assert_gauss_newton(multiply, outputs, variables, feed, step=1e-4):
     point = truth.values_of(variables)
     function, (u, v) = truth.as_function(outputs, variables, feed), normal(2, len(point), seed=3)
-    left, right = (truth.slope(function, point, each, 1e-4) for each in (u, v))
+    left, right = (truth.slope(function, point, each, step) for each in (u, v))
     assert_close(u @ multiply(v), -np.sum(left * np.cos(function(point) + 1) * right))
 
 
@@ -233,3 +236,26 @@ def test_a_product_through_a_loop_has_derivatives(session):
     bend = tf.reduce_sum(u * hessian.matvec(v))
     expected = truth.slope(truth.as_function(bend, variables, feed), truth.values_of(variables), w)
     assert_close(w @ session.run(hvp_tf.flat_gradient(bend, variables), feed), expected)
+
+
+def test_a_product_through_a_loop_can_be_copied(session):
+    """As a sum does with its terms, and a solve with a function. One term has two routes."""
+    x, outputs, loss, variables = problem(with_resets)
+    old = tf.placeholder(x.dtype, [None, None, 4])
+    kl = tf.reduce_sum((outputs - old) ** 2)
+    total = hvp_tf.Hessian(loss, variables, damping=1e3) + hvp_tf.Fisher(kl, variables)
+    b, feed = normal(total.shape[0]), {x: normal(3, 2, 2)}
+    hessian = hvp_tf.Hessian(loss + kl, variables, damping=1e3)
+    solves = [
+        hvp_tf.cg(each, b, max_iterations=50, tolerance=1e-12).x for each in (total, hessian.matvec)
+    ]
+    for offset in (0, 0.3):
+        feed[old] = session.run(outputs, feed) + offset
+        for solved in session.run(solves, feed):
+            function, point = (
+                truth.as_function(loss + kl, variables, feed),
+                truth.values_of(variables),
+            )
+            assert_close(
+                truth.bend(function, point, b / 9, solved), b @ (b - 1e3 * solved) / 9, 1e-4
+            )

@@ -64,7 +64,7 @@ class _Opening(Repeating):
             if op.type == "TensorListStack":
                 return [tf.identity(items)]
             if op.type == "TensorListGather" and is_count(inputs[1]):
-                return [items[: tf.size(inputs[1])]]
+                return [_first(items, tf.size(inputs[1]), 0)]
         return super().copy(node, inputs, frame)
 
 
@@ -147,7 +147,7 @@ class _Steps:
             return
         steps = self._read_steps(op)
         if steps is not None:
-            steps = steps[: self._steps]
+            steps = _first(steps, self._steps, 0)
             self._enter(op.outputs[0], steps if op.outputs[0].shape.rank else steps[:, None])
             return
         rowwise = rowwise_inputs(op)
@@ -202,7 +202,7 @@ class _Steps:
         # Otherwise the original's rows could change from step to step.
         for state in reach.intersection(self._following):
             require({state} <= self._reach[key(self._following[state])] <= reach)
-        return steps[:, : self._rows_of(reach)]
+        return _first(steps, self._rows_of(reach), 1)
 
     def _result(self, place: int) -> tf.Tensor:
         scan, start = self._scan, self._scan.inputs[place]
@@ -218,6 +218,16 @@ class _Steps:
             items = _padded(steps if scan.is_counter(index) else steps[-1:], size)
             return tf.raw_ops.TensorListFromTensor(tensor=items, element_shape=shape)
         return self._steps if place in scan.counters else start
+
+
+def _first(tensor: tf.Tensor, count: tf.Tensor, axis: int) -> tf.Tensor:
+    """Where that is all, neither this nor its gradient copies, as a strided slice's would."""
+    sizes = tensor.shape.as_list()
+    part = tf.slice(
+        tensor, [0] * len(sizes), [count if i == axis else -1 for i in range(len(sizes))]
+    )
+    part.set_shape([None if i == axis else size for i, size in enumerate(sizes)])
+    return part
 
 
 def _padded(tensor: tf.Tensor, size: tf.Tensor) -> tf.Tensor:

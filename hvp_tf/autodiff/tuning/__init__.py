@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 
+from hvp_tf import compat
 from hvp_tf.autodiff.tuning.collapsing import Collapsing
 from hvp_tf.autodiff.tuning.rewrite import Tensors
 from hvp_tf.autodiff.tuning.tiles import Tiling
@@ -27,6 +28,6 @@ def tuned(results: Tensors, probes: Tensors, level: Tuning) -> tuple[list[tf.Ten
     """
     collapsing = Collapsing(results, probes, may_assume=level >= Tuning.ASSUMING)
     found = collapsing.run()
-    if not tf.config.experimental.list_physical_devices("GPU"):  # The rest suits a CPU's kernels.
+    if not compat.has_gpu():  # The rest suits a CPU's kernels.
         found = Tiling(found, probes, cuts=level >= Tuning.TILES and len(probes) == 1).run()
     return found, collapsing.assumptions()

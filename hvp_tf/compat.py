@@ -194,6 +194,14 @@ def has_gpu() -> bool:
     return bool(tf.config.experimental.list_physical_devices("GPU"))
 
 
+def uses_tf32() -> bool:
+    config = tf.config.experimental
+    if not getattr(config, "tensor_float_32_execution_enabled", bool)():
+        return False
+    details = map(config.get_device_details, config.list_physical_devices("GPU"))
+    return any(each.get("compute_capability", ()) >= (8, 0) for each in details)
+
+
 def has_xla() -> bool:
     return bool(cpu_kernels("XlaLaunch"))
 

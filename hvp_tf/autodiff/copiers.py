@@ -8,6 +8,8 @@ from hvp_tf.compat import tf
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.marks import Mark, has_mark
 from hvp_tf.graph.replay import Replay
+from hvp_tf.graph.walk import PathNode
+from hvp_tf.rules import tf32
 from hvp_tf.rules.ops.sampling import is_random
 from hvp_tf.rules.table import passes_derivatives, rule_for
 
@@ -32,23 +34,33 @@ def replayed(
 class Moving(Repeating):
     """Gives values near the point, which need no guards. Samples stay as they are there.
 
-    So do the results of the user's stops with `stops`, and the choices of kinks with `branches`.
+    So do the results of the user's stops with `stops`. Values that are `differenced` keep the
+    choices of their kinks, and all of float32's digits.
     """
 
-    def __init__(self, *, stops: bool, branches: bool = False) -> None:
-        self._stops, self._branches = stops, branches
+    def __init__(self, *, stops: bool, differenced: bool = False) -> None:
+        self._stops, self._differenced = stops, differenced
 
     def keeps(self, assertion: tf.Operation) -> bool:
         return not has_mark(assertion, Mark.GUARD)
 
     def opens(self, op: tf.Operation) -> bool:
-        return bool(self.held_inputs(op)) or (op.type == "Assert" and not self.keeps(op))
+        is_dropped = op.type == "Assert" and not self.keeps(op)
+        return bool(self.held_inputs(op)) or is_dropped or self._widens(op)
 
     def held_inputs(self, op: tf.Operation) -> Container[int]:
         if op.type == "StatelessMultinomial" or (self._stops and is_held(op)):
             return (0,)
-        decides = rule_for(op).decides if self._branches else ()
+        decides = rule_for(op).decides if self._differenced else ()
         return [i for i, t in enumerate(op.inputs) if i in decides and t.dtype.is_floating]
+
+    def copy(self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Any) -> list[tf.Tensor]:
+        if self._widens(node.op):
+            return tf32.unrounded(node.op, inputs)
+        return super().copy(node, inputs, frame)
+
+    def _widens(self, op: tf.Operation) -> bool:
+        return self._differenced and tf32.is_rounded(op)
 
 
 def is_held(op: tf.Operation) -> bool:

@@ -91,7 +91,7 @@ def central_difference(
     root_epsilon = float(np.cbrt(np.finfo(layout.dtype.as_numpy_dtype).eps))
     step = choose_step(root_epsilon * (1 + tf.reduce_sum(tf.abs(theta * unit))))
     ahead, behind = (
-        point.moved(layout, theta + sign * step * unit, copies, hold_branches=True)
+        point.moved(layout, theta + sign * step * unit, copies, differenced=True)
         for sign in (1, -1)
     )
     scale = largest * length / (2 * step)

@@ -18,6 +18,7 @@ from hvp_tf.graph.refusal import describe, guarded
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.stand_ins import stand_in
 from hvp_tf.graph.walk import ancestors, descendants, key
+from hvp_tf.rules import tf32
 from hvp_tf.rules.paths import smooth_ancestors
 from hvp_tf.rules.rule import epsilon, is_inexact
 
@@ -102,11 +103,11 @@ class Point:
         copies: Sequence[tf.Tensor],
         *,
         hold_stopped: bool = True,
-        hold_branches: bool = False,
+        differenced: bool = False,
     ) -> list[tf.Tensor]:
         """`copies` as they would be at `flat`, with what is held left as it is here."""
         self.require_repeatable()
-        copier = Moving(stops=hold_stopped, branches=hold_branches)
+        copier = Moving(stops=hold_stopped, differenced=differenced)
         return Replay(copies, self.substitutes(layout, flat), copier).results
 
     def substitutes(self, layout: Layout, flat: tf.Tensor) -> list[tuple[tf.Tensor, tf.Tensor]]:
@@ -119,10 +120,11 @@ class Point:
     def has_float16(self, copy: tf.Tensor) -> bool:
         return any(t.dtype == tf.float16 for op in self._moving(copy) for t in op.outputs)
 
-    def rounding(self, copy: tf.Tensor) -> float:
-        """The epsilon of the coarsest dtype between the parameters and `copy`."""
-        dtypes = {t.dtype for op in self._moving(copy) for t in op.outputs if is_inexact(t)}
-        return max(map(epsilon, {self.layout.dtype, *dtypes}))
+    def rounding(self, copy: tf.Tensor, *, differenced: bool = False) -> float:
+        """The epsilon of the coarsest arithmetic between the parameters and `copy`."""
+        ops = self._moving(copy)
+        dtypes = {self.layout.dtype, *(t.dtype for op in ops for t in op.outputs if is_inexact(t))}
+        return max(0.0 if differenced else tf32.rounding(ops), *map(epsilon, dtypes))
 
     def require_repeatable(self) -> None:
         """Raises unless further copies and further runs can have this one's random draws."""

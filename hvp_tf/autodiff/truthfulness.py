@@ -11,6 +11,7 @@ from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.frame import Frame
 from hvp_tf.graph.marks import cut
 from hvp_tf.graph.walk import ancestors, computed_from, key
+from hvp_tf.rules import tf32
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.rules.rule import diagonal, epsilon, is_inexact, one
 from hvp_tf.rules.table import rule_for
@@ -41,7 +42,8 @@ def is_true(honoured: Honoured, frame: Frame, new_copier: Callable[[], Copier]) 
     is_live = [any(key(t) in each.live for each in frame.chain()) for t in function.inputs]
     moving = [i for i, x in enumerate(points) if is_live[i] and x.dtype.is_floating]
     floating = [i for i, result in enumerate(wrapping.results) if result.dtype.is_floating]
-    rounding = max(epsilon(t.dtype) for t in (*wrapping.results, *points) if is_inexact(t))
+    ends = filter(is_inexact, (*wrapping.results, *points))
+    rounding = max(tf32.rounding(wrapping.body), *(epsilon(t.dtype) for t in ends))
     step = max(rounding**0.25, 1e-4)
     moves = {i: step * _direction(points[i], salt) for salt, i in enumerate(moving)}
 

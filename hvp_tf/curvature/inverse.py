@@ -74,9 +74,10 @@ class Inverse(Operator):
         """The tolerance, or the relative error to expect of a product if that is more."""
         point, errors = self._operator.linearised()[0], [self._stopping.relative]
         for term in self._operator.terms:
-            rounding = point.rounding(point[term.loss])
+            differenced = term.need is Need.GRADIENT
+            rounding = point.rounding(point[term.loss], differenced=differenced)
             exact = min(512 * rounding, max(4 * rounding, 1e-4))
-            errors.append(32 * rounding ** (2 / 3) if term.need is Need.GRADIENT else exact)
+            errors.append(32 * rounding ** (2 / 3) if differenced else exact)
         return float(max(errors))
 
     def _solve(self, undamped: VectorFunction, b: tf.Tensor) -> tf.Tensor:

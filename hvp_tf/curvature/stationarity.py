@@ -10,6 +10,8 @@ from hvp_tf.autodiff.backprop import Parts, gradients, or_zeros
 from hvp_tf.autodiff.heads import NetworkAndHead
 from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.compat import tf
+from hvp_tf.graph.walk import ancestors
+from hvp_tf.rules import tf32
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.rules.rule import epsilon
 from hvp_tf.rules.table import rule_for
@@ -23,7 +25,7 @@ _HEAD_ROUNDINGS = 8
 def is_stationary(parts: NetworkAndHead) -> tf.Tensor:
     outputs = parts.outputs
     slopes = or_zeros(parts.head.gradient(), outputs)
-    rounding = max(epsilon(z.dtype) for z in outputs)
+    rounding = max(tf32.rounding(ancestors(outputs)), *(epsilon(z.dtype) for z in outputs))
     # In half precision, that many roundings would be a real distance.
     tolerance = min(_ROUNDINGS * rounding, max(4 * rounding, 1e-3))
     reaches = [tolerance * _size(z) for z in outputs]

@@ -1,6 +1,7 @@
 """Tries an operator, or a step, on one random model, against differences of float64 values."""
 
 import random
+from unittest import mock
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -8,6 +9,8 @@ from scipy.linalg import block_diag
 from scipy.special import softmax
 
 import hvp_tf
+from hvp_tf.autodiff.sequences import compiling
+from hvp_tf.methods import diagonal_fisher
 from tests import truth
 from tests.random_models.layers import SHAPES, Builder, Layer, random_layers
 from tests.sweep.differences import Differences
@@ -51,6 +54,9 @@ class Model:
         self.starts = [np.float32(*choices.choices(options, [8, 1, 1])) for options in usual]
         self.data = np.float32(truth.normal(self.rows, 3, seed=seed))
         self.labels = np.eye(3)[[choices.randrange(3) for _ in range(self.rows)]]
+        # A product in the graph, or a bound one; on the feed, or on slices that all equal it.
+        self.use = choices.choice(["graph", "graph", "bound", "sliced"])
+        self.keep_bytes = choices.choice([0, 2000, 2**20])
 
     def __str__(self):
         return str({k: v for k, v in vars(self).items() if k not in ("starts", "data", "labels")})
@@ -86,7 +92,8 @@ class _Reference:
 def attempt(seed):
     """Gives "right", "refused", or "kink" where there is nothing to compare. A fault raises."""
     model = Model(seed)
-    with fresh_session() as session:
+    # These loops are too short to be compiled otherwise.
+    with fresh_session() as session, mock.patch.object(compiling, "_LEAST_STEPS", 1):
         reference = _Reference(model, session)
         with fresh_session(model.is_v2):
             tf.set_random_seed(seed)
@@ -126,11 +133,17 @@ class _Trial:
         self._reference.draws = self._session.run(self._draws, self._feed)
         self._feed.update(zip(self._draws, self._reference.draws))
 
+    def _feeds(self):
+        if self._model.use != "sliced":
+            return self._feed
+        options = {"weights": [1, 2, 4], "keep_bytes": self._model.keep_bytes}
+        return hvp_tf.Batches([self._feed] * 3, **options)
+
     def run(self):
         u, v = truth.normal(2, _SIZE, seed=5) / 2
         u = (u + v) / 2
         subject = self._model.subject
-        if subject == "TrustRegion":
+        if subject == "TrustRegion" or self._model.use != "graph":
             self._fix_draws()
         tensors = [] if subject == "TrustRegion" else self._result(v)
         # A product shares the draws of the run that it is part of.
@@ -145,6 +158,8 @@ class _Trial:
         if subject == "Jacobian":
             self._assert_close(found.ravel(), d.along_v[logits], abs(d.along_v[logits]).max())
             return "right"
+        if subject == "EmpiricalFisher":
+            self._assert_by_example(u, d.along_u[2 : logits.start])
         expected = {
             "flat_gradient": d.along_u[0],
             "GaussNewton": d.along_u[logits] @ self._head(d.value) @ d.along_v[logits],
@@ -162,7 +177,18 @@ class _Trial:
         options = {"outputs": self._logits} if subject == "GaussNewton" else {}
         given = {"Fisher": self._kl, "EmpiricalFisher": self._losses, "Jacobian": self._logits}
         operator = getattr(hvp_tf, subject)(given.get(subject, self._loss), self._params, **options)
-        return operator.matvec(v)
+        if self._model.use == "graph" or subject == "Jacobian":
+            return operator.matvec(v)
+        bound = operator.bind(self._feeds())
+        bound @ (2 * v)  # Later products use what the first has kept.
+        return tf.constant(bound @ v)
+
+    def _assert_by_example(self, u, expected):
+        feed = {**self._feed, **dict(zip(self._draws, self._reference.draws))}
+        functions = hvp_tf.per_example_gradients, diagonal_fisher
+        rows, squares = self._session.run([f(self._losses, self._params) for f in functions], feed)
+        self._assert_close(rows @ u, expected, np.linalg.norm(rows))
+        self._assert_close(squares, np.mean(rows**2, 0), np.linalg.norm(rows) ** 2)
 
     def _head(self, values):
         """The Hessian of the loss, and of the KL, in the logits."""
@@ -173,7 +199,8 @@ class _Trial:
     def _step(self):
         reference, start = self._reference, self._reference.start
         options = {"max_constraint": _BOUND, "damping": _DAMPING, "cg_iterations": 50}
-        report = hvp_tf.TrustRegion(self._loss, self._kl, self._params, **options).step(self._feed)
+        optimizer = hvp_tf.TrustRegion(self._loss, self._kl, self._params, **options)
+        report = optimizer.step(self._feeds())
         end, before = truth.values_of(self._params).astype(np.float64), reference(start)
         slopes = np.stack([truth.slope(reference, start, e, 1e-5) for e in np.eye(_SIZE)], 1)
         gradient, jacobian = slopes[0], slopes[2 + self._model.rows :]

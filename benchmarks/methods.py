@@ -125,6 +125,9 @@ def ten_times_the_rows(session: tf.Session) -> None:
         "`diagonal_fisher`": methods.diagonal_fisher(model.losses, model.params),
         "`per_example_gradients`": hvp_tf.per_example_gradients(model.losses, model.params),
         "`linearised_predictions`, 10 outputs": predictions.variance,
+        "Only filling a matrix of that size": tf.fill(
+            [tf.size(model.losses), model.params.size], 1.0
+        ),
     }
     hvp_tf.initialize_uninitialized()
     print_row("Work", "10,000 / 1,000 rows, ms", "Times as long", is_header=True)

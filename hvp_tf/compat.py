@@ -226,7 +226,7 @@ def xla_call(
         return function(*(arguments[order.index(index)] for index in range(len(order))))
 
     specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in moved]
-    traced = tf.function(in_order, autograph=False).get_concrete_function(*specs)
+    traced = tf.wrap_function(in_order, specs)  # 1.15's tf.function would import all of contrib.
     graph, count = tf.get_default_graph(), len(settings)
     traced.add_to_graph(graph)
     tensors = {"Tconstants": moved[:count], "Targs": moved[count:], "Tresults": traced.outputs}

@@ -56,8 +56,8 @@ class Runner:
         # By the batch's number.
         self._drawn: dict[int, Feed] = collections.defaultdict(dict)
         self._kept: dict[int, Feed] = collections.defaultdict(dict)
-        # All that a program is fed on a batch besides its inputs, once that is known.
-        self._ready: dict[tuple[Program, int], Feed] = {}
+        # What stands for a program on a batch, and all that it is fed besides its inputs.
+        self._ready: dict[tuple[Program, int], tuple[Program, Feed]] = {}
         self._room = self._batches.keep_bytes
         self._lock = threading.RLock()
 
@@ -97,7 +97,10 @@ class Runner:
     ) -> None:
         """Calls `take(outputs, weight)` for one batch after another. `inputs` gets its number."""
         with self._lock:
-            for index, (batch, weight) in enumerate(self._each_batch()):
+            count = self._count or 0
+            is_kept = count and all((program, index) in self._ready for index in range(count))
+            batches = [({}, weight) for weight in self._weights] if is_kept else self._each_batch()
+            for index, (batch, weight) in enumerate(batches):
                 take(self._run(index, batch, program, inputs(index)), weight)
 
     def total(self, program: Program, *inputs: Any, name: str = "") -> list[np.ndarray]:
@@ -135,22 +138,25 @@ class Runner:
         dtypes = [tensor.dtype.as_numpy_dtype for tensor in program.outputs]
         return [np.asarray(total / divisor, dtype) for total, dtype in zip(totals, dtypes)]
 
-    def _run(self, index: int, batch: Feed, program: Program, inputs: Sequence[Any]) -> list[Any]:
-        program = self._chosen(index, batch, program)
-        given, ready = dict(zip(program.inputs, inputs)), self._ready.get((program, index))
+    def _run(self, index: int, batch: Feed, asked: Program, inputs: Sequence[Any]) -> list[Any]:
+        program, ready = self._ready.get((asked, index)) or (
+            self._chosen(index, batch, asked),
+            None,
+        )
+        given = dict(zip(program.inputs, inputs))
         if ready is not None:
             return sessions.run(self._session, program.outputs, {**ready, **given})
         keep = program.residuals if self._keeps and (self._is_single or self._room > 0) else []
         outputs = self._fetch(index, batch, program.outputs, [program], keep, given)
         if self._is_single:
-            self._ready[program, index] = self._feed(index, batch, [program], keep)
+            self._ready[asked, index] = program, self._feed(index, batch, [program], keep)
         elif keep:
             ready = self._feed(index, batch, [program], keep)
             self._room -= sum(getattr(value, "nbytes", 0) for value in ready.values())
             if self._room >= 0:
                 is_held = isinstance(self._batches.feeds, Sequence)  # A stream may reuse buffers.
                 own = ready if is_held else {t: copy.copy(value) for t, value in ready.items()}
-                self._ready[program, index] = aligned(own)
+                self._ready[asked, index] = program, aligned(own)
             for tensor in keep:
                 if tensor is not program.is_valid:
                     del self._kept[index][tensor]

@@ -109,3 +109,20 @@ def test_a_stream_may_take_turns_with_its_buffers(session):
 
     bound = hessian.bind(hvp_tf.Batches(Stream()))
     assert_close([bound @ row for row in np.eye(6)], MATRIX)
+
+
+@pytest.mark.parametrize(("keep_bytes", "passes"), [(1000, 1), (2**28, 0)])
+def test_a_stream_that_is_kept_whole_is_not_read_again(session, keep_bytes, passes):
+    (x, hessian), reads = regression(), []
+    initialize()
+
+    class Stream:
+        def __iter__(self):
+            reads.append(1)
+            return ({x: rows} for rows in np.split(X, [5, 20]))
+
+    bound = hessian.bind(hvp_tf.Batches(Stream(), keep_bytes=keep_bytes))
+    bound @ np.ones(6)
+    reads.clear()
+    assert_close(bound @ B, MATRIX @ B)
+    assert len(reads) == passes

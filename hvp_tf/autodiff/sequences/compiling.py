@@ -16,8 +16,8 @@ from hvp_tf.graph.walk import key
 
 # With fewer steps, compiling would take hundreds of products to pay for itself.
 _LEAST_STEPS = 32
-# Of the numbers in the states, for one row and for all. Beyond, TensorFlow's kernels are as fast.
-_MOST_WIDTH, _MOST_NUMBERS = 2**8, 2**12
+# Of the numbers in the states, for one row and for all. At twice as many, XLA gains nothing.
+_MOST_WIDTH, _MOST_NUMBERS = 2**8, 2**11
 _SIZES = [size << shift for shift in range(2, 29) for size in (2, 3)]
 # These only move and multiply numbers, so XLA's results differ from TensorFlow's by rounding.
 _KINDS = """

@@ -11,8 +11,8 @@ TF1 = tensorflow==1.15.5 'protobuf<3.21' 'numpy<1.19'
 GARAGE = .downloads/garage-2021.3.0
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-tf1 test-tf215 sweep random-models lint peers benchmark benchmark-tf1 real-garage \
-	real-stable-baselines ops-table soak learning
+.PHONY: demo test test-tf1 test-tf215 sweep sweep-rows random-models lint peers benchmark benchmark-tf1 \
+	real-garage real-stable-baselines ops-table soak learning
 
 demo: .venv/examples.done
 	.venv/bin/python examples/trpo.py $(ARGS)
@@ -29,7 +29,8 @@ QUICK = tests/curvature/test_operators.py tests/optimize/test_honest_steps.py \
 test-tf215: .venv-tf215/test.done
 	.venv-tf215/bin/python -m pytest $(or $(ARGS),--numprocesses=auto --dist=worksteal $(QUICK))
 
-SWEEP = -m pytest --thorough --numprocesses=auto --dist=worksteal tests/sweep tests/checking/test_blame.py
+THOROUGH = -m pytest --thorough --numprocesses=auto --dist=worksteal
+SWEEP = $(THOROUGH) tests/sweep/test_sweep.py tests/checking/test_blame.py
 
 # oneDNN replaces some float32 kernels on TensorFlow 2. Its AVX2 ones have faults of their own.
 sweep: .venv/test.done .venv-tf1/test.done
@@ -37,6 +38,10 @@ sweep: .venv/test.done .venv-tf1/test.done
 	TF_ENABLE_ONEDNN_OPTS=0 .venv/bin/python $(SWEEP) tests/keras/test_trained.py -k 'not tf_keras'
 	TF_ENABLE_ONEDNN_OPTS=1 ONEDNN_MAX_CPU_ISA=AVX2 .venv/bin/python $(SWEEP) \
 		tests/rules/test_kernels.py -k 'not blame or Conv or Pool'
+
+sweep-rows: .venv/test.done .venv-tf1/test.done
+	.venv-tf1/bin/python $(THOROUGH) tests/sweep/test_rows.py
+	.venv/bin/python $(THOROUGH) tests/sweep/test_rows.py
 
 random-models: .venv/test.done .venv-tf1/test.done
 	.venv-tf1/bin/python -m tests.random_models --first=0 --count=1000

@@ -223,5 +223,5 @@ def _disagreement(claims: bytes) -> str:
         )
     return (
         f"Worker {worker} and the chief came to {chief} at different points. Give all the same "
-        "settings, and let nothing write the shared variables during a step."
+        "settings and vectors, and let nothing write the shared variables during a step."
     )

@@ -64,6 +64,11 @@ def as_batches(feeds: Feeds, graph: tf.Graph) -> Batches:
     return Batches(feeds, weights=[1] if isinstance(feeds, list) and len(feeds) == 1 else None)
 
 
+def is_empty(feeds: Feeds) -> bool:
+    listed = feeds.feeds if isinstance(feeds, Batches) else feeds
+    return isinstance(listed, (list, tuple)) and not listed
+
+
 def is_single(feeds: Feeds) -> bool:
     """Whether the combined loss is simply that of one feed."""
     if feeds is None or isinstance(feeds, Mapping):

@@ -16,7 +16,7 @@ from hvp_tf.graph.walk import distinct
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.callables import aligned
 from hvp_tf.runtime.draws import Noise, compact
-from hvp_tf.runtime.feeds import CHANGED, Feed, Feeds, as_batches, is_single, weighted
+from hvp_tf.runtime.feeds import CHANGED, Feed, Feeds, as_batches, is_empty, is_single, weighted
 from hvp_tf.runtime.program import Program
 from hvp_tf.runtime.team import Team
 
@@ -44,8 +44,9 @@ class Runner:
         self._session = sessions.resolve(session, self._graph)
         self._team, self._common = team or Team(), aligned(common or {})
         self._weight = self._team.weight(feeds, self._graph)
-        self.is_idle = self._weight == 0  # A worker with no rows only takes part in exchanges.
-        self._batches = as_batches({} if self.is_idle and not feeds else feeds, self._graph)
+        # A worker with no rows only takes part in exchanges.
+        self.is_idle = self._weight == 0 or (self._weight is None and is_empty(feeds))
+        self._batches = as_batches({} if self.is_idle and is_empty(feeds) else feeds, self._graph)
         self._programs, self._ahead = ((), ()) if self.is_idle else (programs, ahead)
         self._keeps = bool(self._ahead)
         self._is_single = is_single(self._batches)
@@ -123,7 +124,7 @@ class Runner:
 
     def consensus(self, function: Callable[[np.ndarray], Any], argument: np.ndarray) -> np.ndarray:
         """The mean of what each process makes of one vector, so that all go on alike."""
-        weight = 1.0 if self._weight is None else self._weight
+        weight = float(not self.is_idle) if self._weight is None else self._weight
         result = np.asarray(function(argument) if weight else argument, argument.dtype)
         return self._team.combine(result, weight, "average a result", [argument])
 
@@ -139,13 +140,18 @@ class Runner:
         return [np.asarray(total / divisor, dtype) for total, dtype in zip(totals, dtypes)]
 
     def _run(self, index: int, batch: Feed, asked: Program, inputs: Sequence[Any]) -> list[Any]:
-        program, ready = self._ready.get((asked, index)) or (
-            self._chosen(index, batch, asked),
-            None,
-        )
+        if (asked, index) in self._ready:
+            program, ready = self._ready[asked, index]
+            if self._is_single or all(
+                np.array_equal(v, ready.get(t, ())) for t, v in batch.items()
+            ):
+                feed = {**ready, **dict(zip(program.inputs, inputs))}
+                return sessions.run(self._session, program.outputs, feed)
+            # After a shuffle, its old rows would count twice and others not at all.
+            del self._ready[asked, index]
+            self._kept[index].clear()
+        program = self._chosen(index, batch, asked)
         given = dict(zip(program.inputs, inputs))
-        if ready is not None:
-            return sessions.run(self._session, program.outputs, {**ready, **given})
         keep = program.residuals if self._keeps and (self._is_single or self._room > 0) else []
         outputs = self._fetch(index, batch, program.outputs, [program], keep, given)
         if self._is_single:

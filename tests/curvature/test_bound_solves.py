@@ -126,3 +126,16 @@ def test_a_stream_that_is_kept_whole_is_not_read_again(session, keep_bytes, pass
     reads.clear()
     assert_close(bound @ B, MATRIX @ B)
     assert len(reads) == passes
+
+
+@pytest.mark.parametrize("keep_bytes", [0, 1000, 2000, 2**28])
+def test_a_stream_that_shuffles_counts_each_row_once(session, keep_bytes):
+    (x, hessian), random = regression(), np.random.RandomState(0)
+    initialize()
+
+    class Stream:
+        def __iter__(self):
+            return ({x: rows} for rows in np.split(random.permutation(X), 4))
+
+    bound = hessian.bind(hvp_tf.Batches(Stream(), keep_bytes=keep_bytes))
+    assert_close([bound @ row for row in np.eye(6)], MATRIX)

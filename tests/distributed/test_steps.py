@@ -158,7 +158,10 @@ def spectra(cluster):
         assert_close(bound @ quick.x, np.ones(bound.shape[0]), 1e-5)
         products = [op for op in session.graph.get_operations() if op.type == "MatMul"]
         assert cluster.num_workers == 1 or all("worker" in op.device for op in products)
-        return [spectrum.eigenpairs(bound, 2)[0], solution.x, bound @ np.eye(bound.shape[0], 2)]
+        scaled = hvp_tf.Batches(feeds, reduction="sum", weights=[len(rows)] * len(feeds))
+        summed = fisher.bind(scaled, session, joint=True) @ solution.x
+        columns = bound @ np.eye(bound.shape[0], 2)
+        return [spectrum.eigenpairs(bound, 2)[0], solution.x, summed, columns]
 
 
 def test_a_joint_spectrum_solve_and_check_are_those_of_all_the_rows():

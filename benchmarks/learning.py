@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from benchmarks.settings import print_row
 
 flags.DEFINE_list("envs", ["Hopper-v5", "HalfCheetah-v5", "Walker2d-v5"], "The tasks.")
-flags.DEFINE_list("solvers", ["none:0.1", "kfac:0.1"], "Each is a preconditioner and a damping.")
+flags.DEFINE_list("solvers", ["none:0.1", "none:0.01", "kfac:0.01"], "Preconditioner:damping.")
 flags.DEFINE_integer("seeds", 3, "Runs of each kind.")
 flags.DEFINE_string("out_dir", "runs/learning", "For the runs, and learning.png.")
 FLAGS = flags.FLAGS

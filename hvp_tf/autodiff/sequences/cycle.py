@@ -136,9 +136,11 @@ class Cycle:
 
         for op in self._ops:
             inputs = [value(self._role(op, index)) for index in range(len(_operands(op)))]
-            for tensor, copy in zip(op.outputs, inputs if _passes_on(op) else _copied(op, inputs)):
-                if not _passes_on(op):
-                    copy.set_shape(tensor.shape)
+            if _passes_on(op):
+                found[key(op.outputs[0])] = inputs[0]
+                continue
+            for tensor, copy in zip(op.outputs, _copied(op, inputs)):
+                copy.set_shape(tensor.shape)
                 found[key(tensor)] = copy
         return lambda tensor: value(Given(key(tensor), _may_have_rows(tensor)))
 
@@ -180,9 +182,8 @@ def _passes_on(op: tf.Operation) -> bool:
 
 
 def _has_rows(tensor: tf.Tensor) -> bool:
-    shape = tensor.shape
-    is_rows = shape.rank and shape.as_list()[0] is None and shape[1:].is_fully_defined()
-    return bool(is_rows and not tensor.dtype.is_integer)
+    is_rows = _may_have_rows(tensor) and tensor.shape[1:].is_fully_defined()
+    return is_rows and not tensor.dtype.is_integer
 
 
 def _axis_of_rows(sizes: tf.Tensor) -> int:

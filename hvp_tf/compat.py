@@ -559,8 +559,16 @@ def _is_lost_in_import(op: tf.Operation) -> bool:
 def function_graph(op: tf.Operation, name: str, arguments: Sequence[tf.Tensor]) -> tf.Graph:
     """A graph that holds the body of one of `op`'s functions.
 
-    It is a scratch one, unless only the original will do.
+    It is a scratch one, unless only the original will do. All who read that body share it.
     """
+    known = op.graph._hvp_tf_bodies = getattr(op.graph, "_hvp_tf_bodies", {})
+    signature = name, *(str(argument.shape) for argument in arguments)
+    if signature not in known:
+        known[signature] = _read_function(op, name, arguments)
+    return known[signature]
+
+
+def _read_function(op: tf.Operation, name: str, arguments: Sequence[tf.Tensor]) -> tf.Graph:
     function = _function(op.graph, name)
     traced = getattr(function, "_cached_graph", None) or vars(function).get("graph")
     if traced is not None and any(map(_is_lost_in_import, traced.get_operations())):

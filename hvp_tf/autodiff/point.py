@@ -90,10 +90,14 @@ class Point:
         ys, seeds = ([self.scalar(tensor)], None) if seed is None else ([self[tensor]], [seed])
         return join(layout, gradients(ys, self.leaves_of(layout), seeds))
 
+    def lean_scalar(self, tensor: tf.Tensor) -> tf.Tensor:
+        """As `scalar`, but from the loops that `lean_gradient` runs anyway."""
+        return self.sequences.closed([self._opened(tensor)])[0]
+
     def lean_gradient(self, tensor: tf.Tensor, layout: Layout) -> tf.Tensor:
-        """The same, faster through loops. `tf.gradients` cannot take it two orders further."""
+        """The gradient, faster through loops. `tf.gradients` cannot take it two orders further."""
         sequences, leaves = self.sequences, self.leaves_of(layout)
-        parts = gradients(sequences.opened([self.scalar(tensor)]), leaves, ties=sequences.ties)
+        parts = gradients([self._opened(tensor)], leaves, ties=sequences.ties)
         return sequences.closed([join(layout, parts)])[0]
 
     def moved(
@@ -109,6 +113,14 @@ class Point:
         self.require_repeatable()
         copier = Moving(stops=hold_stopped, differenced=differenced)
         return Replay(copies, self.substitutes(layout, flat), copier).results
+
+    def lean_moved(
+        self, layout: Layout, flat: tf.Tensor, tensors: Sequence[tf.Tensor], *, hold_stopped: bool
+    ) -> list[tf.Tensor]:
+        """The same for the user's scalars, faster through loops."""
+        self.require_repeatable()
+        opened, copier = list(map(self._opened, tensors)), Moving(stops=hold_stopped)
+        return self.sequences.moved(opened, self.substitutes(layout, flat), copier)
 
     def substitutes(self, layout: Layout, flat: tf.Tensor) -> list[tuple[tf.Tensor, tf.Tensor]]:
         return list(zip(self.leaves_of(layout), layout.unflatten(flat)))
@@ -134,6 +146,9 @@ class Point:
                 "outside any loop, branch or function, and pass the result in. For a fractional "
                 "pool, set deterministic=True."
             )
+
+    def _opened(self, tensor: tf.Tensor) -> tf.Tensor:
+        return self.sequences.opened([self.scalar(tensor)])[0]
 
     def _moving(self, copy: tf.Tensor) -> list[tf.Operation]:
         moving, reader = descendants([leaf.op for leaf in self.leaves], ancestors([copy])), Reader()

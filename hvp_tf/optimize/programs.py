@@ -53,17 +53,18 @@ class StepPrograms:
         new_point = curvature.point if curvature else functools.partial(Point, params)
         sloped = [loss] if problem.cost is None else [loss, tf.convert_to_tensor(problem.cost)]
         self.point = point = new_point(once=sloped, values=[constraint], way_out=problem.way_out)
-        values = list(map(point.scalar, [*sloped, constraint]))
+        scalars = [*sloped, constraint]
         gradients = [point.lean_gradient(each, params) for each in sloped]
+        values = list(map(point.lean_scalar, scalars))
         self.gradient, self.slope = gradients[0], Program(point, [*values, *gradients])
         bounds = [setting_tensor(each, tf.float64) for each in (problem.bound, problem.max_cost)]
         self.start = Program(point, [params.flatten(point.leaves_of(params)), *bounds])
 
         x = tf.placeholder(params.dtype, [params.size], name="candidate")
         # The loss, any cost, and then each reading of the constraint.
-        moved = point.moved(params, x, values, hold_stopped=problem.hold_stopped)
-        if problem.hold_stopped and point.has_stops(values[-1]):
-            moved += point.moved(params, x, values[-1:], hold_stopped=False)
+        moved = point.lean_moved(params, x, scalars, hold_stopped=problem.hold_stopped)
+        if problem.hold_stopped and point.has_stops(point[constraint]):
+            moved += point.lean_moved(params, x, [constraint], hold_stopped=False)
         self.candidate = Program(point, moved, [x])
         # The whole solve in the graph, by whether the map is valid; and what it was last time.
         self.solves: dict[bool, Lazy[Program]] = {}

@@ -19,6 +19,14 @@ from hvp_tf.rules.table import passes_derivatives, rule_for
 # Containers and control flow cannot be differentiated alone. Their derivatives are tested instead.
 _TRUSTED = ("TensorList", "EmptyTensorList", "Optional", *constructs.SWITCH, *constructs.MERGE)
 
+# Nearly every model has these, so a test audits them, and spares each process the time.
+_COMMON = """
+    Add AddN AddV2 BiasAdd BroadcastTo ConcatV2 Exp ExpandDims Identity Log LogSoftmax MatMul Mean
+    Mul Neg RealDiv Relu Reshape Sigmoid Softmax Split Square Squeeze StridedSlice Sub Sum Tanh
+    Transpose
+"""
+AUDITED = frozenset(_COMMON.split())
+
 # Facts about TensorFlow's gradient functions, the same for every graph.
 _complete: set[Hashable] = set()
 
@@ -32,6 +40,8 @@ def missing_derivative(node: PathNode, order: int) -> str | None:
         return None
     if rule.gap and order >= rule.gap.order and rule.gap.when(op):
         return rule.gap.reason
+    if op.type in AUDITED:
+        return None
     attrs = sorted((k, v.SerializeToString()) for k, v in op.node_def.attr.items() if k[0] != "_")
     fact = (op.type, tuple(attrs), inputs, node.outputs, order)
     if fact in _complete:

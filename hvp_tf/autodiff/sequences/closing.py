@@ -22,8 +22,13 @@ def closed(
     known: dict[Key, Any],
     copier: Copier,
     build: Callable[[Cycle, list[tf.Tensor]], list[tf.Tensor]] = Cycle.build,
+    *,
+    keeps_ports: bool = False,
 ) -> list[tf.Tensor]:
-    """Copies that need no port. `known` has the copies made so far, and gets the new ones."""
+    """Copies that need no port. `known` has the copies made so far, and gets the new ones.
+
+    If it `keeps_ports`, a later call can compute whatever lies on these loops without another loop.
+    """
 
     def copies(originals: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         given = [(op.outputs[index], value) for (op, index), value in known.items()]
@@ -37,10 +42,10 @@ def closed(
         if not tie.lag:
             known[key(tie.port)] = copies([tie.source])[0]
             continue
-        inside = set(cycle)
-        read = [*tensors, *(t for op in ops if op not in inside for t in ties.inputs(op))]
-        loop = Cycle(cycle, ties, [t for t in read if t.op in inside])
-        known.update(zip(map(key, loop.stacked), build(loop, copies(loop.outside))))
+        ports = [ties[op].port for op in cycle if keeps_ports and op in ties]
+        loop = Cycle(cycle, ties, ops, [*ports, *tensors])
+        outside = copies(loop.outside)
+        known.update(loop.copies(outside, build(loop, outside) if loop.kept else []))
     return copies(tensors)
 
 

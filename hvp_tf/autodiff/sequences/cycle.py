@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, NamedTuple, Sequence
 
 from hvp_tf import compat
@@ -21,97 +22,118 @@ class Given(NamedTuple):
     key: Key
     has_rows: bool
     is_size: bool = False
+    # A matmul would transpose it in each step, which takes as long as multiplying a few rows.
+    is_transposed: bool = False
 
     @property
     def tensor(self) -> tf.Tensor:
         return self.key[0].outputs[self.key[1]]
 
-    def by_steps(self, value: tf.Tensor, steps: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-        """Rows become [steps, rows, ...], and a size becomes that of one step."""
-        if self.is_size:
-            is_rows = tf.equal(tf.range(tf.size(value)), _axis_of_rows(self.tensor)) & (value >= 0)
-            return tf.where_v2(is_rows, tf.cast(rows, value.dtype), value)
-        if not self.has_rows:
-            return value
-        row = self.tensor.shape[1:]
-        sizes = row.as_list() if row.is_fully_defined() else tf.unstack(tf.shape(value))[1:]
-        return tf.reshape(value, [steps, rows, *sizes])
+    def for_step(self, value: tf.Tensor, rows: Any) -> tf.Tensor:
+        """Of one that has no rows: what a step of `rows` rows reads."""
+        if not self.is_size:
+            return tf.transpose(value) if self.is_transposed else value
+        is_rows = tf.equal(tf.range(tf.size(value)), _axis_of_rows(self.tensor)) & (value >= 0)
+        return tf.where_v2(is_rows, tf.cast(rows, value.dtype), value)
 
 
 class Cycle:
     """Runs a cycle's ops on one step's rows at a time.
 
-    It takes the `outside` tensors, and gives the `stacked` ones for all the steps.
+    It takes the `outside` tensors, and gives the `stacked` ones for all the steps: enough for the
+    `results`, and for those of the `ops` that lie outside it. The `measures` need only a shape.
     """
 
-    def __init__(self, cycle: list[tf.Operation], ties: Ties, read: list[tf.Tensor]) -> None:
-        self._ties = [ties[op] for op in cycle if op in ties]
+    def __init__(
+        self, cycle: list[tf.Operation], ties: Ties, ops: list[tf.Operation], results: Tensors
+    ) -> None:
+        self.ties = [ties[op] for op in cycle if op in ties]
         self._inside = inside = set(cycle)
+        self.measures = [op for op in ops if _measures_rows(op) and op.inputs[0].op in inside]
+        others = (op for op in ops if op not in inside and not _measures_rows(op))
+        read = [
+            t for t in (*results, *(t for o in others for t in ties.inputs(o))) if t.op in inside
+        ]
         # What has no rows, such as a shape, is computed again outside.
         rowless = post_order(
             [t.op for t in read if not _has_rows(t)],
             lambda op: [t.op for t in op.inputs if t.op in inside and not _has_rows(t)],
         )
-        wanted = [*(tie.port for tie in self._ties), *read, *(t for o in rowless for t in o.inputs)]
-        self.stacked = distinct(t for t in wanted if t.op in inside and _has_rows(t))
-        self._kept = distinct(map(self._origin, self.stacked))
-        ends = [*(tie.source for tie in self._ties), *self.stacked]
+        read += [tensor for op in rowless if not _measures_rows(op) for tensor in op.inputs]
+        self.stacked = distinct(t for t in read if t.op in inside and _has_rows(t))
+        self.kept = distinct(map(self._origin, self.stacked))
+        ends = [*(tie.source for tie in self.ties), *self.stacked]
 
         def own(tensors: Tensors) -> list[tf.Operation]:
             return [t.op for t in tensors if t.op in inside and t.op not in ties]
 
         self._ops = post_order(own(ends), lambda op: own(_operands(op)))
-        self.width = sum(tie.port.shape[1:].num_elements() for tie in self._ties)
+        self.width = sum(tie.port.shape[1:].num_elements() for tie in self.ties)
         self.kinds = {op.type for op in self._ops if not _passes_on(op)}
         roles = [self._role(op, index) for op in self._ops for index in range(len(_operands(op)))]
         roles += [Given(key(t), _may_have_rows(t)) for t in ends]
         self.given = [each for each in dict.fromkeys(roles) if each.key[0] not in inside]
-        self.outside = [self._ties[0].steps, self._ties[0].rows, *(g.tensor for g in self.given)]
+        self.outside = [self.ties[0].steps, self.ties[0].rows, *(g.tensor for g in self.given)]
 
     def build(self, outside: Tensors) -> list[tf.Tensor]:
+        """The `kept` tensors. Each of the `stacked` ones equals one of those."""
         steps, rows, *values = outside
-        values = [given.by_steps(value, steps, rows) for given, value in zip(self.given, values)]
-        return self.joined(self.run(steps, steps, rows, *values))
-
-    def run(
-        self, steps: Any, length: Any, rows: Any, *values: tf.Tensor, for_xla: bool = False
-    ) -> list[tf.Tensor]:
-        """Results of [length, rows, ...], of which it fills `steps`. `values` are by steps."""
-        shapes = [[rows, *t.shape.as_list()[1:]] for t in self._kept]
-        lists = [
-            list_ops.tensor_list_reserve(s, length, t.dtype) for s, t in zip(shapes, self._kept)
+        apart, joined, single = shapes(steps, rows), shapes(steps * rows), shapes(rows)
+        values = [
+            tf.reshape(value, apart(value)) if given.has_rows else given.for_step(value, rows)
+            for given, value in zip(self.given, values)
         ]
-        states = [tf.zeros([rows, *t.port.shape.as_list()[1:]], t.port.dtype) for t in self._ties]
+        lists = [list_ops.tensor_list_reserve(single(t), steps, t.dtype) for t in self.kept]
+        states = [tf.zeros(single(tie.port), tie.port.dtype) for tie in self.ties]
         last = steps - 1
 
-        def advance(count: tf.Tensor, before: Any, lists: Any) -> list[Any]:
-            step = count if self._ties[0].lag > 0 else last - count
-            take = _taker(step, for_xla)
-            now = {g: take(value) if g.has_rows else value for g, value in zip(self.given, values)}
-            found = self._step(before, now)
-            after = [found(tie.source) for tie in self._ties]
+        def advance(count: tf.Tensor, before: Tensors, lists: Tensors) -> list[Any]:
+            step = count if self.ties[0].lag > 0 else last - count
+            start = tf.reshape(step, [1])
+            bounds = start, start + 1, tf.constant([1])
+            after, kept = self.step(
+                before, values, lambda items: tf.strided_slice(items, *bounds, shrink_axis_mask=1)
+            )
             for state, value in zip(states, after):
                 value.set_shape(state.shape)
-            lists = [
-                tf.raw_ops.TensorListSetItem(input_handle=each, index=step, item=found(tensor))
-                for each, tensor in zip(lists, self._kept)
-            ]
-            return [count + 1, after, lists]
+            return [count + 1, after, with_items(lists, step, kept)]
 
-        repeat = compat.xla_while if for_xla else compat.light_while
-        lists = repeat(lambda count, *_: count < steps, advance, [0, states, lists])[2]
+        lists = compat.light_while(lambda count, *_: count < steps, advance, [0, states, lists])[2]
         return [
-            list_ops.tensor_list_stack(items, like.dtype, element_shape=shape)
-            for items, like, shape in zip(lists, self._kept, shapes)
+            tf.reshape(list_ops.tensor_list_stack(items, t.dtype, -1, single(t)), joined(t))
+            for items, t in zip(lists, self.kept)
         ]
 
-    def joined(self, results: Tensors) -> list[tf.Tensor]:
-        """The `stacked` tensors, from the results of `run`."""
-        found = {}
-        for result, like in zip(results, self._kept):
-            count = tf.reduce_prod(tf.shape(result)[:2])
-            found[key(like)] = tf.reshape(result, [count, *like.shape.as_list()[1:]])
-        return [found[key(self._origin(tensor))] for tensor in self.stacked]
+    def step(
+        self, states: Tensors, values: Tensors, take: Callable[[tf.Tensor], tf.Tensor]
+    ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+        """The next states, and the `kept` tensors. `take` gives this step's rows of a value."""
+        now = {g: take(value) if g.has_rows else value for g, value in zip(self.given, values)}
+        found = {key(tie.port): state for tie, state in zip(self.ties, states)}
+
+        def value(role: Given) -> tf.Tensor:
+            return now[role] if role in now else found[role.key]
+
+        for op in self._ops:
+            roles = [self._role(op, index) for index in range(len(_operands(op)))]
+            inputs = list(map(value, roles))
+            if _passes_on(op):
+                found[key(op.outputs[0])] = inputs[0]
+                continue
+            for tensor, copy in zip(op.outputs, _copied(op, inputs, roles)):
+                copy.set_shape(tensor.shape)
+                found[key(tensor)] = copy
+        ends = [*(tie.source for tie in self.ties), *self.kept]
+        results = [value(Given(key(tensor), _may_have_rows(tensor))) for tensor in ends]
+        return results[: len(states)], results[len(states) :]
+
+    def copies(self, outside: Tensors, kept: Tensors) -> dict[Key, tf.Tensor]:
+        """Of the `stacked` tensors and the `measures`."""
+        found, whole = dict(zip(map(key, self.kept), kept)), shapes(outside[0] * outside[1])
+        for original, copy in zip(self.kept, kept):
+            copy.set_shape(original.shape)
+        copies = {key(tensor): found[key(self._origin(tensor))] for tensor in self.stacked}
+        return {**copies, **{key(op.outputs[0]): whole(op.inputs[0]) for op in self.measures}}
 
     def _origin(self, tensor: tf.Tensor) -> tf.Tensor:
         """The first tensor in the loop that has the same value."""
@@ -126,40 +148,36 @@ class Cycle:
         tensor, is_copied = _operands(op)[index], not _passes_on(op)
         is_setting = is_copied and tensor.dtype.is_integer and not is_elementwise(op)
         is_size = is_copied and SIZES.get(op.type) == index
-        return Given(key(tensor), _may_have_rows(tensor) and not is_setting, is_size)
-
-    def _step(self, states: Any, now: dict[Given, tf.Tensor]) -> Callable[[tf.Tensor], tf.Tensor]:
-        found = {key(tie.port): state for tie, state in zip(self._ties, states)}
-
-        def value(role: Given) -> tf.Tensor:
-            return now[role] if role in now else found[role.key]
-
-        for op in self._ops:
-            inputs = [value(self._role(op, index)) for index in range(len(_operands(op)))]
-            if _passes_on(op):
-                found[key(op.outputs[0])] = inputs[0]
-                continue
-            for tensor, copy in zip(op.outputs, _copied(op, inputs)):
-                copy.set_shape(tensor.shape)
-                found[key(tensor)] = copy
-        return lambda tensor: value(Given(key(tensor), _may_have_rows(tensor)))
+        is_weight = op.type == "MatMul" and index == 1 and not _may_have_rows(tensor)
+        is_transposed = is_weight and op.get_attr("transpose_b")
+        return Given(key(tensor), _may_have_rows(tensor) and not is_setting, is_size, is_transposed)
 
 
-def _taker(step: tf.Tensor, for_xla: bool) -> Callable[[tf.Tensor], tf.Tensor]:
-    """A slice copies nothing, but 1.15's XLA wants it at a constant place."""
-    if for_xla:
-        return lambda steps: tf.gather(steps, step)
-    start = tf.reshape(step, [1])
-    bounds = start, start + 1, tf.constant([1])
-    return lambda steps: tf.strided_slice(steps, *bounds, shrink_axis_mask=1)
+def shapes(*leading: Any) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Gives a tensor's shape with `leading` sizes for its rows. Equal ones are built once."""
+    known = functools.lru_cache(maxsize=None)(lambda *row: tf.stack([*leading, *row]))
+
+    def shape(tensor: tf.Tensor) -> tf.Tensor:
+        if tensor.shape[1:].is_fully_defined():
+            return known(*tensor.shape.as_list()[1:])
+        return tf.concat([known(), tf.shape(tensor)[1:]], 0)
+
+    return shape
+
+
+def with_items(lists: Tensors, index: tf.Tensor, items: Tensors) -> list[tf.Tensor]:
+    put = tf.raw_ops.TensorListSetItem
+    return [put(input_handle=each, index=index, item=item) for each, item in zip(lists, items)]
 
 
 def _may_have_rows(tensor: tf.Tensor) -> bool:
     return bool(tensor.shape.rank and tensor.shape.as_list()[0] is None)
 
 
-def _copied(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """A choice between whole rows is several times faster than one that broadcasts."""
+def _copied(op: tf.Operation, inputs: Tensors, roles: Sequence[Given]) -> list[tf.Tensor]:
+    if any(role.is_transposed for role in roles):
+        return clone(op, inputs, keep_gradient=True, transpose_b=tf.AttrValue(b=False))
+    # A choice between whole rows is several times faster than one that broadcasts.
     if op.type == "SelectV2" and _has_rows(op.outputs[0]):
         mask, *sides, result = (t.shape.as_list() for t in (*op.inputs, *op.outputs))
         if mask == [None] + [1] * (len(result) - 1) and result in sides:
@@ -184,6 +202,10 @@ def _passes_on(op: tf.Operation) -> bool:
 def _has_rows(tensor: tf.Tensor) -> bool:
     is_rows = _may_have_rows(tensor) and tensor.shape[1:].is_fully_defined()
     return is_rows and not tensor.dtype.is_integer
+
+
+def _measures_rows(op: tf.Operation) -> bool:
+    return op.type == "Shape" and op.outputs[0].dtype == tf.int32 and _has_rows(op.inputs[0])
 
 
 def _axis_of_rows(sizes: tf.Tensor) -> int:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from hvp_tf.autodiff.copiers import Repeating
+from hvp_tf.autodiff.copiers import Moving, Repeating
 from hvp_tf.autodiff.sequences.closing import closed
 from hvp_tf.autodiff.sequences.opening import opened
 from hvp_tf.autodiff.sequences.ties import Ties
 from hvp_tf.compat import tf
-from hvp_tf.graph.walk import Key
+from hvp_tf.graph.walk import Key, key
 
 
 class Sequences:
@@ -19,9 +19,28 @@ class Sequences:
         self._leaves, self.ties = leaves, Ties()
         self._opened: dict[Key, Any] = {}
         self._closed: dict[Key, Any] = {}
+        self._answers: dict[tuple[Key, ...], list[tf.Tensor]] = {}
 
     def opened(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return opened(tensors, self._leaves, self.ties, self._opened)
+        asked = tuple(map(key, tensors))
+        if asked not in self._answers:  # Even a refusal takes a copy of the loop's body.
+            self._answers[asked] = opened(tensors, self._leaves, self.ties, self._opened)
+        return self._answers[asked]
 
     def closed(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return closed(tensors, self.ties, self._closed, Repeating()) if self.ties else list(tensors)
+        if not self.ties:
+            return list(tensors)
+        return closed(tensors, self.ties, self._closed, Repeating(), keeps_ports=True)
+
+    def moved(
+        self,
+        tensors: Sequence[tf.Tensor],
+        substitutes: Sequence[tuple[tf.Tensor, tf.Tensor]],
+        copier: Moving,
+    ) -> list[tf.Tensor]:
+        """Closed copies of opened `tensors`, with `substitutes` for the leaves."""
+        ops = self.ties.ancestors(tensors) if self.ties else []
+        held = [op.outputs[0] for op in ops if copier.held_inputs(op)]
+        known = {key(old): new for old, new in [*substitutes, *zip(held, self.closed(held))]}
+        # A branch that holds something still reads the opened original.
+        return self.closed(closed(tensors, self.ties, known, copier))

@@ -55,7 +55,7 @@ class LinearMap:
         ties = sequences.ties.fed_by(vector, result)
         ends, starts = [result, *(t.source for t in ties)], [vector, *(t.port for t in ties)]
         if tuning and can_rewrite(ends, starts):
-            ends, assumptions = tuned(ends, starts, tuning)
+            ends, assumptions = tuned(ends, starts, tuning, sequences.ties.heights)
             is_valid = tf.reduce_all([is_valid, *assumptions]) if assumptions else is_valid
         elif waits_idly(ends, starts):
             olds, starts = starts, [_new_vector(each.dtype, each.shape) for each in starts]

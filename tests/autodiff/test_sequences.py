@@ -6,7 +6,8 @@ import tensorflow.compat.v1 as tf
 
 import hvp_tf
 from hvp_tf import compat
-from hvp_tf.graph.walk import ancestors
+from hvp_tf.autodiff.point import Point
+from hvp_tf.graph.walk import ancestors, key
 from tests import truth
 from tests.truth import assert_close, initialize, normal, weights
 
@@ -200,7 +201,7 @@ def test_no_steps_and_no_rows(session):
 def test_a_bound_product_does_not_run_the_model_again(session):
     _, _, loss, variables = problem(OPENED["gru"])
     program = hvp_tf.Hessian(loss, variables).programs().product
-    kept = {(tensor.op, tensor.value_index) for tensor in program.residuals}
+    kept = set(map(key, program.residuals))
     kinds = [op.type for op in ancestors(program.outputs, kept)]
     assert kinds.count("XlaLaunch") == 2
     assert kinds.count("LoopCond") == 4  # A plain loop, and one of launches, in each direction.
@@ -228,6 +229,62 @@ def test_a_recurrent_step_is_the_dense_one(session, is_stationary):
     moved = truth.values_of(variables) - start
     assert_close(moved / np.linalg.norm(moved), expected / np.linalg.norm(expected), 1e-4)
     assert has_loop_of_ours(hvp_tf.Fisher(kl, variables))
+
+
+def stopped_in_a_branch(x):
+    h = scanned(lambda h, z: tf.tanh(z), x)
+    return tf.cond(tf.size(x) > 0, lambda: h + tf.stop_gradient(h) ** 2, lambda: h)
+
+
+def stopped_in_a_choice(x):
+    """No derivative passes through this branch, so the loop is opened."""
+    h = scanned(lambda h, z: tf.tanh(z), x)
+    rank = tf.cond(tf.size(x) > 0, lambda: tf.to_int32(99 * tf.stop_gradient(h)), lambda: 0)
+    return h + tf.reshape(tf.cast(rank, h.dtype), tf.shape(h)) / 999
+
+
+STOPPED = {
+    "nowhere": with_resets,
+    "in the loop": lambda x: scanned(lambda h, z: tf.tanh(z + tf.stop_gradient(h) ** 2), x),
+    "after it": lambda x: (lambda h: h * tf.stop_gradient(h))(with_resets(x)),
+    "in a choice": stopped_in_a_choice,
+    "in a branch": stopped_in_a_branch,
+}
+
+
+@pytest.mark.parametrize("hold_stopped", [True, False])
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_step_runs_only_our_loops_and_finds_what_the_model_would(name, hold_stopped):
+    with tf.Graph().as_default(), truth.TracingSession() as session:
+        x, outputs, loss, variables = problem(STOPPED[name])
+        feed, params = {x: normal(4, 3, 2)}, hvp_tf.FlatParams(variables)
+        before, old = session.run([loss, outputs], feed)
+        kl = tf.reduce_mean((outputs - old) ** 2)
+        # This copy keeps the model's own loop, and runs it twice to hold a value.
+        point, flat = Point(params, once=[loss]), tf.placeholder(x.dtype, [params.size])
+        (moved,) = point.moved(params, flat, [point[loss]], hold_stopped=hold_stopped)
+        region = hvp_tf.TrustRegion(loss, kl, variables, hold_stopped=hold_stopped)
+        start = params.get()
+        session.ran.clear()
+        report = region.step(feed)
+        reads = session.ran["TensorArrayReadV3"] + session.ran["TensorListGetItem"]
+        assert bool(reads) == (name == "in a branch")  # That keeps the loop from being opened.
+        assert report.accepted
+        assert_close(report.loss_before, before, 1e-12)
+        after, feed[flat] = session.run(loss, feed), params.get()
+        params.set(start)
+        assert_close(report.loss_after, session.run(moved, feed), 1e-12)
+        is_held = hold_stopped and name != "nowhere"
+        assert (abs(report.loss_after - after) > 1e-6) == is_held
+
+
+def test_a_hessian_undoes_no_broadcast_of_a_loops_rows(session):
+    *_, loss, variables = problem(lambda x: scanned(lambda h, z: tf.tanh(z) * tf.sigmoid(h), x))
+    program = hvp_tf.Hessian(loss, variables).programs().product
+    ops = ancestors(program.outputs, set(map(key, program.residuals)))
+    kinds = {op.type for op in ops if op.inputs and op.inputs[0].shape.rank == 2}
+    assert "Mul" in kinds
+    assert not {"SigmoidGrad", "TanhGrad", "Sum"} & kinds
 
 
 def test_a_product_through_a_loop_has_derivatives(session):

@@ -101,6 +101,7 @@ class _Steps:
         results = [None if t is None else self._result(i) for i, t in enumerate(scan.loop.outputs)]
         reaches = dict.fromkeys(self._reach[key(end)] for end in self._ends)
         self._ties.add(Tie(self._rows, tf.reduce_max(list(map(self._rows_of, reaches)))))
+        self._ties.heights.update(dict.fromkeys(map(key, self._whole.values()), key(self._rows)))
         for place, port in self._ports.items():
             source = self._whole[key(scan.states[place])]
             require(source.shape.as_list() == port.shape.as_list())
@@ -207,15 +208,15 @@ class _Steps:
     def _result(self, place: int) -> tf.Tensor:
         scan, start = self._scan, self._scan.inputs[place]
         if place in scan.states:
-            last = self._by_steps(scan.states[place])[-1:]
+            last = _last(self._by_steps(scan.states[place]))
             count = tf.shape(last)[0]
             last = tf.reshape(last, [count * tf.shape(last)[1], *last.shape.as_list()[2:]])
-            return tf.concat([start, last], 0)[count * tf.shape(start)[0] :]
+            return _after(tf.concat([start, last], 0), count * tf.shape(start)[0])
         if place in scan.writes:
             _, index, value = scan.writes[place].inputs
             shape, size = bare(start).op.inputs
             steps = self._by_steps(value)
-            items = _padded(steps if scan.is_counter(index) else steps[-1:], size)
+            items = _padded(steps if scan.is_counter(index) else _last(steps), size)
             return tf.raw_ops.TensorListFromTensor(tensor=items, element_shape=shape)
         return self._steps if place in scan.counters else start
 
@@ -228,6 +229,18 @@ def _first(tensor: tf.Tensor, count: tf.Tensor, axis: int) -> tf.Tensor:
     )
     part.set_shape([None if i == axis else size for i, size in enumerate(sizes)])
     return part
+
+
+def _after(tensor: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """A strided slice's gradient takes several times as long."""
+    row = tensor.shape.as_list()[1:]
+    part = tf.slice(tensor, [count] + [0] * len(row), [-1] * (1 + len(row)))
+    part.set_shape([None, *row])
+    return part
+
+
+def _last(tensor: tf.Tensor) -> tf.Tensor:
+    return _after(tensor, tf.maximum(tf.shape(tensor)[0] - 1, 0))
 
 
 def _padded(tensor: tf.Tensor, size: tf.Tensor) -> tf.Tensor:

@@ -9,7 +9,7 @@ from hvp_tf.autodiff.sequences.closing import closed
 from hvp_tf.autodiff.sequences.opening import opened
 from hvp_tf.autodiff.sequences.ties import Ties
 from hvp_tf.compat import tf
-from hvp_tf.graph.walk import Key, key
+from hvp_tf.graph.walk import Key, descendants, key
 
 
 class Sequences:
@@ -40,7 +40,8 @@ class Sequences:
     ) -> list[tf.Tensor]:
         """Closed copies of opened `tensors`, with `substitutes` for the leaves."""
         ops = self.ties.ancestors(tensors) if self.ties else []
-        held = [op.outputs[0] for op in ops if copier.held_inputs(op)]
+        moving = descendants([*(leaf.op for leaf in self._leaves), *self.ties], ops)
+        held = [op.outputs[0] for op in ops if op in moving and copier.held_inputs(op)]
         known = {key(old): new for old, new in [*substitutes, *zip(held, self.closed(held))]}
         # A branch that holds something still reads the opened original.
         return self.closed(closed(tensors, self.ties, known, copier))

@@ -32,10 +32,16 @@ class Tie(NamedTuple):
 
 
 class Ties(Dict[tf.Operation, Tie]):
-    """By the port's op."""
+    """By the port's op. `heights` has a loop's `rows`, for each tensor known to hold all of it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.heights: dict[Key, Key] = {}
 
     def add(self, tie: Tie) -> None:
         self[tie.port.op] = tie
+        if tie.lag:
+            self.heights[key(tie.port)] = key(tie.rows)
 
     def inputs(self, op: tf.Operation) -> Sequence[tf.Tensor]:
         return self[op].needs if op in self else list(op.inputs)

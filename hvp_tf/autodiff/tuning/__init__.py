@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import enum
+from typing import Mapping
 
 from hvp_tf import compat
+from hvp_tf.autodiff.tuning.broadcasts import Heights
 from hvp_tf.autodiff.tuning.collapsing import Collapsing
 from hvp_tf.autodiff.tuning.rewrite import Tensors
 from hvp_tf.autodiff.tuning.tiles import Tiling
 from hvp_tf.compat import tf
+from hvp_tf.graph.walk import Key
 
 
 class Tuning(enum.IntEnum):
@@ -21,12 +24,15 @@ class Tuning(enum.IntEnum):
     ASSUMING = 3
 
 
-def tuned(results: Tensors, probes: Tensors, level: Tuning) -> tuple[list[tf.Tensor], Tensors]:
+def tuned(
+    results: Tensors, probes: Tensors, level: Tuning, heights: Mapping[Key, Key]
+) -> tuple[list[tf.Tensor], Tensors]:
     """Faster `results`, and the conditions under which they are right.
 
-    The first of each is the product and its vector. Any others belong to opened loops.
+    The first of each is the product and its vector. Any others belong to opened loops, as the
+    `heights` of their ties do.
     """
-    collapsing = Collapsing(results, probes, may_assume=level >= Tuning.ASSUMING)
+    collapsing = Collapsing(results, probes, Heights(heights), may_assume=level >= Tuning.ASSUMING)
     found = collapsing.run()
     if not compat.has_gpu():  # The rest suits a CPU's kernels.
         found = Tiling(found, probes, cuts=level >= Tuning.TILES and len(probes) == 1).run()

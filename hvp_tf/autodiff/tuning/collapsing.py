@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Dict, Optional
+from typing import Dict, Hashable, Optional
 
 from hvp_tf import compat
-from hvp_tf.autodiff.tuning.broadcasts import Broadcast, broadcast_at
+from hvp_tf.autodiff.tuning.broadcasts import Broadcast, Heights, broadcast_at
 from hvp_tf.autodiff.tuning.rewrite import Rewrite, Tensors
 from hvp_tf.compat import tf
+from hvp_tf.graph.copier import clone
 from hvp_tf.graph.walk import Key, distinct, key, post_order
 from hvp_tf.rules.rule import number
 
@@ -18,6 +19,7 @@ _Terms = Dict[Key, Optional[tf.Tensor]]
 _MOST_TERMS = 3
 # In half precision, a product of coefficients could leave the range.
 _EXACT_ENOUGH = (tf.float32, tf.float64)
+_SLOPES = ("SigmoidGrad", "TanhGrad")
 _SUMS = ("Add", "AddN", "AddV2", "Sub")
 
 
@@ -27,12 +29,17 @@ class Collapsing(Rewrite[_Terms]):
     No size that is unknown is a broadcast 1, and no quotient leaves the range when taken first.
     """
 
-    def __init__(self, results: Tensors, probes: Tensors, *, may_assume: bool) -> None:
+    def __init__(
+        self, results: Tensors, probes: Tensors, heights: Heights, *, may_assume: bool
+    ) -> None:
         super().__init__(results, probes)
         for op in self.waiting:
             if op.outputs and not self.moves(op.outputs[0]):
                 self.copy(op)
-        self._may_assume = may_assume
+        self._may_assume, self._has_loops = may_assume, len(probes) > 1
+        self._heights = heights
+        self._sums: dict[Hashable, tf.Tensor] = {}
+        self._slopes: dict[tuple[str, Key], tf.Tensor] = {}
         self._assumed: list[Broadcast] = []
         self._divisors: list[tf.Tensor] = []
         self._factors: dict[Key, tf.Tensor] = {}
@@ -65,6 +72,12 @@ class Collapsing(Rewrite[_Terms]):
             self.replace(op.outputs[0], found)
 
     def compute(self, tensor: tf.Tensor, form: _Terms) -> tf.Tensor:
+        terms = tuple((base, None if scale is None else key(scale)) for base, scale in form.items())
+        if terms not in self._sums:  # A twin outside a loop would have the loop stack its terms.
+            self._sums[terms] = self._sum(form)
+        return self._sums[terms]
+
+    def _sum(self, form: _Terms) -> tf.Tensor:
         bases = [self.value(op.outputs[index]) for op, index in form]
         parts = [x if scale is None else x * scale for x, scale in zip(bases, form.values())]
         if self._divisors:
@@ -99,7 +112,9 @@ class Collapsing(Rewrite[_Terms]):
         found = broadcast_at(op) if op.outputs and op.outputs[0].dtype in _EXACT_ENOUGH else None
         if found is None or self.moves(found.own) or self.moves(found.other):
             return []
-        if found.is_idle or (found.is_of_bias and found.is_undone):
+        if found.is_idle or self._heights.rule_out(found):
+            return [found]
+        if found.is_of_bias and found.is_undone:
             return [found]
         if self._may_assume and found.looks_idle:
             self._assumed.append(found)
@@ -115,12 +130,12 @@ class Collapsing(Rewrite[_Terms]):
             return self._terms(found.source)
         if op.type == "Identity":
             return self._terms(moving[0])
-        if op.type == "Neg":
+        if op.type == "Neg" or (op.type == "Sub" and self._is_zero(op.inputs[0])):
             return self._negated(moving[0])
         if op.type == "Mul" and len(moving) == 1:
-            factor = self._factor(op.inputs[self.moves(op.inputs[0])])
-            terms = self._terms(moving[0]).items()
-            return {base: factor if scale is None else scale * factor for base, scale in terms}
+            return self._scaled(moving[0], self._factor(op.inputs[self.moves(op.inputs[0])]))
+        if op.type in _SLOPES and self._has_loops and not self.moves(op.inputs[0]):
+            return self._scaled(moving[0], self._slope(op))
         if op.type == "RealDiv" and self._may_assume and not self.moves(op.inputs[1]):
             divisor = self._factor(op.inputs[1])
             if not 1e-6 < abs(number(divisor) or 0) < 1e6:
@@ -133,6 +148,20 @@ class Collapsing(Rewrite[_Terms]):
 
     def _terms(self, tensor: tf.Tensor) -> _Terms:
         return self.forms.get(key(tensor), {key(tensor): None})
+
+    def _is_zero(self, tensor: tf.Tensor) -> bool:
+        return not self.moves(tensor) and tensor.shape.rank == 0 and number(tensor) == 0
+
+    def _scaled(self, tensor: tf.Tensor, factor: tf.Tensor) -> _Terms:
+        terms = self._terms(tensor).items()
+        return {base: factor if scale is None else scale * factor for base, scale in terms}
+
+    def _slope(self, op: tf.Operation) -> tf.Tensor:
+        """Only loops have runs long enough to pay for reading one more residual."""
+        y = self._factor(op.inputs[0])
+        if (op.type, key(y)) not in self._slopes:
+            self._slopes[op.type, key(y)] = clone(op, [y, tf.ones_like(y)])[0]
+        return self._slopes[op.type, key(y)]
 
     def _negated(self, tensor: tf.Tensor) -> _Terms:
         terms = self._terms(tensor).items()

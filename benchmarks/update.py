@@ -55,9 +55,10 @@ def _trust_region(problem: Problem, feeds: Any = None, **options: Any) -> Any:
     return lambda: region.step(feeds or problem.feed)
 
 
-def _sliced(problem: Problem) -> Any:
-    pieces = zip(*(np.array_split(array, SLICES) for array in problem.feed.values()))
-    return _trust_region(problem, feeds=[dict(zip(problem.feed, each)) for each in pieces])
+def _sliced(problem: Problem, weights: Any = None) -> Any:
+    pieces = zip(*(np.split(array, SLICES) for array in problem.feed.values()))
+    feeds = [dict(zip(problem.feed, each)) for each in pieces]
+    return _trust_region(problem, feeds=hvp_tf.Batches(feeds, weights=weights))
 
 
 SIDES: dict[str, Callable[..., Callable[[], Any]]] = {
@@ -66,6 +67,8 @@ SIDES: dict[str, Callable[..., Callable[[], Any]]] = {
     "TrustRegion": _trust_region,
     "drop-in": lambda problem: _old_style(legacy_compat.garage, problem),
     "sliced": _sliced,
+    # Only batches that count by their rows are joined.
+    "sliced, apart": lambda problem: _sliced(problem, [1] * SLICES),
 }
 
 
@@ -137,7 +140,8 @@ def _matmul_limit(arrays: Sequence[np.ndarray]) -> Callable[[], float]:
 def compare(workload: str) -> dict[str, float]:
     """Prints a row for each side, and returns how many times faster than garage each is."""
     # A slice of a recurrent policy's rows would cut through its sequences.
-    only = {"sliced": PLAIN_GAUSSIAN, "garage, differences": RECURRENT}
+    only: dict[str, Sequence[str]] = dict.fromkeys(["sliced", "sliced, apart"], PLAIN_GAUSSIAN)
+    only["garage, differences"] = RECURRENT
     names = [name for name in SIDES if workload in only.get(name, [workload])]
     peaks = _peaks(workload, names)
     sides: dict[str, Any] = {name: Side(name, workload, FLAGS.scale) for name in names}

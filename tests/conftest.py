@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -8,6 +9,7 @@ os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
 import pytest
 import tensorflow.compat.v1 as tf
 
+from hvp_tf.runtime import joining
 from tests.truth import control_flow_version
 
 tf.logging.set_verbosity(tf.logging.ERROR)
@@ -41,6 +43,12 @@ def session():
     with tf.Graph().as_default(), tf.Session() as session:
         tf.set_random_seed(0)
         yield session
+
+
+@pytest.fixture(autouse=True)
+def batches_apart(monkeypatch):
+    """Test batches are tiny, so steps would join them. A test of joining overrides this."""
+    monkeypatch.setattr(joining, "_PASSES", math.inf)
 
 
 @pytest.fixture(params=["ref", "resource"])

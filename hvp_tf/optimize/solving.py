@@ -36,6 +36,8 @@ def find_direction(
     A problem without a curvature needs `multiply`. One without a damping needs `memory`: the
     damping, and where the solve starts.
     """
+    if programs.joiner and team.is_alone:
+        feeds, curvature_feeds = programs.joiner(feeds), programs.joiner(curvature_feeds)
     is_shared = curvature_feeds is None
     is_one_feed = is_single(feeds if is_shared else curvature_feeds)
     in_graph = is_one_feed and team.is_alone and bool(programs.solves)

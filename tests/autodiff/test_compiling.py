@@ -41,20 +41,18 @@ def test_products(session, name):
     assert_gauss_newton(gauss_newton.dot, outputs, variables, feed, step=1e-6)
 
 
-def test_one_compiled_shape_serves_all_sizes(session):
-    """A quotient of the padding's zeros is NaN. A window has 16 rows, and a launch 128 windows."""
+def test_padding_changes_nothing(session):
+    """A quotient of its zeros is NaN."""
     x, _, loss, variables = problem(OPENED["quotients"])
     hessian = hvp_tf.Hessian(loss, variables)
     v = normal(hessian.shape[0])
     plain = hessian.matvec(v)
-    compiled = {(33, 1): 1, (128, 15): 1, (129, 15): 2, (128, 16): 1, (121, 17): 2, (32, 512): 8}
-    for shape, count in {**compiled, (31, 8): 0, (32, 0): 0, (32, 513): 0}.items():
+    sizes = {(32, 8): 2, (33, 1): 2, (49, 9): 2, (31, 8): 0, (32, 0): 0, (32, 1025): 0}
+    for shape, count in sizes.items():
         feed = {x: normal(*shape, 2)}
         bound = hessian.bind(feed)
         assert_close(bound @ v, session.run(plain, feed), 1e-12)
-        assert launches(bound.dot, v) == 2 * count
-    calls = [op for op in session.graph.get_operations() if op.type == "XlaLaunch"]
-    assert [all(t.shape.is_fully_defined() for t in op.inputs) for op in calls] == [True, True]
+        assert launches(bound.dot, v) == count
 
 
 def test_what_is_not_finite_shows(session):

@@ -14,6 +14,7 @@ from hvp_tf.graph.walk import Key, distinct, key, post_order
 from hvp_tf.rules.rowwise import SIZES, is_elementwise
 
 Tensors = Sequence[tf.Tensor]
+Shaper = Callable[[tf.Tensor], tf.Tensor]
 
 
 class Given(NamedTuple):
@@ -29,8 +30,10 @@ class Given(NamedTuple):
     def tensor(self) -> tf.Tensor:
         return self.key[0].outputs[self.key[1]]
 
-    def for_step(self, value: tf.Tensor, rows: Any) -> tf.Tensor:
-        """Of one that has no rows: what a step of `rows` rows reads."""
+    def by_steps(self, value: tf.Tensor, apart: Shaper, rows: tf.Tensor) -> tf.Tensor:
+        """Its rows set `apart` as [steps, rows, ...], or else what a step of `rows` reads."""
+        if self.has_rows:
+            return tf.reshape(value, apart(value))
         if not self.is_size:
             return tf.transpose(value) if self.is_transposed else value
         is_rows = tf.equal(tf.range(tf.size(value)), _axis_of_rows(self.tensor)) & (value >= 0)
@@ -47,13 +50,12 @@ class Cycle:
     def __init__(
         self, cycle: list[tf.Operation], ties: Ties, ops: list[tf.Operation], results: Tensors
     ) -> None:
-        self.ties = [ties[op] for op in cycle if op in ties]
+        self._ties = [ties[op] for op in cycle if op in ties]
         self._inside = inside = set(cycle)
         self.measures = [op for op in ops if _measures_rows(op) and op.inputs[0].op in inside]
         others = (op for op in ops if op not in inside and not _measures_rows(op))
-        read = [
-            t for t in (*results, *(t for o in others for t in ties.inputs(o))) if t.op in inside
-        ]
+        wanted = [*results, *(tensor for op in others for tensor in ties.inputs(op))]
+        read = [tensor for tensor in wanted if tensor.op in inside]
         # What has no rows, such as a shape, is computed again outside.
         rowless = post_order(
             [t.op for t in read if not _has_rows(t)],
@@ -62,54 +64,66 @@ class Cycle:
         read += [tensor for op in rowless if not _measures_rows(op) for tensor in op.inputs]
         self.stacked = distinct(t for t in read if t.op in inside and _has_rows(t))
         self.kept = distinct(map(self._origin, self.stacked))
-        ends = [*(tie.source for tie in self.ties), *self.stacked]
+        ends = [*(tie.source for tie in self._ties), *self.stacked]
 
         def own(tensors: Tensors) -> list[tf.Operation]:
             return [t.op for t in tensors if t.op in inside and t.op not in ties]
 
         self._ops = post_order(own(ends), lambda op: own(_operands(op)))
-        self.width = sum(tie.port.shape[1:].num_elements() for tie in self.ties)
+        self.width = sum(tie.port.shape[1:].num_elements() for tie in self._ties)
         self.kinds = {op.type for op in self._ops if not _passes_on(op)}
         roles = [self._role(op, index) for op in self._ops for index in range(len(_operands(op)))]
         roles += [Given(key(t), _may_have_rows(t)) for t in ends]
         self.given = [each for each in dict.fromkeys(roles) if each.key[0] not in inside]
-        self.outside = [self.ties[0].steps, self.ties[0].rows, *(g.tensor for g in self.given)]
+        self.outside = [self._ties[0].steps, self._ties[0].rows, *(g.tensor for g in self.given)]
 
     def build(self, outside: Tensors) -> list[tf.Tensor]:
         """The `kept` tensors. Each of the `stacked` ones equals one of those."""
         steps, rows, *values = outside
-        apart, joined, single = shapes(steps, rows), shapes(steps * rows), shapes(rows)
-        values = [
-            tf.reshape(value, apart(value)) if given.has_rows else given.for_step(value, rows)
-            for given, value in zip(self.given, values)
-        ]
-        lists = [list_ops.tensor_list_reserve(single(t), steps, t.dtype) for t in self.kept]
-        states = [tf.zeros(single(tie.port), tie.port.dtype) for tie in self.ties]
-        last = steps - 1
+        apart = shapes(steps, rows)
+        values = [given.by_steps(value, apart, rows) for given, value in zip(self.given, values)]
+        return self.joined(self.run(steps, steps, rows, *values), steps * rows)
+
+    def run(
+        self, steps: Any, length: Any, rows: Any, *values: tf.Tensor, for_xla: bool = False
+    ) -> list[tf.Tensor]:
+        """Results of [length, rows, ...], of which it fills `steps`. `values` are by steps."""
+        single, last = shapes(rows), steps - 1
+        states = [tf.zeros(single(tie.port), tie.port.dtype) for tie in self._ties]
+        lists = [list_ops.tensor_list_reserve(single(t), length, t.dtype) for t in self.kept]
 
         def advance(count: tf.Tensor, before: Tensors, lists: Tensors) -> list[Any]:
-            step = count if self.ties[0].lag > 0 else last - count
-            start = tf.reshape(step, [1])
-            bounds = start, start + 1, tf.constant([1])
-            after, kept = self.step(
-                before, values, lambda items: tf.strided_slice(items, *bounds, shrink_axis_mask=1)
-            )
+            step = count if self._ties[0].lag > 0 else last - count
+            after, kept = self._step(before, values, _taker(step, for_xla))
             for state, value in zip(states, after):
                 value.set_shape(state.shape)
-            return [count + 1, after, with_items(lists, step, kept)]
+            put = functools.partial(tf.raw_ops.TensorListSetItem, index=step)
+            return [count + 1, after, [put(input_handle=a, item=b) for a, b in zip(lists, kept)]]
 
-        lists = compat.light_while(lambda count, *_: count < steps, advance, [0, states, lists])[2]
-        return [
-            tf.reshape(list_ops.tensor_list_stack(items, t.dtype, -1, single(t)), joined(t))
-            for items, t in zip(lists, self.kept)
-        ]
+        repeat = compat.xla_while if for_xla else compat.light_while
+        lists = repeat(lambda count, *_: count < steps, advance, [0, states, lists])[2]
+        pairs = zip(lists, self.kept)
+        return [list_ops.tensor_list_stack(items, t.dtype, -1, single(t)) for items, t in pairs]
 
-    def step(
+    def joined(self, results: Tensors, count: tf.Tensor) -> list[tf.Tensor]:
+        """The results of `run`, as `count` rows."""
+        whole = shapes(count)
+        return [tf.reshape(result, whole(like)) for result, like in zip(results, self.kept)]
+
+    def copies(self, outside: Tensors, kept: Tensors) -> dict[Key, tf.Tensor]:
+        """Of the `stacked` tensors and the `measures`."""
+        found, whole = dict(zip(map(key, self.kept), kept)), shapes(outside[0] * outside[1])
+        for original, copy in zip(self.kept, kept):
+            copy.set_shape(original.shape)
+        copies = {key(tensor): found[key(self._origin(tensor))] for tensor in self.stacked}
+        return {**copies, **{key(op.outputs[0]): whole(op.inputs[0]) for op in self.measures}}
+
+    def _step(
         self, states: Tensors, values: Tensors, take: Callable[[tf.Tensor], tf.Tensor]
     ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         """The next states, and the `kept` tensors. `take` gives this step's rows of a value."""
         now = {g: take(value) if g.has_rows else value for g, value in zip(self.given, values)}
-        found = {key(tie.port): state for tie, state in zip(self.ties, states)}
+        found = {key(tie.port): state for tie, state in zip(self._ties, states)}
 
         def value(role: Given) -> tf.Tensor:
             return now[role] if role in now else found[role.key]
@@ -123,17 +137,9 @@ class Cycle:
             for tensor, copy in zip(op.outputs, _copied(op, inputs, roles)):
                 copy.set_shape(tensor.shape)
                 found[key(tensor)] = copy
-        ends = [*(tie.source for tie in self.ties), *self.kept]
+        ends = [*(tie.source for tie in self._ties), *self.kept]
         results = [value(Given(key(tensor), _may_have_rows(tensor))) for tensor in ends]
         return results[: len(states)], results[len(states) :]
-
-    def copies(self, outside: Tensors, kept: Tensors) -> dict[Key, tf.Tensor]:
-        """Of the `stacked` tensors and the `measures`."""
-        found, whole = dict(zip(map(key, self.kept), kept)), shapes(outside[0] * outside[1])
-        for original, copy in zip(self.kept, kept):
-            copy.set_shape(original.shape)
-        copies = {key(tensor): found[key(self._origin(tensor))] for tensor in self.stacked}
-        return {**copies, **{key(op.outputs[0]): whole(op.inputs[0]) for op in self.measures}}
 
     def _origin(self, tensor: tf.Tensor) -> tf.Tensor:
         """The first tensor in the loop that has the same value."""
@@ -153,7 +159,7 @@ class Cycle:
         return Given(key(tensor), _may_have_rows(tensor) and not is_setting, is_size, is_transposed)
 
 
-def shapes(*leading: Any) -> Callable[[tf.Tensor], tf.Tensor]:
+def shapes(*leading: Any) -> Shaper:
     """Gives a tensor's shape with `leading` sizes for its rows. Equal ones are built once."""
     known = functools.lru_cache(maxsize=None)(lambda *row: tf.stack([*leading, *row]))
 
@@ -165,9 +171,13 @@ def shapes(*leading: Any) -> Callable[[tf.Tensor], tf.Tensor]:
     return shape
 
 
-def with_items(lists: Tensors, index: tf.Tensor, items: Tensors) -> list[tf.Tensor]:
-    put = tf.raw_ops.TensorListSetItem
-    return [put(input_handle=each, index=index, item=item) for each, item in zip(lists, items)]
+def _taker(step: tf.Tensor, for_xla: bool) -> Callable[[tf.Tensor], tf.Tensor]:
+    """A slice copies nothing, but 1.15's XLA wants it at a constant place."""
+    if for_xla:
+        return lambda steps: tf.gather(steps, step)
+    start = tf.reshape(step, [1])
+    bounds = start, start + 1, tf.constant([1])
+    return lambda steps: tf.strided_slice(steps, *bounds, shrink_axis_mask=1)
 
 
 def _may_have_rows(tensor: tf.Tensor) -> bool:

@@ -203,8 +203,7 @@ def test_a_bound_product_does_not_run_the_model_again(session):
     program = hvp_tf.Hessian(loss, variables).programs().product
     kept = set(map(key, program.residuals))
     kinds = [op.type for op in ancestors(program.outputs, kept)]
-    assert kinds.count("XlaLaunch") == 2
-    assert kinds.count("LoopCond") == 4  # A plain loop, and one of launches, in each direction.
+    assert kinds.count("LoopCond") == kinds.count("XlaLaunch") == 2
     assert not {"Sigmoid", "Tanh"}.intersection(kinds)
 
 

@@ -16,8 +16,11 @@ from hvp_tf.graph.walk import Key, ancestors, key
 from hvp_tf.rules.rowwise import is_elementwise, row_sources
 
 _VARIABLES = ("ReadVariableOp", "VarHandleOp", "Variable", "VariableV2")
-# Linear in the first input, and linear in all together.
+# These overflow on a count of rows, or lose a row's share of the gradient.
+_HALVES = (tf.float16, tf.bfloat16)
+# Linear in the first input.
 _SCALINGS = ("Identity", "Mean", "Mul", "Neg", "RealDiv", "Reshape", "Squeeze", "Sum")
+# Linear in all the inputs together.
 _SUMS = ("Add", "AddN", "AddV2", "Sub")
 
 
@@ -39,8 +42,7 @@ def kinds_of(results: Sequence[tf.Tensor], fed: Mapping[Key, Kind]) -> dict[Key,
     kinds = dict(fed)
     for op in ancestors(results, fed):
         inputs = [kinds.get(key(tensor)) for tensor in op.inputs]
-        is_pure = op.type in _VARIABLES or not compat.is_stateful(op)
-        if not (is_pure and op.outputs) or "PyFunc" in op.type:
+        if not _is_plain(op):
             return {}
         for tensor in op.outputs:
             kind = Kind.FIXED if set(inputs) <= {Kind.FIXED} else _kind(tensor, inputs)
@@ -50,22 +52,30 @@ def kinds_of(results: Sequence[tf.Tensor], fed: Mapping[Key, Kind]) -> dict[Key,
     return kinds
 
 
+def _is_plain(op: tf.Operation) -> bool:
+    """Whether it is a function of its inputs, with a gradient that is linear in its seeds."""
+    is_pure = op.type in _VARIABLES or not (compat.is_stateful(op) or "PyFunc" in op.type)
+    has_own_gradient = compat.gradient_override(op) and not compat.is_tensorflows_own_gradient(op)
+    is_precise = all(tensor.dtype.base_dtype not in _HALVES for tensor in op.outputs)
+    is_opaque = has_own_gradient or compat.function_names(op)
+    return bool(op.outputs) and is_pure and is_precise and not is_opaque
+
+
 def _kind(tensor: tf.Tensor, inputs: list[Kind | None]) -> Kind | None:
     op, varying = tensor.op, [kind for kind in inputs if kind is not Kind.FIXED]
-    alone = inputs[0] if len(varying) == 1 else None
-    if compat.gradient_override(op):
-        is_true = op.type == "IdentityN" and compat.is_tensorflows_own_gradient(op)
-        return inputs[tensor.value_index] if is_true else None
+    only_first = inputs[0] if len(varying) == 1 else None
+    if op.type == "IdentityN":
+        return inputs[tensor.value_index]
     if set(varying) == {Kind.MEAN}:
-        is_scaled = op.type in _SCALINGS and (alone is Kind.MEAN or op.type == "Mul")
+        is_scaled = op.type in _SCALINGS and (only_first is Kind.MEAN or op.type == "Mul")
         return Kind.MEAN if op.type in _SUMS or (is_scaled and len(varying) == 1) else None
-    if op.type == "Mean" and alone is Kind.ROWS:
+    if op.type == "Mean" and only_first is Kind.ROWS:
         axes = tf.get_static_value(op.inputs[1])
         if axes is not None and 0 in np.mod(axes, op.inputs[0].shape.rank).ravel():
             return Kind.MEAN
-    if (op.type, alone) in (("Shape", Kind.ROWS), ("Pack", Kind.COUNT)):
+    if (op.type, only_first) in (("Shape", Kind.ROWS), ("Pack", Kind.COUNT)):
         return Kind.SHAPE
-    if op.type == "StridedSlice" and alone is Kind.SHAPE:
+    if op.type == "StridedSlice" and only_first is Kind.SHAPE:
         is_first = tensor.shape.rank == 0 and np.array_equal(tf.get_static_value(op.inputs[1]), [0])
         return Kind.COUNT if is_first else None
     return Kind.ROWS if has_free_rows(tensor) and _keeps_rows(tensor, inputs) else None

@@ -6,6 +6,7 @@ A solve then takes one run, and not one for each batch in each product.
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, Sequence
 
 import numpy as np
@@ -25,35 +26,38 @@ class Joiner:
     def __init__(self, losses: Sequence[tf.Tensor], settings: Sequence[Any]) -> None:
         self._losses, self._graph = losses, losses[0].graph
         self._settings = [each for each in settings if isinstance(each, tf.Tensor)]
-        self._row_bytes = functools.lru_cache(maxsize=None)(self._prove)
+        self._row_bytes = functools.lru_cache(maxsize=None)(self._weigh_row)
 
     def __call__(self, feeds: Feeds) -> Feeds:
         listed = feeds.feeds if isinstance(feeds, Batches) else feeds
         if not isinstance(listed, (list, tuple)) or len(listed) < 2:
             return feeds
         batches = as_batches(feeds, self._graph)
-        pairs = list(weighted(batches, self._graph))
-        first, rows = pairs[0][0], sum(weight for _, weight in pairs)
-        is_plain = batches.reduction == "mean" and all(_is_like(first, *pair) for pair in pairs)
-        row_bytes = self._row_bytes(frozenset(map(key, first))) if is_plain else 0
-        if not 0 < _PASSES * rows * row_bytes <= batches.keep_bytes:
+        if batches.reduction != "mean":
             return feeds
+        taken, size = [], 0.0
+        for feed, weight in weighted(batches, self._graph):  # One by one, since each may be a copy.
+            taken.append(feed)
+            is_like = _is_like(taken[0], feed, weight)
+            size += weight * self._row_bytes(frozenset(map(key, feed))) if is_like else math.inf
+            if _PASSES * size > batches.keep_bytes:
+                return feeds
         return {
-            tensor: np.concatenate([each[tensor] for each, _ in pairs])
+            tensor: np.concatenate([feed[tensor] for feed in taken])
             if has_free_rows(tensor)
             else value
-            for tensor, value in first.items()
+            for tensor, value in taken[0].items()
         }
 
-    def _prove(self, fed: frozenset[Key]) -> int:
-        """The bytes that a row takes in a forward pass, or 0 if batches must stay apart."""
+    def _weigh_row(self, fed: frozenset[Key]) -> float:
+        """The bytes that a row takes in a forward pass, or infinity if batches must stay apart."""
         given = {k: Kind.ROWS if has_free_rows(k[0].outputs[k[1]]) else Kind.FIXED for k in fed}
         kinds = kinds_of([*self._losses, *self._settings], given)
         are_means = all(kinds.get(key(t)) in (Kind.MEAN, Kind.FIXED) for t in self._losses)
         if not (are_means and all(kinds[key(t)] is Kind.FIXED for t in self._settings)):
-            return 0
+            return math.inf
         rows = [op.outputs[index] for (op, index), kind in kinds.items() if kind is Kind.ROWS]
-        return sum(tensor.shape[1:].num_elements() * tensor.dtype.size for tensor in rows)
+        return sum(t.shape[1:].num_elements() * t.dtype.size for t in rows) or math.inf
 
 
 def _is_like(first: Feed, feed: Feed, weight: float) -> bool:

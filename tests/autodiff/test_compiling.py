@@ -33,7 +33,8 @@ def launches(multiply, *vector):
 )
 def test_products(session, name):
     x, outputs, loss, variables = problem(OPENED[name])
-    feed = {x: normal(STEPS, STEPS, 2)}  # Some models take their lengths from the rows.
+    # Some models take their lengths from the rows. On many rows, differences would cross a kink.
+    feed = {x: normal(STEPS, 2 if name == "kinks" else STEPS, 2)}
     hessian = hvp_tf.Hessian(loss, variables).bind(feed)
     truth.assert_is_hessian_product(hessian.dot, loss, variables, feed, step=2e-4, tolerance=1e-4)
     assert launches(hessian.dot, normal(hessian.shape[0])) >= 2

@@ -5,6 +5,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import hvp_tf
+from hvp_tf.runtime.joining import Joiner
 from tests import truth
 from tests.policies import ROWS, trpo_problem
 from tests.truth import assert_close, initialize, normal, weights
@@ -37,6 +38,19 @@ def straight_through(z):
     return tf.custom_gradient(lambda z: (z, lambda dz: dz - mean(dz, 0)))(z)
 
 
+def clipped(w):
+    return tf.custom_gradient(lambda w: (w, lambda dw: tf.clip_by_value(dw, -0.1, 0.1)))(w)
+
+
+def overridden(w):
+    with w.graph.gradient_override_map({"Identity": "Relu"}):
+        return tf.identity(w)
+
+
+def in_a_function(w):
+    return tf.function(clipped, autograph=False)(w)
+
+
 # Each takes [rows, 3] outputs, a vector with a number for each row, and a scalar setting.
 MEANS = {
     "plain": lambda z, y, c: -mean(tf.sin(z)),
@@ -65,6 +79,10 @@ NEAR_MISSES = {
     "reversed": lambda z, y, c: mean(z[::-1, 0] * y),
     "looked up": lambda z, y, c: mean(z[:, 0] * tf.gather(y, tf.to_int32(y > 0))),
     "own gradient": lambda z, y, c: mean(straight_through(z) * y[:, None]),
+    "clipped weight": lambda z, y, c: mean(z * clipped(weights(3) * 1)),
+    "overridden weight": lambda z, y, c: mean(z * overridden(weights(3) * 1)),
+    "called": lambda z, y, c: mean(z * in_a_function(weights(3) * 1)),
+    "half": lambda z, y, c: mean(tf.cast(tf.cast(z, tf.float16), z.dtype)),
     "drawn": lambda z, y, c: mean(
         z * tf.random.stateless_normal(tf.shape(z), [1, 2], dtype=z.dtype)
     ),
@@ -104,6 +122,20 @@ def test_batches_that_differ_in_more_than_their_rows(session):
     for change in ({c: 0.7}, {y: [1.0]}):
         changed = [feeds[0], {**feeds[2], **change}]
         assert_as_if_apart(region, changed, is_joined=False, weights=[2, 3])
+
+
+@pytest.mark.parametrize(("reduce", "keep_bytes"), [(mean, 2**20), (total, 2**28)])
+def test_batches_that_stay_apart_are_not_converted_all_at_once(session, reduce, keep_bytes):
+    x, converted = tf.placeholder(tf.float64, [None, 2]), []
+
+    class Rows:
+        def __array__(self, dtype=None, copy=None):
+            converted.append(self)
+            return np.ones((1000, 2))
+
+    batches = hvp_tf.Batches([{x: Rows()} for _ in range(100)], keep_bytes=keep_bytes)
+    assert Joiner([reduce(x * weights(2))], [])(batches) is batches
+    assert 0 < len(set(converted)) < 10
 
 
 @pytest.mark.parametrize(

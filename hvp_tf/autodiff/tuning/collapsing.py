@@ -73,7 +73,8 @@ class Collapsing(Rewrite[_Terms]):
 
     def compute(self, tensor: tf.Tensor, form: _Terms) -> tf.Tensor:
         terms = tuple((base, None if scale is None else key(scale)) for base, scale in form.items())
-        if terms not in self._sums:  # A twin outside a loop would have the loop stack its terms.
+        # Equal sums are shared. A second one, outside a loop, would make the loop stack each term.
+        if terms not in self._sums:
             self._sums[terms] = self._sum(form)
         return self._sums[terms]
 

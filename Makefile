@@ -37,7 +37,8 @@ sweep: .venv/test.done .venv-tf1/test.done
 	.venv-tf1/bin/python $(SWEEP)
 	TF_ENABLE_ONEDNN_OPTS=0 .venv/bin/python $(SWEEP) tests/keras/test_trained.py -k 'not tf_keras'
 	TF_ENABLE_ONEDNN_OPTS=1 ONEDNN_MAX_CPU_ISA=AVX2 .venv/bin/python $(SWEEP) \
-		tests/rules/test_kernels.py -k 'not blame or Conv or Pool'
+		tests/rules/test_kernels.py tests/autodiff/test_per_example.py \
+		-k 'not blame or Conv or Pool'
 
 sweep-rows: .venv/test.done .venv-tf1/test.done
 	.venv-tf1/bin/python $(THOROUGH) tests/sweep/test_rows.py

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Callable, Sequence
 
 from hvp_tf.compat import tf
-from hvp_tf.graph.copier import clone
+from hvp_tf.graph.copier import Copier, clone
+from hvp_tf.graph.refusal import is_guarded
+from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.walk import Key, ancestors, computed_from, key, post_order
 from hvp_tf.rules.rowwise import row_sources
 
@@ -32,7 +34,9 @@ class SomeRows:
         self.result = self._taken[key(tensor)]
 
     def _sources(self, tensor: tf.Tensor) -> Sequence[int]:
-        is_free = tensor.op in self._moving and not tensor.op.control_inputs
+        # A guard can be replayed on fewer rows, unless their number is fixed.
+        can_replay = is_guarded(tensor.op) and not tensor.shape[:1].is_fully_defined()
+        is_free = tensor.op in self._moving and (can_replay or not tensor.op.control_inputs)
         return row_sources(tensor) if is_free else ()
 
     def _parents(self, name: Key) -> list[Key]:
@@ -53,7 +57,11 @@ class SomeRows:
             first = [1] if op.type == "Tile" else tf.shape(inputs[0])[:1]
             inputs[1] = tf.concat([tf.cast(first, inputs[1].dtype), inputs[1][1:]], 0)
         rows = inputs[sources[0]].shape[:1]
-        for output, copy in zip(op.outputs, clone(op, inputs)):
+        if is_guarded(op):  # The guard then tests these rows, and not the whole batch each time.
+            copies = Replay([tensor], zip(op.inputs, inputs), Copier()).results
+        else:
+            copies = clone(op, inputs)
+        for output, copy in zip(op.outputs, copies):
             if row_sources(output):
                 copy.set_shape(rows.concatenate(output.shape[1:]))
                 self._taken[key(output)] = copy

@@ -12,7 +12,7 @@ from typing import Iterator
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import HvpError, UnsupportedOpError, cause
-from hvp_tf.graph.marks import Mark, mark
+from hvp_tf.graph.marks import Mark, has_mark, mark
 
 _MARK = "hvp_tf: "
 _LIBRARIES = re.compile("hvp_tf|(tf_)?keras|tensorflow(_core|_probability)?|tf_slim")
@@ -50,6 +50,11 @@ def guarded(tensor: tf.Tensor, is_sound: tf.Tensor, message: str) -> tf.Tensor:
     mark(guard, Mark.GUARD)
     with tf.control_dependencies([guard]):
         return tf.identity(tensor)
+
+
+def is_guarded(op: tf.Operation) -> bool:
+    """Whether `guarded` made it."""
+    return any(has_mark(each, Mark.GUARD) for each in op.control_inputs) and op.type == "Identity"
 
 
 def raise_if_guard(error: tf.errors.OpError) -> None:

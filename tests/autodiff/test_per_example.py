@@ -98,19 +98,25 @@ def test_gradients_and_their_squares(session, name, way):
     assert session.run(matrix, {x: np.zeros((0, 4))}).shape == (0, expected.shape[1])
 
 
-def test_an_image_network_at_inference_goes_row_by_row(session):
-    x = tf.placeholder(tf.float32, [None, 4, 4, 1])
+@pytest.mark.parametrize("shape", [[None, 4, 4, 1], [3, 4, 4, 1], [3, None, None, 1]])
+def test_an_image_network_at_inference_goes_row_by_row(session, shape):
+    """oneDNN's max pool has a guard. `make sweep` runs this with oneDNN on too."""
+    x = tf.placeholder(tf.float32, shape)
     filters, scale = (tf.Variable(normal(*s, dtype=np.float32)) for s in ([2, 2, 1, 2], [2]))
-    images = tf.nn.fused_batch_norm(
-        tf.nn.conv2d(x, filters, 1, "SAME"), scale, scale, [0.0, 1], [1.0, 2], is_training=False
-    )[0]
-    pooled = tf.nn.avg_pool(tf.nn.max_pool(tf.tanh(images), 2, 1, "SAME"), 2, 2, "VALID")
-    losses, variables = tf.reduce_sum(pooled**2, [1, 2, 3]), [filters, scale]
-    matrix, rows = hvp_tf.per_example_gradients(losses, variables), normal(3, 4, 4, 1)
+
+    def losses_of(x):
+        images = tf.nn.conv2d(x, filters, 1, "SAME")
+        normed = tf.nn.fused_batch_norm(images, scale, scale, [0.0, 1], [1.0, 2], is_training=False)
+        pooled = tf.nn.avg_pool(tf.nn.max_pool(tf.tanh(normed[0]), 2, 1, "SAME"), 2, 2, "VALID")
+        return tf.reduce_sum(pooled**2, [1, 2, 3])
+
+    variables, rows = [filters, scale], normal(3, 4, 4, 1, dtype=np.float32)
+    matrix = hvp_tf.per_example_gradients(losses_of(x), variables)
+    alone = [hvp_tf.flat_gradient(losses_of(row[None])[0], variables) for row in rows]
     initialize()
-    alone = hvp_tf.flat_gradient(tf.reduce_sum(losses), variables)
-    assert_close(session.run(matrix, {x: rows}), [alone.eval({x: [r]}) for r in rows], 1e-5)
-    assert way_of(matrix) is ROW_BY_ROW
+    assert_close(session.run(matrix, {x: rows}), session.run(alone), 1e-5)
+    if None not in shape[1:]:  # `way_of` needs the sizes of a row.
+        assert way_of(matrix) is ROW_BY_ROW
 
 
 @pytest.mark.parametrize("moved", [False, True])

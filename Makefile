@@ -11,25 +11,31 @@ TF1 = tensorflow==1.15.5 'protobuf<3.21' 'numpy<1.19'
 GARAGE = .downloads/garage-2021.3.0
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-tf1 test-tf215 sweep sweep-rows random-models lint peers benchmark benchmark-tf1 \
-	real-garage real-stable-baselines ops-table soak learning
+.PHONY: demo test test-tf1 test-slow test-tf215 sweep sweep-rows random-models lint peers \
+	benchmark benchmark-tf1 real-garage real-stable-baselines ops-table soak learning
 
 demo: .venv/examples.done
 	.venv/bin/python examples/trpo.py $(ARGS)
 
+PARALLEL = --numprocesses=auto --dist=worksteal
+
 test: .venv/test.done peers
-	.venv/bin/python -m pytest $(or $(ARGS),--numprocesses=auto --dist=worksteal)
+	.venv/bin/python -m pytest $(or $(ARGS),$(PARALLEL) -m 'not slow')
 
 test-tf1: .venv-tf1/test.done peers
-	.venv-tf1/bin/python -m pytest $(or $(ARGS),--numprocesses=auto --dist=worksteal)
+	.venv-tf1/bin/python -m pytest $(or $(ARGS),$(PARALLEL) -m 'not slow')
+
+test-slow: .venv/test.done .venv-tf1/test.done peers
+	.venv-tf1/bin/python -m pytest $(PARALLEL) -m slow
+	.venv/bin/python -m pytest $(PARALLEL) -m slow
 
 QUICK = tests/curvature/test_operators.py tests/optimize/test_honest_steps.py \
 	tests/legacy_compat/test_contrib.py tests/legacy_compat/test_slim.py tests/test_docs.py
 
 test-tf215: .venv-tf215/test.done
-	.venv-tf215/bin/python -m pytest $(or $(ARGS),--numprocesses=auto --dist=worksteal $(QUICK))
+	.venv-tf215/bin/python -m pytest $(or $(ARGS),$(PARALLEL) $(QUICK))
 
-THOROUGH = -m pytest --thorough --numprocesses=auto --dist=worksteal
+THOROUGH = -m pytest --thorough $(PARALLEL)
 SWEEP = $(THOROUGH) tests/sweep/test_sweep.py tests/checking/test_blame.py
 
 # oneDNN replaces some float32 kernels on TensorFlow 2. Its AVX2 ones have faults of their own.

@@ -45,10 +45,11 @@ def session():
         yield session
 
 
-@pytest.fixture(autouse=True)
-def batches_apart(monkeypatch):
-    """Test batches are tiny, so steps would join them. A test of joining overrides this."""
-    monkeypatch.setattr(joining, "_PASSES", math.inf)
+@pytest.fixture(params=["joined", "apart"])
+def either_batching(request, monkeypatch):
+    """Test batches are tiny, so steps join them. Large ones would stay apart."""
+    if request.param == "apart":
+        monkeypatch.setattr(joining, "_PASSES", math.inf)
 
 
 @pytest.fixture(params=["ref", "resource"])

@@ -13,6 +13,7 @@ import tensorflow.compat.v1 as tf
 from tests.eager.support import needs_eager
 from tests.truth import IS_TF1, normal
 
+pytestmark = pytest.mark.slow
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 CLUSTER = ["-m", "hvp_tf", "launch", str(EXAMPLES / "distributed_trpo.py"), "--"]
 

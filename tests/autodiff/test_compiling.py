@@ -27,6 +27,7 @@ def launches(multiply, *vector):
     return session.ran["XlaLaunch"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [pytest.param(n, marks=pytest.mark.thorough(n not in ("gru", "resets"))) for n in OPENED],
@@ -42,6 +43,7 @@ def test_products(session, name):
     assert_gauss_newton(gauss_newton.dot, outputs, variables, feed, step=1e-6)
 
 
+@pytest.mark.slow
 def test_padding_changes_nothing(session):
     """A quotient of its zeros is NaN."""
     x, _, loss, variables = problem(OPENED["quotients"])
@@ -65,6 +67,7 @@ def test_what_is_not_finite_shows(session):
     assert session.ran["XlaLaunch"]
 
 
+@pytest.mark.slow
 def test_sums_batches_and_several_vectors(session):
     x, outputs, loss, variables = problem(OPENED["resets"])
     total = hvp_tf.Hessian(loss, variables) + 2 * hvp_tf.GaussNewton(
@@ -77,6 +80,7 @@ def test_sums_batches_and_several_vectors(session):
     assert session.ran["XlaLaunch"]
 
 
+@pytest.mark.slow
 def test_a_step_is_the_same_with_it_switched_off(session, monkeypatch):
     x, outputs, loss, variables = problem(OPENED["resets"])
     kl = tf.reduce_mean((outputs - tf.stop_gradient(outputs)) ** 2)

@@ -73,12 +73,14 @@ def assert_exact(loss, w):
     truth.assert_is_hessian_product(lambda v: hvp_tf.hvp(loss, [w], v), loss, [w], tolerance=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_exact(name, session):
     w = variable([0.0, -0.7, 1.1])
     assert_exact(tf.reduce_sum(tf.sin(FUNCTIONS[name](1 * w))), w)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", [in_loop, in_function])
 @pytest.mark.parametrize(
     "name",
@@ -144,6 +146,7 @@ def test_a_surrogate_in_a_loop_or_function_is_followed(place, control_flow, sess
         hvp_tf.Hessian(loss, [w]).bind() @ [1, 0]
 
 
+@pytest.mark.slow
 def test_a_beta_policy_steps(session):
     x, w = normal(20, 3), variable(0.3 * normal(3, 2, seed=1), np.float32)
     policy = tfd.Beta(*tf.unstack(1 + tf.nn.softplus(tf.matmul(np.float32(x), w)), axis=1))

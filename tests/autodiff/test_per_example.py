@@ -78,6 +78,7 @@ def way_of(tensor):
     return WHOLE if is_whole else ROW_BY_ROW if inside else FORMULA
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "way"),
     [pytest.param(name, way, id=name) for way in (FORMULA, ROW_BY_ROW, WHOLE) for name in way],

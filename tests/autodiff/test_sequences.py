@@ -159,6 +159,7 @@ def assert_gauss_newton(multiply, outputs, variables, feed, step=1e-4):
     assert_close(u @ multiply(v), -np.sum(left * np.cos(function(point) + 1) * right))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "control_flow", ["v1", pytest.param("v2", marks=pytest.mark.thorough)], indirect=True
 )
@@ -251,6 +252,7 @@ STOPPED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hold_stopped", [True, False])
 @pytest.mark.parametrize("name", STOPPED)
 def test_a_step_runs_only_our_loops_and_finds_what_the_model_would(name, hold_stopped):
@@ -295,6 +297,7 @@ def test_a_product_through_a_loop_has_derivatives(session):
     assert_close(w @ session.run(hvp_tf.flat_gradient(bend, variables), feed), expected)
 
 
+@pytest.mark.slow
 def test_a_product_through_a_loop_can_be_copied(session):
     """As a sum does with its terms, and a solve with a function. One term has two routes."""
     x, outputs, loss, variables = problem(with_resets)

@@ -41,6 +41,7 @@ def gru_policy(feed):
     return slim.linear(tf.nn.dynamic_rnn(cell, steps, lengths, dtype=tf.float32)[1], 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", [resnet, attention, embedding, gru_policy])
 def test_real_networks_pass(network, session):
     feed = {}

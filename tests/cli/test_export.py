@@ -61,6 +61,7 @@ def test_mistakes_get_one_line(command, checkpoint, tmp_path):
     assert not (tmp_path / "a.pb").exists()
 
 
+@pytest.mark.slow
 def test_tensorflow_adds_nothing_to_the_line(checkpoint):
     (checkpoint / "model-7.index").write_text("cut")
     arguments = [sys.executable, "-m", "hvp_tf", "export", str(checkpoint), "a.pb", *ENDS]

@@ -102,6 +102,7 @@ def assert_is_the_spectrum(values):
     assert_close(values, np.linalg.eigvalsh(ROWS.T @ ROWS / 6)[::-1], 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_command_works(name, command, measure, tmp_path):
     with tf.Graph().as_default(), tf.Session() as session:
@@ -187,6 +188,7 @@ def with_defaults():
     return [tf.placeholder_with_default(each, each.shape, name) for each, name in pairs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pipeline", "names"),
     [
@@ -231,6 +233,7 @@ def test_labels_that_would_cross_the_outputs(shape, session, tmp_path, capsys):
     assert ("the array y makes 6 rows into 6×6" in capsys.readouterr().err) == (shape == (6,))
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_old_results_whole(measure, session, tmp_path):
     model()
     run, data = save(session, tmp_path / "run" / "model"), {"x": ROWS, "y": np.zeros((6, 1))}

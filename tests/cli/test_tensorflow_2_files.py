@@ -67,6 +67,7 @@ def test_a_file_runs_no_code_and_damage_is_named(keras, command, tmp_path):
     assert "No such file" in command("inspect", tmp_path / "other.keras", fails=True)
 
 
+@pytest.mark.slow
 def test_a_saved_model(measure, command, tmp_path):
     module, path = tf.Module(), tmp_path / "saved"
     module.w, module.b = tf.Variable([[1.0], [2], [3]], name="w"), tf.Variable(1.0, name="b")

@@ -16,6 +16,7 @@ def route_finder(kl, variables, **options):
     return lambda feed: region.step(feed).route
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gaussian", "name_outputs"), [(True, True), (True, False), (False, False)]
 )
@@ -36,6 +37,7 @@ def test_is_the_hessian_on_both_routes(gaussian, name_outputs, session):
         params.set(params.get() + 1e-3 * normal(params.size))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gaussian", [True, False])
 def test_float32_rounding_passes_and_a_small_move_does_not(gaussian, session):
     problem, scale = (
@@ -52,6 +54,7 @@ def test_float32_rounding_passes_and_a_small_move_does_not(gaussian, session):
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "options"),
     [("copy", {}), ("stopped", {"layer_norm": True}), ("stopped", {"recurrent": True})],

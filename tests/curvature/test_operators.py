@@ -33,6 +33,7 @@ def operator(make, session):
     return operator
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "variable_kind"),
     [*((model, None) for model in MODELS), (embedding, "resource" if IS_TF1 else "ref")],

@@ -9,6 +9,8 @@ from hvp_tf import distributed
 from tests.distributed.processes import Failed, Job, wait_for
 from tests.distributed.soak import MOMENTS, VICTIMS, soak
 
+pytestmark = pytest.mark.slow
+
 
 def test_training_goes_on_from_a_whole_step(tmp_path):
     plan = list(zip([*VICTIMS, "chief", "server 0"], [*MOMENTS, *MOMENTS[::-1]]))

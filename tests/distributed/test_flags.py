@@ -85,6 +85,7 @@ def test_tf_config(monkeypatch):
     assert parse() == (False, True, 0, 1)
 
 
+@pytest.mark.slow
 def test_importing_defines_nothing_and_foreign_arguments_are_left_alone():
     program = (
         "import sys, hvp_tf; assert 'tensorflow' not in sys.modules\n"

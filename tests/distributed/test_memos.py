@@ -46,12 +46,14 @@ def undisturbed(tmp_path_factory):
     return alone(tmp_path_factory.mktemp("alone"), 4)
 
 
+@pytest.mark.slow
 def test_a_new_job_goes_on_from_the_checkpoint(tmp_path, undisturbed):
     alone(tmp_path, 2)
     for found in run(1, 2, train, tmp_path, 4, "declared"):
         assert_close(found, undisturbed, 1e-8)
 
 
+@pytest.mark.slow
 def test_the_survivors_go_back_to_the_checkpoint(tmp_path, undisturbed):
     with Job(1, 2) as job:
         (server,), workers = job.servers(), job.workers(train, tmp_path, 4, "killed")

@@ -41,6 +41,7 @@ def test_all_finish_and_the_servers_last():
     assert run(2, 2, read) == [[5, 10, 10, 5], [5, 11, 11, 5]]
 
 
+@pytest.mark.slow
 def test_late_tasks_reset_nothing_and_absent_ones_hold_up_nobody():
     with Job(1, 4, task_timeout=3) as job:
         (server,) = job.servers()
@@ -53,6 +54,7 @@ def test_late_tasks_reset_nothing_and_absent_ones_hold_up_nobody():
             server.result(timeout=20)
 
 
+@pytest.mark.slow
 def test_without_a_chief_or_a_server_the_error_says_what_is_missing():
     with Job(1, 2, start_timeout=3) as job, Job(1, 1, start_timeout=2) as serverless:
         job.start("ps", 0, hold)
@@ -110,6 +112,7 @@ def with_tensorflows_chief(cluster):
         pass
 
 
+@pytest.mark.slow
 def test_a_worker_waits_for_the_chiefs_signal_and_notices_a_start_from_nothing(tmp_path):
     with Job(1, 3) as job:
         server = job.start("ps", 0, hold)
@@ -126,6 +129,7 @@ def test_a_worker_waits_for_the_chiefs_signal_and_notices_a_start_from_nothing(t
             staying.result()
 
 
+@pytest.mark.slow
 def test_a_worker_times_out_by_name_and_starts_beside_tensorflows_chief():
     with Job(1, 3) as job:
         job.start("ps", 0, hold)

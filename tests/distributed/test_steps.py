@@ -91,6 +91,7 @@ def take_each(cluster, make_steps):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("servers", "workers", "steps"), [(2, 3, plain_steps), (1, 2, other_steps)]
 )
@@ -131,6 +132,7 @@ def count_runs(cluster, threads):
     return counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [0, 1])
 def test_a_solve_is_one_run_however_long(threads):
     for few, many in run(1, 2, count_runs, threads):
@@ -164,6 +166,7 @@ def spectra(cluster):
         return [spectrum.eigenpairs(bound, 2)[0], solution.x, summed, columns]
 
 
+@pytest.mark.slow
 def test_a_joint_spectrum_solve_and_check_are_those_of_all_the_rows():
     with tf.Graph().as_default():
         expected = spectra(distributed.Cluster())
@@ -198,6 +201,7 @@ def disagree(cluster):
     return errors
 
 
+@pytest.mark.slow
 def test_workers_that_disagree_all_get_an_error_and_write_nothing():
     for settings, calls, weightless, mixed, rows in run(1, 2, disagree):
         assert "at different points" in settings

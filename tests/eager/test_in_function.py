@@ -13,6 +13,7 @@ pytestmark = needs_eager
 V = normal(4, seed=3)
 
 
+@pytest.mark.slow
 def test_all_that_takes_tensors_sees_present_values_and_survives_retracing():
     model = Regression()
     params, damping = hvp_tf.FlatParams(model.variables), tf.Variable(np.float64(3))

@@ -83,6 +83,7 @@ def test_hessian_free():
     assert model.traces == 1
 
 
+@pytest.mark.slow
 def test_a_beta_policy():
     tfp = pytest.importorskip("tensorflow_probability", reason="the quick environment lacks it")
     w, (observations, _, advantages) = tf.Variable(normal(3, 2) / 3), BATCH

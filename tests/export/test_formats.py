@@ -31,6 +31,7 @@ def run_elsewhere(folder, python=sys.executable):
     assert len(output.split()) == len(list(folder.glob("*.inputs.npz")))
 
 
+@pytest.mark.slow
 def test_every_format_matches_the_session(session, tmp_path):
     # Both networks in one file, since each conversion starts a process.
     mlp = models.mlp()
@@ -57,6 +58,7 @@ def test_what_the_old_line_wrote_loads_in_the_current_one(tmp_path):
     run_elsewhere(tmp_path, CURRENT_PYTHON)
 
 
+@pytest.mark.slow
 def test_a_converters_limit_is_named_and_the_old_file_stays(session, tmp_path):
     x = tf.placeholder(tf.float32, [2, 2])
     initialize()

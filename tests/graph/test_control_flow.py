@@ -165,6 +165,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "control_flow", "variable_kind"), CASES, indirect=["control_flow", "variable_kind"]
 )
@@ -188,6 +189,7 @@ def test_products_and_substitution(build, control_flow, variable_kind, session):
     assert all(op.node_def == before for op, before in users_ops.items())
 
 
+@pytest.mark.slow
 def test_keras_gru(session):
     layer = tf.keras.layers.GRU(2, recurrent_activation="sigmoid", dtype="float64")
     loss = tf.reduce_sum(layer(unknown(normal(2, 3, 2))) ** 2)
@@ -195,6 +197,7 @@ def test_keras_gru(session):
     truth.assert_is_hessian_product(hvp_tf.Hessian(loss, layer.weights).matvec, loss, layer.weights)
 
 
+@pytest.mark.slow
 def test_cube_by_a_loop(control_flow, variable_kind, session):
     theta = variable(2.0, np.float32)
     _, cube = tf.while_loop(lambda i, _: i < 3, lambda i, x: (i + 1, x * theta), (0, 1.0))
@@ -207,6 +210,7 @@ def test_cube_by_a_loop(control_flow, variable_kind, session):
     assert_close(session.run(hvp_tf.cg(hvp_tf.Fisher(cube, [theta]), [6])).x, [0.5])
 
 
+@pytest.mark.slow
 def test_imported_loop_without_its_context(control_flow, session):
     with tf.Graph().as_default() as source:
         x = tf.placeholder(tf.float64, [2], name="x")
@@ -220,6 +224,7 @@ def test_imported_loop_without_its_context(control_flow, session):
     truth.assert_is_hessian_product(hvp_tf.Hessian(loss, [w]).matvec, loss, [w])
 
 
+@pytest.mark.slow
 def test_stop_gradient_inside_a_loop_is_held(control_flow, variable_kind, session):
     w = variable(2.0)
 

@@ -69,6 +69,7 @@ def test_variable_as_the_loss_and_shape_known_late(session):
         session.run(gradient, {scale: [2.0, 3.0]})
 
 
+@pytest.mark.slow
 def test_very_deep_graph():
     w = variable(1.0)
     total = w

@@ -62,6 +62,7 @@ def test_products_use_the_dropout_mask_of_the_same_run(session):
     assert_close(products, [mask[0] ** 2] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["plain", "branch", "loop"])
 def test_one_solve_or_bind_has_one_mask(where, control_flow, session):
     w = variable(np.ones(20))
@@ -97,6 +98,7 @@ def test_a_solve_and_a_step_take_one_batch_each(session):
     assert session.run(x) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["loss", "input", "dropout", "branch", "loop", "function"])
 def test_updates_never_run(place, control_flow, session):
     in_function = place == "function" or control_flow == "v2"  # Which cannot write a ref variable.

@@ -134,6 +134,7 @@ def test_lazy_functions_are_reachable(bowl):
     assert optimizer._opt_fun["f_grad"]([1]).tolist() == [-1, -1]
 
 
+@pytest.mark.slow
 def test_recurrent_policy_with_the_default_product(session):
     problem = trpo_problem(recurrent=True)
     region = hvp_tf.TrustRegion(problem.loss, problem.kl, problem.variables, cg_iterations=3)

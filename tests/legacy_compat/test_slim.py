@@ -69,6 +69,7 @@ def test_other_moved_names(session):
     assert session.run([counter, w]) == [3, 3]
 
 
+@pytest.mark.slow
 def test_resnet_without_tf_keras():
     script = """
 import sys

@@ -51,6 +51,7 @@ def test_bayesian_gradient_descent_by_samples_and_in_one_run(session, variable_k
     assert_close(session.run([w, learner.std]), [mean, std])
 
 
+@pytest.mark.slow
 def test_bayesian_gradient_descent_forgets_less_than_sgd(session, digits):
     x, y = tf.placeholder(tf.float64, [None, 64]), tf.placeholder(tf.int64, [None])
     logits = models.dense(tf.nn.relu(models.dense(x / 4, 48)) / 4, 10)

@@ -29,6 +29,7 @@ def natural_step(problem, feed):
 
 
 @pytest.mark.parametrize("warm_up", ["one feed", "slices", "build"])
+@pytest.mark.usefixtures("either_batching")
 def test_any_feeds_and_route_after_finalising(warm_up, session):
     problem = trpo_problem(gaussian=False)
     problem.variables = problem.variables[1::2]  # Few enough for a dense matrix.
@@ -97,6 +98,7 @@ def test_what_is_built_late_sees_the_bound_variables(variable_kind, session):
     assert_close(bound @ np.array([[1, 2]]), [[expected, 2 * expected]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_moved", [False, True])
 def test_a_sum_of_fishers_is_built_in_proportion(is_moved, session):
     w, b = variable(normal(3, 2)), normal(6)

@@ -14,11 +14,6 @@ mean, total = tf.reduce_mean, tf.reduce_sum
 
 
 @pytest.fixture
-def batches_apart():
-    """The default stands."""
-
-
-@pytest.fixture
 def session():
     with tf.Graph().as_default(), truth.TracingSession() as session:
         yield session

@@ -110,6 +110,7 @@ def test_is_the_dense_natural_gradient(gaussian, session):
     assert_close([report.loss_after, report.constraint], [loss(expected), kl(expected)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"layer_norm": True}, {"recurrent": True}])
 def test_every_way_of_writing_the_old_policy(options, session):
     steps = []
@@ -121,6 +122,7 @@ def test_every_way_of_writing_the_old_policy(options, session):
         assert_close(step, steps[0], 1e-9)
 
 
+@pytest.mark.usefixtures("either_batching")
 def test_batches_and_subsamples(session):
     problem = trpo_problem()
     region = region_for(problem, cg_iterations=5)
@@ -191,6 +193,7 @@ def test_all_reduce_gives_the_step_of_one_process(session):
     assert_close(first, expected, 1e-10)
 
 
+@pytest.mark.slow
 def test_no_new_ops_and_flat_memory(session):
     problem = trpo_problem("stopped", np.float32)
     region, fisher = region_for(problem), hvp_tf.Fisher(problem.kl, problem.variables)

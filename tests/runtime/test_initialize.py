@@ -26,6 +26,7 @@ def test_by_identity_not_by_name(session):
         assert names(hvp_tf.initialize_uninitialized(second)) == ["w", "w_1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable_kind", ["resource"], indirect=True)
 def test_few_runs_for_many_variables():
     class CountingSession(tf.Session):

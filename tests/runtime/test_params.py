@@ -121,6 +121,7 @@ def test_monitored_hooks_see_no_step():
                 params.get()
 
 
+@pytest.mark.slow
 def test_fresh_process_with_its_own_keras_and_no_global_change():
     """Keras 3 on TensorFlow 2, which the rest of the suite switches off."""
     script = """

@@ -60,6 +60,7 @@ def main():
         assert_close(first_call(turn)[0], expected)
 
 
+@pytest.mark.slow
 def test_an_interrupted_first_call_can_be_repeated_and_the_process_ends():
     folder = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     command = [sys.executable, "-m", __name__]

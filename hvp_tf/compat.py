@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import random
 import threading
 import traceback
 import types
@@ -90,10 +91,55 @@ def is_keras_variable(value: Any) -> bool:
     return isinstance(getattr(value, "value", None), Variable)
 
 
-def keras_notes(tensor: tf.Tensor) -> dict[str, tf.Tensor]:
-    """The mask and the logits that Keras hangs on a layer's output, by attribute."""
-    notes = {name: getattr(tensor, name, None) for name in ("_keras_mask", "_keras_logits")}
-    return {name: note for name, note in notes.items() if isinstance(note, tf.Tensor)}
+def keras_layers(model: Any) -> list[Any]:
+    """At any depth."""
+    return list(model._flatten_layers())
+
+
+def compiled_losses(model: Any) -> dict[str, Any]:
+    """The arguments of `compile` that make up the model's loss."""
+    own = vars(model).get("_compile_loss") or vars(model).get("compiled_loss")
+    return {"loss": model.loss, "loss_weights": own._user_loss_weights} if own else {}
+
+
+def class_weigher(adapters: Any, class_weight: Any) -> Callable[..., Any]:
+    """tf-keras's function from a batch to the same with weights."""
+    return adapters._make_class_weight_map_fn(class_weight)
+
+
+def repeats_for_ever(dataset: Any) -> bool:
+    """`cardinality` says "unknown" as soon as a filter follows the repeat."""
+    size, kind = dataset.cardinality(), type(dataset).__name__
+    if size != -2 or any(
+        name in kind for name in ("Take", "Directed", "IgnoreErrors", "Generator")
+    ):
+        return bool(size == -1)
+    sources = [repeats_for_ever(source) for source in dataset._inputs()]
+    return bool(sources) and (all(sources) if "Zip" in kind else any(sources))
+
+
+@contextlib.contextmanager
+def outside_strategy() -> Iterator[None]:
+    """Leaves any strategy's scope, in this thread, so that variables and losses are plain ones."""
+    graph = tf.get_default_graph()
+    before = graph._distribution_strategy_stack, graph._variable_creator_stack
+    graph._distribution_strategy_stack, graph._variable_creator_stack = [], []
+    try:
+        yield
+    finally:
+        graph._distribution_strategy_stack, graph._variable_creator_stack = before
+
+
+@contextlib.contextmanager
+def draws_apart() -> Iterator[None]:
+    """Eager draws in here leave the sequence that follows from `set_seed` where it was."""
+    eager = context.context()
+    before = getattr(eager, "_rng", None)
+    eager._rng = random.Random(0)
+    try:
+        yield
+    finally:
+        eager._rng = before
 
 
 def variable_parts(variable: Any) -> list[Any]:

@@ -18,6 +18,7 @@ from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.rules.rule import is_inexact, one, zero
 from hvp_tf.runtime.draws import can_pin
 from hvp_tf.runtime.feeds import Feeds
+from hvp_tf.runtime.runner import Setting
 from hvp_tf.runtime.team import Team
 
 
@@ -55,7 +56,11 @@ def _is_faulty(
             alone = GaussNewton(probe, params, outputs=tensors)
         else:
             alone = Hessian(probe, params)
-        return alone.cached(Examination).run(feeds, session, team, twice=False).has_wrong_number
+        return (
+            alone.cached(Examination)
+            .run(Setting(feeds, session, team), twice=False)
+            .has_wrong_number
+        )
     except UnsupportedOpError:
         return False
 

@@ -11,7 +11,7 @@ from hvp_tf.checking.blame import op_at_fault
 from hvp_tf.checking.examination import Errors, Examination
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature
-from hvp_tf.errors import InputTypeError, UnsupportedOpError
+from hvp_tf.errors import InputError, InputTypeError, UnsupportedOpError
 from hvp_tf.graph.layout import plain_variables
 from hvp_tf.graph.refusal import describe
 from hvp_tf.graph.scopes import Lazy
@@ -19,6 +19,7 @@ from hvp_tf.rules.paths import smooth_ancestors
 from hvp_tf.rules.rule import epsilon
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feeds
+from hvp_tf.runtime.runner import Setting
 from hvp_tf.runtime.team import Team, binding_team
 
 
@@ -64,7 +65,7 @@ class CheckReport:
 
 
 def check(
-    operator: Curvature,
+    operator: Any,
     feeds: Feeds = None,
     session: Any = None,
     *,
@@ -73,34 +74,49 @@ def check(
 ) -> CheckReport:
     """Tests that undamped products are finite, repeatable, symmetric and true to the loss.
 
-    `all_reduce` and `joint` bring in other processes' data, as in `bind`.
+    It takes a curvature operator and its data, or whatever a `bind` has returned. `all_reduce` and
+    `joint` bring in other processes' data, as in `bind`.
     """
+    if hasattr(type(operator), "binding"):
+        if not (feeds is None and session is None and all_reduce is None) or joint:
+            raise InputError("A bound operator has its data and session. Give check nothing else.")
+        graph_form, setting, multiply = operator.binding
+        return setting.team.attempt(lambda: _check(graph_form, setting, multiply=multiply))
     if not isinstance(operator, Curvature):
-        raise InputTypeError(f"check takes an operator, such as Hessian, got {operator!r}.")
+        raise InputTypeError(
+            f"check takes an operator, such as Hessian, or what bind returns; got {operator!r}."
+        )
     if not operator.recipe:
         session = sessions.resolve(session, operator.params.graph)
     team = binding_team(session, all_reduce, joint)
-    return team.attempt(lambda: _check(operator, feeds, session, team, twice=True))
+    return team.attempt(lambda: _check_unbound(operator, Setting(feeds, session, team), twice=True))
 
 
-def check_one_draw(operator: Curvature, feeds: Feeds) -> CheckReport:
-    """The same, for a caller who will fix the random draws."""
-    return _check(operator, feeds, None, Team(), twice=False)
+def check_first_batch(bound: Any) -> CheckReport:
+    """Tests a bound operator's ops, at a fraction of the cost."""
+    operator, setting, _ = bound.binding
+    return _check(operator, setting._replace(feeds=next(iter(setting.feeds.feeds))))
+
+
+def _check_unbound(operator: Curvature, setting: Setting, *, twice: bool) -> CheckReport:
+    feeds, session, team, _ = setting
+    if operator.recipe:  # All that runs such an operator fixes its draws.
+        with operator.recipe.on(session, feeds) as (operator, session, feeds):
+            return _check_unbound(operator, Setting(feeds, session, team), twice=False)
+    return _check(operator, setting, twice=twice)
 
 
 def _check(
-    operator: Curvature, feeds: Feeds, session: Any, team: Team, *, twice: bool
+    operator: Curvature, setting: Setting, *, twice: bool = False, multiply: Any = None
 ) -> CheckReport:
-    if operator.recipe:  # All that runs such an operator fixes its draws.
-        with operator.recipe.on(session, feeds) as (operator, session, feeds):
-            return _check(operator, feeds, session, team, twice=False)
+    feeds, session, team, _ = setting
     left_out = _left_out(operator)
     # A cluster's graph is final before any session could run a check.
     examination = Lazy(
         operator.params.graph, "check", lambda: operator.cached(Examination), late=True
     )
     try:
-        errors = examination().run(feeds, session, team, twice=twice)
+        errors = examination().run(setting, twice=twice, vouches=True, multiply=multiply)
     except UnsupportedOpError as error:
         return CheckReport((str(error),), left_out)
 

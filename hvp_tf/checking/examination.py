@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 
@@ -21,10 +21,10 @@ from hvp_tf.errors import cause
 from hvp_tf.graph.layout import Layout
 from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.settings import setting_tensor
-from hvp_tf.runtime.feeds import Feeds
+from hvp_tf.runtime.averaging import Averaging
 from hvp_tf.runtime.program import Program, products
-from hvp_tf.runtime.runner import Runner
-from hvp_tf.runtime.team import Team
+from hvp_tf.runtime.runner import Runner, Setting
+from hvp_tf.solvers.host_cg import ArrayFunction
 
 _LINES = 3
 # No one step suits every model, so the best of these multiples of the default counts.
@@ -62,32 +62,50 @@ class Examination:
         self._params = params = operator.params
         terms, loss = operator.terms, operator.loss
         self._point = point = operator.point()
-        self._product = products(point, operator.linearise(point))
+        self._product = products(point, operator.linearise(point), frozen=True)
         gradient = tf.add_n([t.scale * point.gradient(t.loss, params) for t in terms])
-        self._gradient = Program(point, [gradient])
+        self._gradient = Program(point, [gradient], frozen=True)
+        self._averaging = Averaging(point, [term.loss for term in terms])
         self._leaves = Program(point, point.leaves_of(params))
         plain = plain_point(point, terms, loss)
         own = loss if can_run_beside_copy(loss) else plain[loss]
-        self._losses = Program(point, [setting_tensor(t, tf.float64) for t in (point[loss], own)])
+        losses = [setting_tensor(t, tf.float64) for t in (point[loss], own)]
+        self._losses = Program(point, losses, frozen=True)
         self._wide = Values(plain, terms, params, widens=True)
         late = functools.partial(Lazy, params.graph, "check", late=True)
         self._narrow = late(lambda: Values(plain, terms, params, widens=False))
         self._differenced = late(lambda: _differenced(point, terms, params))
         self._rounding = max(point.rounding(point[term.loss]) for term in terms)
 
-    def run(self, feeds: Feeds, session: Any, team: Team, *, twice: bool) -> Errors:
+    def run(
+        self,
+        setting: Setting,
+        *,
+        twice: bool,
+        vouches: bool = False,
+        multiply: ArrayFunction | None = None,
+    ) -> Errors:
+        """`multiply` is judged in the place of the operator's product, if it needs no draws.
+
+        One that `vouches` for the batches refuses those that `bind` would.
+        """
+        feeds, session, team, frozen = setting
         params, rounding = self._params, self._rounding
         # In half precision, rounding sends a share ε of the relus the other way: an error of √ε.
         tolerance = max(4 * rounding**0.5, min(4 * rounding ** (1 / 3), 2e-2))
         vectors = np.random.RandomState(0).standard_normal((_LINES, params.size))
         vectors = vectors.astype(params.dtype.as_numpy_dtype).astype(np.float64)
         known = [self._losses, self._product, self._gradient, self._wide.program]
-        new_runner = functools.partial(Runner, self._point, feeds, session, known, team=team)
+        new_runner = functools.partial(
+            Runner, self._point, feeds, session, known, team=team, frozen=frozen
+        )
         team.meet_over(params)
-        data = new_runner()
+        data = new_runner(averaging=self._averaging if vouches else None)
         copy, own = data.total(self._losses)
+        if not multiply or self._product.draws:
+            multiply = functools.partial(self._multiply, data)
         try:
-            found = np.array([self._multiply(data, v) for v in vectors])
+            found = np.array([multiply(v) for v in vectors], np.float64)
             (gradient,) = data.total(self._gradient)
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
             return Errors(tolerance, failure=cause(error))
@@ -187,7 +205,8 @@ def _differenced(point: Point, terms: Sequence[Term], params: Layout) -> Program
         parts = NetworkAndHead(point, term.loss, term.outputs, params)
         return parts.pull_back(change(or_zeros(parts.head.gradient(), parts.cut)))
 
-    return Program(point, [tf.add_n([t.scale * product(t) for t in terms])], [v, stretch])
+    total = tf.add_n([t.scale * product(t) for t in terms])
+    return Program(point, [total], [v, stretch], frozen=True)
 
 
 def _worst(errors: Sequence[float], tolerance: float) -> float:

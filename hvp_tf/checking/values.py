@@ -54,7 +54,8 @@ class Values:
             moving = [plain[tensor] for tensor in term.linearised if plain.replaces(tensor)]
             wide = Replay([plain[term.loss], *moving], zip(leaves, self._start), copier).results
             parts.append(term.scale * tf.reshape(widened(self._moved(wide[0], wide[1:])), []))
-        self.program, self.rounding = Program(plain, [tf.add_n(parts)], [move]), copier.rounding
+        self.program = Program(plain, [tf.add_n(parts)], [move], frozen=True)
+        self.rounding = copier.rounding
 
     def _moved(self, loss: tf.Tensor, linearised: Sequence[tf.Tensor]) -> tf.Tensor:
         halves, wholes = (self._at(fraction, linearised) for fraction in (0.5, 1.0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from typing import Any, Callable, Mapping
 
@@ -30,9 +31,21 @@ def keras_loss(name: str) -> Callable[..., tf.Tensor]:
     return lambda y, outputs: loss(y, outputs, **options)
 
 
+def check_outputs(name: str, outputs: Any) -> None:
+    """A cross entropy clips what is no probability, and so measures something else unseen."""
+    if name.endswith("crossentropy"):
+        for values in map(np.float64, tf.nest.flatten(outputs)):
+            if values.size and (values.min() < 0 or values.max() > 1):
+                raise InputError(
+                    f"--loss={name} takes probabilities, but the model gives numbers from "
+                    f"{values.min():.3g} to {values.max():.3g}. For logits, use "
+                    f"--loss={name}{_LOGITS}."
+                )
+
+
 def loss_of(
     source: sources.Source, name: str | None, data: Mapping[str, np.ndarray]
-) -> tuple[Callable[..., tf.Tensor], list[tf.Variable], list[Any], list[str]]:
+) -> tuple[Callable[..., tf.Tensor], list[tf.Variable], tuple[Any, Any], list[str]]:
     """The loss, its variables, its arguments for all the rows, and the arrays that those hold."""
     ends = sources.signature_ends(source.meta_graph, "outputs")
     default = [each for each in ends if "/" not in each]
@@ -59,7 +72,7 @@ def loss_of(
             "them under those names."
         )
 
-    def loss(x: dict[str, tf.Tensor], y: Any, sample_weight: None) -> tf.Tensor:
+    def loss(x: dict[str, tf.Tensor], y: Any) -> tf.Tensor:
         x = {each: tf.cast(x[each], specs[each].dtype) for each in specs}
         result = model.signatures[signature](**x)[output]  # The model keeps its variables alive.
         return tf.reduce_mean(compare(y, result)) if compare else result
@@ -68,4 +81,8 @@ def loss_of(
     if not variables:
         raise InputError(f"The signature {signature} uses no trainable variable.")
     x = {n: checked_array(data[names[n]], n, specs[n].dtype, tf.TensorShape(None)) for n in specs}
-    return loss, variables, [x, data["y"] if compare else None, None], used
+    if compare:
+        few = {n: tf.constant(x[n][:16] if x[n].ndim else x[n], specs[n].dtype) for n in specs}
+        with contextlib.suppress(tf.errors.OpError, TypeError):  # Its use will tell.
+            check_outputs(name, model.signatures[signature](**few)[output].numpy())
+    return loss, variables, (x, data["y"] if compare else None), used

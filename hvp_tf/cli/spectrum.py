@@ -17,7 +17,11 @@ def describe(parser: argparse.ArgumentParser) -> None:
     )
     add("--data", metavar="FILE.npz", help="an array for each input, under its name, or x and y")
     add("--batch_size", type=int, help="cuts the arrays along their first axis")
-    add("--reduction", choices=("mean", "sum"), default="mean", help="of the loss over its rows")
+    add(
+        "--reduction",
+        choices=("mean", "sum"),
+        help="of the batches' losses, where the loss cannot be cut exactly",
+    )
     add("--variables", default="", metavar="SCOPE", help="only trainable variables named so")
     add("--top", type=int, default=5, help="how many of the largest eigenvalues (5)")
     add("--products", type=int, default=100, help="for each trace (100)")

@@ -1,4 +1,4 @@
-"""What `hvp-tf spectrum` is asked to measure: a Hessian and its data, from each kind of file."""
+"""What `hvp-tf spectrum` measures: a Hessian, bound to its data, from each kind of file."""
 
 from __future__ import annotations
 
@@ -13,25 +13,23 @@ import numpy as np
 import hvp_tf
 from hvp_tf import compat
 from hvp_tf.autodiff.differentiable import PLAIN_OPS
-from hvp_tf.cli import keras_files, matching, signatures, sources
+from hvp_tf.cli import cutting, keras_files, matching, signatures, sources
 from hvp_tf.cli import options as shared
 from hvp_tf.compat import tf
-from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.errors import InputError
 from hvp_tf.graph import effects
 from hvp_tf.graph.layout import check_scalar
 from hvp_tf.graph.walk import ancestors, distinct, key
-from hvp_tf.keras.binding import operator_of
-from hvp_tf.keras.data import batches as keras_batches
-from hvp_tf.runtime.feeds import weighted
+from hvp_tf.keras import batch as one
+from hvp_tf.keras.binding import ModelCurvature, check_built
+from hvp_tf.keras.data import Given, ModelData
+from hvp_tf.keras.models import Weights
 
 Arrays = Dict[str, np.ndarray]
 
 
 class Subject(NamedTuple):
-    hessian: Curvature
-    batches: hvp_tf.Batches
-    first: Any
+    bound: Any
     # Those that the batches hold.
     arrays: Arrays
 
@@ -44,17 +42,11 @@ class _Hessian(hvp_tf.Hessian):
 def opened(options: argparse.Namespace, data: Arrays) -> Iterator[Subject]:
     path, constants = pathlib.Path(options.checkpoint).expanduser(), shared.constants(options)
     if keras_files.is_keras_file(path):
-        model = keras_files.load_model(path, compiled=not options.loss)
-        if not (options.loss or getattr(model, "loss", None) or model.losses):
-            raise InputError(f"{path} was saved with no loss. {signatures.NAME_A_LOSS}")
-        loss = options.loss and signatures.keras_loss(options.loss)
-        hessian = operator_of(model, loss=loss, matrix="hessian", training=False)
-        yield _eager(options, hessian, data, *keras_files.arguments(model, data))
+        yield _of_keras(options, path, data)
         return
     source = sources.open_source(options.checkpoint, options.meta_graph)
     if source.meta_graph.HasField("object_graph_def") and not compat.IS_TF1:
-        loss, variables, *given = signatures.loss_of(source, options.loss, data)
-        yield _eager(options, _Hessian(loss, variables), data, *given)
+        yield _of_signature(options, source, data)
         return
     if not options.loss:
         raise InputError("Name the loss with --loss. `hvp-tf inspect` lists the tensors.")
@@ -62,24 +54,47 @@ def opened(options: argparse.Namespace, data: Arrays) -> Iterator[Subject]:
         yield _in_graph(options, data, constants, session)
 
 
-def _eager(
-    options: argparse.Namespace, hessian: Curvature, data: Arrays, whole: Any, used: list[str]
-) -> Subject:
+def _of_keras(options: argparse.Namespace, path: pathlib.Path, data: Arrays) -> Subject:
+    model = keras_files.load_model(path, compiled=not options.loss)
+    if not (options.loss or getattr(model, "loss", None) or model.losses):
+        raise InputError(f"{path} was saved with no loss. {signatures.NAME_A_LOSS}")
+    loss = options.loss and signatures.keras_loss(options.loss)
+    check_built(model)
+    (x, y, weights), used = keras_files.arguments(model, data)
+    arrays = _used(options, data, used)
+    rows = ModelData(model, Given(x, y, weights, None, options.batch_size))
+    params = Weights(model)
+    chosen = _starting_with(options.variables, dict(zip(params.names, params)))
+    curvature = ModelCurvature(model, rows, loss=loss, matrix="hessian", training=False)
+    bound = curvature.bind(chosen if len(chosen) < len(params.variables) else None)
+    if options.loss:
+        signatures.check_outputs(options.loss, curvature.some_outputs())
+    return Subject(bound, arrays)
+
+
+def _of_signature(options: argparse.Namespace, source: sources.Source, data: Arrays) -> Subject:
+    loss, variables, whole, used = signatures.loss_of(source, options.loss, data)
+    arrays, eager = _used(options, data, used), _Hessian(loss, variables)
+    chosen = _starting_with(options.variables, dict(zip(eager.params.names, eager.params)))
+    members = one.members(whole)
+    few = one.take(whole, 0, 16) if one.rows_of(whole) else whole
+    assert eager.recipe
+    with eager.recipe.on(None, few) as (hessian, session, feed):
+        twins = dict(zip(map(id, eager.params), hessian.params))
+        params = [twins[id(variable)] for variable in chosen]
+        bound = cutting.bound(
+            options, _Hessian, hessian.loss, params, dict(zip(feed, members)), {}, session
+        )
+    return Subject(bound, arrays)
+
+
+def _used(options: argparse.Namespace, data: Arrays, used: list[str]) -> Arrays:
     if options.constant or options.meta_graph:
         raise InputError(
             "--constant and --meta_graph are for TensorFlow 1's files. Leave them out."
         )
     _tell_unused([name for name in data if name not in used])
-    named = dict(zip(hessian.params.names, hessian.params))
-    chosen = _starting_with(options.variables, named)
-    cut = keras_batches(whole[0], whole[1], whole[2], options.batch_size)
-    cut = cut if isinstance(cut, list) else [cut]
-    return Subject(
-        hessian.block(chosen) if len(chosen) < len(named) else hessian,
-        hvp_tf.Batches(cut, reduction=options.reduction),
-        cut[0],
-        {name: data[name] for name in used},
-    )
+    return {name: data[name] for name in used}
 
 
 def _in_graph(
@@ -91,20 +106,16 @@ def _in_graph(
     fixed = {sources.find_tensor(graph, name): value for name, value in constants.items()}
     matched, ops = _matched(data, loss, fixed)
     used = {name: data[name] for name in matched}
-    batches, rows = matching.cut({matched[n]: used[n] for n in used}, options.batch_size, graph)
-    feeds = hvp_tf.Batches(
-        [{**batch, **fixed} for batch in batches],
-        weights=rows if options.reduction == "mean" else None,
-        reduction=options.reduction,
-    )
+    feed = {matched[name]: used[name] for name in used}
     session.run(tf.tables_initializer())
-    first = next(iter(weighted(feeds, graph)))[0]
-    warning = matching.crossed(matched, ops, first)
+    first = matching.cut(feed, options.batch_size, graph)[0][0]
+    warning = matching.crossed(matched, ops, {**first, **fixed})
     if warning:
         print(warning, file=sys.stderr)
     running, trainable = set(ops), graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
     named = {v.op.name: v for v in trainable if compat.variable_source(v).op in running}
-    return Subject(_Hessian(loss, _starting_with(options.variables, named)), feeds, first, used)
+    params = _starting_with(options.variables, named)
+    return Subject(cutting.bound(options, _Hessian, loss, params, feed, fixed, session), used)
 
 
 def _matched(

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from hvp_tf import spectrum
-from hvp_tf.checking.check import check_one_draw
+from hvp_tf.checking.check import check_first_batch
 from hvp_tf.cli import arrays, matching, subjects
 from hvp_tf.cli import options as shared
 from hvp_tf.compat import tf
@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> None:
 
     try:
         with subjects.opened(options, data) as subject:
-            bound = subject.hessian.bind(subject.batches)
+            bound = subject.bound
             _check_finite(bound, subject.arrays)
             if not options.no_check:
                 _check(subject)
@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _check(subject: subjects.Subject) -> None:
-    report = check_one_draw(subject.hessian, subject.first)
+    report = check_first_batch(subject.bound)
     if not report.ok:
         raise HvpError(f"{' '.join(report.problems)} To measure all the same, pass --no_check.")
 

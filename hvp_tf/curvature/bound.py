@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, NamedTuple
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
@@ -15,9 +15,10 @@ from hvp_tf.errors import InputTypeError
 from hvp_tf.graph.layout import Layout, as_array
 from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.settings import check_count, check_number
+from hvp_tf.runtime.averaging import Averaging
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.program import Program, products
-from hvp_tf.runtime.runner import Runner
+from hvp_tf.runtime.runner import Runner, Setting
 from hvp_tf.runtime.team import Team
 from hvp_tf.solvers.host_cg import ArrayFunction, solve_on_host
 from hvp_tf.solvers.kfac import is_kfac
@@ -25,6 +26,14 @@ from hvp_tf.solvers.solution import Solution, Stopping
 
 # Of the vectors that go into one run.
 _MOST_BYTES = 2**26
+
+
+class Binding(NamedTuple):
+    """What `check` needs of anything bound: it claims that `multiply` is `operator`, undamped."""
+
+    operator: Any
+    setting: Setting
+    multiply: ArrayFunction
 
 
 class BoundPrograms:
@@ -38,12 +47,14 @@ class BoundPrograms:
         layout: Layout,
         loss: tf.Tensor,
         kfac: Callable[[Point, tf.Tensor], VectorFunction],
+        averaging: Averaging,
     ) -> None:
         def preconditioned() -> Program:
             inverse = LinearMap(kfac(point, damping), layout.dtype, [layout.size])
             return products(point, inverse, frozen=True)
 
         self.point, self.layout, leaves = point, layout, point.leaves_of(layout)
+        self.averaging = averaging
         self.product = products(point, matrix, frozen=True)
         by_rows = functools.partial(products, point, matrix, by_rows=True, frozen=True)
         self.by_rows = Lazy(layout.graph, "matmat", by_rows, late=True)
@@ -112,13 +123,20 @@ class Symmetric(LinearOperator):
 
 
 class BoundOperator(Symmetric):
-    def __init__(self, programs: BoundPrograms, feeds: Feeds, session: Any, team: Team) -> None:
+    def __init__(self, operator: Any, feeds: Feeds, session: Any, team: Team) -> None:
+        self._operator, programs = operator, operator.programs()
         self._programs, self.params, self.team = programs, programs.layout, team
         super().__init__(np.dtype(self.params.dtype.as_numpy_dtype), (self.params.size,) * 2)
-        known = [programs.product, programs.loss, programs.leaves]
-        self._runner = Runner(programs.point, feeds, session, known, [programs.product], team=team)
+        known, ahead = [programs.product, programs.loss, programs.leaves], [programs.product]
+        options: Any = {"team": team, "averaging": programs.averaging, "lasting": True}
+        self._runner = Runner(programs.point, feeds, session, known, ahead, **options)
         self._start: list[np.ndarray] = []
         team.attempt(self._freeze)
+
+    @property
+    def binding(self) -> Binding:
+        multiply = functools.partial(self._total, self._programs.product)
+        return Binding(self._operator, self._runner.setting, multiply)
 
     def multiply_rows(self, rows: np.ndarray) -> np.ndarray:
         if len(rows) == 1:  # One vector goes past the loop, which would cost it a tenth more.

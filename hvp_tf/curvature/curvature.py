@@ -25,6 +25,7 @@ from hvp_tf.graph.layout import as_tensor, check_scalar, same_variables
 from hvp_tf.graph.loops import each_row
 from hvp_tf.graph.scopes import Lazy, building, hoisted
 from hvp_tf.graph.settings import check_setting, setting_tensor
+from hvp_tf.runtime.averaging import Averaging
 from hvp_tf.runtime.eager.recipe import Recipe
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params
@@ -108,7 +109,7 @@ class Curvature(Operator):
         return self.cached(Curvature._programs)
 
     def bound(self, feeds: Feeds, session: Any, team: Team) -> LinearOperator:
-        return BoundOperator(self.programs(), feeds, session, team)
+        return BoundOperator(self, feeds, session, team)
 
     def matmat(self, vs: Any) -> tf.Tensor:
         """The product with a matrix that has one vector a column."""
@@ -152,7 +153,8 @@ class Curvature(Operator):
         return point, self.linearise(point), setting_tensor(self.damping, self.dtype)
 
     def _programs(self) -> BoundPrograms:
-        return BoundPrograms(*self.linearised(), self.params, self.loss, self.kfac)
+        averaging = Averaging(self.linearised()[0], [term.loss for term in self.terms])
+        return BoundPrograms(*self.linearised(), self.params, self.loss, self.kfac, averaging)
 
     def _traced(self, point: Point, multiply: VectorFunction, **options: Any) -> LinearMap:
         multiply = at_unit_scale(point, self.terms[0].loss, multiply)

@@ -12,7 +12,7 @@ from hvp_tf import compat
 from hvp_tf.autodiff.linear_map import Result, VectorFunction
 from hvp_tf.autodiff.survey import Need
 from hvp_tf.compat import tf
-from hvp_tf.curvature.bound import Symmetric
+from hvp_tf.curvature.bound import Binding, Symmetric
 from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.errors import HvpError, InputTypeError
@@ -117,6 +117,11 @@ class _BoundInverse(Symmetric):
         self.params, self.team = bound.params, bound.team
         self._bound, self._damping, self._stopping = bound, damping, stopping
         self._enough = enough
+
+    @property
+    def binding(self) -> Binding:
+        """Each solve tests its own residual, so what is left to check is the matrix."""
+        return self._bound.binding
 
     def multiply_rows(self, rows: np.ndarray) -> np.ndarray:
         return np.stack([self._solve(row) for row in rows])

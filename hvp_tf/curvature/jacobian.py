@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, Callable
 
 import numpy as np
@@ -14,10 +15,12 @@ from hvp_tf.autodiff.point import Point
 from hvp_tf.autodiff.survey import Demand, Need
 from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.compat import tf
+from hvp_tf.curvature.bound import Binding
+from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.curvature.operator import Operator, takes_functions
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import as_array, as_tensor, check_graph
-from hvp_tf.graph.scopes import building
+from hvp_tf.graph.scopes import Lazy, building
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.program import Program, products
 from hvp_tf.runtime.runner import Runner
@@ -63,8 +66,18 @@ class Jacobian(Operator):
         if not team.is_alone:
             raise InputError("A Jacobian's rows are each process's own. Bind it to those alone.")
         programs = self.cached(Jacobian._programs)
-        runner = Runner(self.cached(Jacobian._point), feeds, session, programs, programs)
-        return _BoundJacobian(runner, *programs)
+        point = self.cached(Jacobian._point)
+        runner = Runner(point, feeds, session, programs, programs, lasting=True)
+        return _BoundJacobian(self, runner, *programs)
+
+    def gram(self) -> GaussNewton:
+        """Jᵀ·J."""
+
+        def build() -> GaussNewton:
+            half_square = tf.reduce_sum(tf.square(self._outputs)) / 2
+            return GaussNewton(half_square, self.params, outputs=self._outputs)
+
+        return self._cache.setdefault("gram", Lazy(self.params.graph, "gram", build, late=True))()
 
     def _point(self) -> Point:
         return Point(self.params, demands=[Demand(Need.JACOBIAN, [self._outputs])])
@@ -91,13 +104,30 @@ class Jacobian(Operator):
 
 
 class _BoundJacobian(LinearOperator):
-    def __init__(self, runner: Runner, forward: Program, backward: Program, shape: Program) -> None:
+    def __init__(
+        self,
+        operator: Jacobian,
+        runner: Runner,
+        forward: Program,
+        backward: Program,
+        shape: Program,
+    ) -> None:
+        self._operator = operator
         self._runner, self._forward, self._backward = runner, forward, backward
         runner.together(freeze=True)
         self._shapes = self._each(shape)
         self._ends = np.cumsum([int(np.prod(shape)) for shape in self._shapes])
         (v,) = forward.inputs
         super().__init__(np.dtype(v.dtype.as_numpy_dtype), (int(self._ends[-1]), int(v.shape[0])))
+
+    @property
+    def binding(self) -> Binding:
+        setting = self._runner.setting
+        summed: Any = copy.copy(setting.feeds)
+        summed.reduction = "sum"
+        summed.weights = summed.weights and tuple(float(each > 0) for each in summed.weights)
+        gram, setting = self._operator.gram(), setting._replace(feeds=summed)
+        return Binding(gram, setting, lambda v: self._rmatvec(self._matvec(v)))
 
     def _each(self, program: Program, *inputs: np.ndarray) -> list[np.ndarray]:
         found: list[np.ndarray] = []

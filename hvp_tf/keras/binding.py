@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-import sys
-from typing import Any, Iterator
+import functools
+import math
+import threading
+from typing import Any, Iterable
 
 from scipy.sparse.linalg import LinearOperator
 
 from hvp_tf import compat
-from hvp_tf.compat import tf
-from hvp_tf.curvature.curvature import Curvature, Deferred
-from hvp_tf.curvature.empirical_fisher import EmpiricalFisher
-from hvp_tf.curvature.gauss_newton import GaussNewton
-from hvp_tf.curvature.hessian import Hessian
-from hvp_tf.errors import InputError, InputTypeError
-from hvp_tf.graph.layout import numbered
-from hvp_tf.keras.data import batches
+from hvp_tf.errors import InputError
+from hvp_tf.keras import batch as one
+from hvp_tf.keras.data import Given, ModelData
 from hvp_tf.keras.losses import ModelLoss
-from hvp_tf.runtime.eager.recipe import Recipe, Traced
+from hvp_tf.keras.models import Weights, check_model, fixed_rows
+from hvp_tf.keras.traced import TracedModel
+from hvp_tf.runtime.eager.captures import Captures
 from hvp_tf.runtime.params import FlatParams
 
 MATRICES = ("hessian", "gauss_newton", "empirical_fisher")
+
+# A call leaves its losses in the layers, which models may share.
+_TURN = threading.RLock()
+_LOSS_NAMES = ("loss", "compute_loss", "_compile_loss", "compiled_loss")
+# Keras's default batch size, and the most rows that we put in a batch whose size must be known.
+_USUAL_ROWS = 32
+_MOST_FIXED_ROWS = 1024
 
 
 def bind(
@@ -29,6 +35,7 @@ def bind(
     y: Any = None,
     *,
     sample_weight: Any = None,
+    class_weight: Any = None,
     loss: Any = None,
     batch_size: int | None = None,
     matrix: str = "hessian",
@@ -36,28 +43,71 @@ def bind(
 ) -> LinearOperator:
     """One fixed matrix over `model.trainable_variables`, as a SciPy operator.
 
-    The data are as for `model.evaluate`, and so is the loss: the compiled one, or else `loss`, plus
-    `model.losses`. Without a `batch_size`, arrays are one batch. `matrix` is "hessian",
-    "gauss_newton" or "empirical_fisher". The model is left exactly as it is.
+    The data are as for `model.evaluate`, and `class_weight` is as for `fit`. The loss is the one
+    that `evaluate` reports for all the rows in one batch, whatever the `batch_size`; where ours
+    differs from it on a few rows, this raises. `loss` replaces the compiled one. `matrix` is
+    "hessian", "gauss_newton" or "empirical_fisher". The model is left exactly as it is.
     """
-    operator = operator_of(model, loss=loss, matrix=matrix, training=training)
-    return operator.bind(batches(x, y, sample_weight, batch_size))
-
-
-def operator_of(model: Any, *, loss: Any, matrix: str, training: bool) -> Curvature:
-    """Its batches are tuples of x, y and the sample weights."""
     check_matrix(matrix)
-    _check_model(model)
-    params, losses = Weights(model), ModelLoss(model, loss, training=training)
-    if matrix == "hessian":
-        return Deferred(params, Recipe(Hessian, Traced(losses.total), params))
-    if matrix == "empirical_fisher":
-        return Deferred(params, Recipe(EmpiricalFisher, Traced(losses.of_each_row), params))
+    check_model(model)
+    check_built(model)
+    data = ModelData(model, Given(x, y, sample_weight, class_weight, batch_size))
+    return ModelCurvature(model, data, loss=loss, matrix=matrix, training=training).bind()
 
-    def gauss_newton(ends: Any, params: FlatParams) -> GaussNewton:
-        return GaussNewton(ends[0], params, outputs=ends[1])
 
-    return Deferred(params, Recipe(gauss_newton, Traced(losses.with_outputs), params))
+class ModelCurvature:
+    """Binds one model's data again and again. It traces anew if the model's settings change."""
+
+    def __init__(self, model: Any, data: ModelData, *, loss: Any, **options: Any) -> None:
+        self._model, self._data, self._loss, self._options = model, data, loss, options
+        self._known: tuple[Captures, Weights, TracedModel] | None = None
+
+    def bind(self, variables: Iterable[Any] | None = None) -> LinearOperator:
+        with _TURN, compat.outside_strategy():
+            if not self._known or self._known[0].have_changed():
+                captures = Captures([self._model, self._loss], _LOSS_NAMES)
+                params = Weights(self._model)
+                self._known = captures, params, self._traced(params)
+                captures.settle()
+            _, params, traced = self._known
+            operator, batches = traced.on_data()
+            if variables is not None:
+                params = Weights(self._model, variables)
+                operator = operator.block(traced.stage.twins(params))
+            bound = operator.bind(batches, traced.stage.session)
+        bound.params = params
+        return bound
+
+    def some_outputs(self) -> Any:
+        """The model's, for a few rows. `bind` comes first."""
+        assert self._known
+        return self._known[2].some_outputs()
+
+    def _traced(self, params: FlatParams) -> TracedModel:
+        losses, errors = ModelLoss(self._model, self._loss), []
+        for size in self._sizes():
+            try:
+                return TracedModel(losses, params, self._data, size, **self._options)
+            except InputError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _sizes(self) -> list[int | None]:
+        """The numbers of rows to trace for, until one serves. None leaves it open."""
+        data, state = self._data, fixed_rows(self._model)
+        common, asked = functools.reduce(math.gcd, data.rows), data.given.batch_size
+        if state:
+            if common % state or (asked or state) != state:
+                raise InputError(
+                    f"The model keeps a state for {state} rows, so each batch must have that many. "
+                    f"Give a multiple of {state} rows, and leave out batch_size."
+                )
+            return [state]
+        most = min(common, asked or _MOST_FIXED_ROWS)
+        largest = next(size for size in range(most, 0, -1) if common % size == 0)
+        declared = [tensor.shape[0] for tensor in one.members(getattr(self._model, "inputs", None))]
+        fixed = (size for size in (largest, *declared, _USUAL_ROWS) if size and common % size == 0)
+        return [None, *dict.fromkeys(fixed)]
 
 
 def check_matrix(matrix: str) -> None:
@@ -65,47 +115,8 @@ def check_matrix(matrix: str) -> None:
         raise InputError(f"matrix must be one of {', '.join(map(repr, MATRICES))}; got {matrix!r}.")
 
 
-def _check_model(model: Any) -> None:
-    if compat.IS_TF1 or not tf.executing_eagerly():
-        raise InputError(
-            "hvp_tf.keras needs TensorFlow 2 in eager mode: load the model and call this outside "
-            "any graph or tf.function. In a graph, give the loss tensor to hvp_tf.Hessian."
-        )
-    if not hasattr(model, "compute_loss"):
-        raise InputTypeError(f"Expected a Keras model, got {type(model).__name__}.")
-    keras = sys.modules.get("keras")
-    if keras and isinstance(model, keras.Model) and keras.backend.backend() != "tensorflow":
-        raise InputError(
-            f"Keras runs on {keras.backend.backend()}, and hvp_tf needs TensorFlow. Save the "
-            "model, and load it in a process that has KERAS_BACKEND=tensorflow."
-        )
+def check_built(model: Any) -> None:
     if not (model.built and model.trainable_variables):
         raise InputError(
             "The model has no trainable variables. Call it once to build it, or unfreeze a layer."
         )
-
-
-class Weights(FlatParams):
-    """Each variable is named after its layer, which is one of `model.layers` or of a submodel's."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__(model.trainable_variables)
-        owners: dict[int, tuple[str, str]] = {}
-        for path, layer in _layers(model):
-            for weight in layer.trainable_weights:
-                owners.setdefault(id(compat.variable_parts(weight)[0].handle), (path, layer.name))
-        self._owners = [owners.get(id(v.handle), (model.name,) * 2) for v in self]
-
-    @property
-    def names(self) -> list[str]:
-        return numbered(
-            f"{path}/{variable.name[:-2].rpartition(f'{own}/')[2].replace('/', '.')}"
-            for variable, (path, own) in zip(self, self._owners)
-        )
-
-
-def _layers(model: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for layer in model.layers:
-        if hasattr(layer, "compute_loss"):
-            yield from _layers(layer, f"{prefix}{layer.name}/")
-        yield f"{prefix}{layer.name}", layer

@@ -7,13 +7,17 @@ import math
 import os
 from typing import Any
 
+import numpy as np
 import tensorflow.compat.v2 as tf2
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
+from hvp_tf.errors import InputError, cause
 from hvp_tf.graph.settings import check_count
-from hvp_tf.keras.binding import check_matrix, operator_of
-from hvp_tf.keras.data import batches
+from hvp_tf.keras import batch as one
+from hvp_tf.keras.binding import ModelCurvature, check_built, check_matrix
+from hvp_tf.keras.data import Given, ModelData
+from hvp_tf.keras.models import build, check_model
 from hvp_tf.spectrum.hook import FIGURES, measure, summary_of
 
 # Before 2.6, Keras is part of TensorFlow. After it, tf.keras may lead to a package that is absent.
@@ -34,6 +38,7 @@ class CurvatureCallback(_keras.callbacks.Callback):
         y: Any = None,
         *,
         sample_weight: Any = None,
+        class_weight: Any = None,
         loss: Any = None,
         batch_size: int | None = None,
         matrix: str = "hessian",
@@ -47,22 +52,34 @@ class CurvatureCallback(_keras.callbacks.Callback):
         check_matrix(matrix)
         check_count(every_epochs, "every_epochs", least=1)
         check_count(products, "products", least=4)
-        self._batches = batches(x, y, sample_weight, batch_size)
+        self._given = Given(x, y, sample_weight, class_weight, batch_size)
+        self._data: ModelData | None = None
         self._options: dict[str, Any] = {"loss": loss, "matrix": matrix, "training": training}
         self._folder = None if log_dir is None else os.fspath(log_dir)
         self._every, self._products, self._seed = every_epochs, products, seed
 
     def on_train_begin(self, logs: Any = None) -> None:
-        # A model may be unbuilt until its first batch, and compiled anew before another fit.
-        self._operator: Any = None
+        """Takes one product, so that what is wrong with the data shows before any training."""
+        model = self.model
+        check_model(model)
+        if not self._data or self._data.model is not model:  # A generator can be read only once.
+            self._data = ModelData(model, self._given)
+        if not model.built:
+            build(model, one.as_tensors(self._data.sample(self._given.batch_size or 32)[0][0][0]))
+        check_built(model)
+        self._curvature = ModelCurvature(model, self._data, **self._options)
+        try:
+            bound = self._curvature.bind()
+            bound @ np.ones(bound.shape[0])
+        except tf.errors.OpError as error:
+            raise InputError(f"The loss does not run on these data: {cause(error)}.") from error
         self._writer: Any = None
         self._epochs = 0
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         figures, self._epochs = {}, self._epochs + 1
         if (self._epochs - 1) % self._every == 0:
-            self._operator = self._operator or operator_of(self.model, **self._options)
-            bound = self._operator.bind(self._batches)
+            bound = self._curvature.bind()
             figures = measure(bound, self._products, self._seed, f"after epoch {epoch + 1}")
         if logs is not None:
             logs.update({name: figures.get(name, math.nan) for name in FIGURES})

@@ -1,45 +1,207 @@
-"""The data that `model.evaluate` takes, as tuples of x, y and sample weights."""
+"""The data that `model.evaluate` takes, as the model sees them."""
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+import importlib
+import sys
+from typing import Any, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.errors import InputError
+from hvp_tf.errors import HvpError, InputError, cause
 from hvp_tf.graph.settings import check_count
-from hvp_tf.runtime.eager.data import with_arrays
-from hvp_tf.runtime.feeds import Batches
+from hvp_tf.keras import batch as one
+from hvp_tf.keras.batch import Batch
+from hvp_tf.keras.models import keras_of
+from hvp_tf.runtime.eager.data import Limit, common_form
+from hvp_tf.runtime.feeds import CHANGED, Batches, Mapped
+from hvp_tf.runtime.holding import private
 
 
-def batches(x: Any, y: Any, sample_weight: Any, batch_size: int | None) -> Any:
-    is_loader = hasattr(x, "on_epoch_end")  # A PyDataset, or a Sequence of tf-keras.
-    if is_loader or hasattr(x, "element_spec") or isinstance(x, (Batches, Iterator)):
-        if not (y is None and sample_weight is None and batch_size is None):
-            raise InputError(
-                "x gives whole batches, so leave out y, sample_weight and batch_size. Each batch "
-                "is a tuple (x, y) or (x, y, sample_weight)."
-            )
-        return [x[index] for index in range(len(x))] if is_loader else x
-    whole = tuple(map(_arrays, (x, y, sample_weight)))
-    counts = {len(a) if a.ndim else None for a in tf.nest.flatten(whole) if a is not None}
-    if len(counts) != 1 or not all(counts):
-        shapes = tf.nest.map_structure(lambda a: None if a is None else str(a.shape), whole)
-        raise InputError(
-            "x, y and sample_weight must have equally many rows, and at least one. Their shapes "
-            f"are {shapes}."
+class Given:
+    """The user's arguments, as far as they can be tested without the model."""
+
+    def __init__(
+        self, x: Any, y: Any, sample_weight: Any, class_weight: Any, batch_size: int | None
+    ) -> None:
+        self.class_weight, self.batch_size = class_weight, batch_size
+        self.settings = x if isinstance(x, Batches) else None
+        self.source = x.feeds if self.settings else x
+        self.arrays: Any = None
+        if batch_size is not None:
+            check_count(batch_size, "batch_size", least=1)
+        if self.settings or _gives_batches(x):
+            if not (y is None and sample_weight is None and batch_size is None):
+                raise InputError(
+                    "x gives whole batches, so leave out y, sample_weight and batch_size. Each "
+                    "batch is a tuple (x, y) or (x, y, sample_weight)."
+                )
+            return
+        self.arrays = one.each(_text_as_tensor, one.nested((x, y, sample_weight)))
+        if not one.rows_of(self.arrays):
+            raise InputError("x, y and sample_weight have no rows. They need at least one.")
+
+
+class ModelData:
+    """`batches` are read once and kept, unless they come in a `Batches`. Arrays are one batch."""
+
+    def __init__(self, model: Any, given: Given) -> None:
+        self.model, self.given = model, given
+        source = given.source if given.arrays is None else [given.arrays]
+        source = _Loader(source) if hasattr(source, "on_epoch_end") else source
+        keeps = not given.settings or isinstance(source, Sequence)
+        limit = Limit(source, keeps=keeps)
+        kept, forms = [], []
+        # The first two, before and after the model's own preprocessing.
+        self._first: list[tuple[Batch, Batch]] = []
+        self.rows: list[int] = []
+        self.longest = 1
+        for element in source:
+            plain = self._converted(element)
+            batch = self._prepared(plain)
+            limit.add(one.arrays_of(batch))
+            self.rows.append(one.rows_of(batch))
+            forms.append(one.form_of(batch))
+            kept += [batch] if keeps else []
+            self._first += [(plain, batch)] if self.rows[-1] and len(self._first) < 2 else []
+            self.longest = max(self.longest, _longest(batch))
+        if not any(self.rows):
+            raise InputError("The batches are empty: there is not one row.")
+        self.form = common_form(forms)
+        self.batches: Iterable[Batch] = kept or Mapped(
+            lambda element: self._prepared(self._converted(element)), source
         )
-    if batch_size is None:
-        return whole
-    check_count(batch_size, "batch_size", least=1)
 
-    def batch(start: int) -> Any:
-        rows = slice(start, start + batch_size)
-        return tf.nest.map_structure(lambda a: None if a is None else a[rows], whole)
+    def pieces(self, most: int) -> tuple[Iterable[Batch], list[int]]:
+        """The batches cut to at `most` so many rows, and the rows of each piece."""
+        pieces = _Pieces(self.batches, self.rows, most)
+        sizes = [min(most, rows - start) for rows in self.rows for start in range(0, rows, most)]
+        return list(pieces) if isinstance(self.batches, list) else pieces, sizes
 
-    return list(map(batch, range(0, counts.pop() or 0, batch_size)))
+    def sample(self, rows: int, count: int = 1) -> tuple[list[Batch], dict[str, Any]]:
+        """Up to `count` batches of up to so many `rows`, and `evaluate`'s arguments for them."""
+        spans = [
+            (pair, start, min(start + rows, one.rows_of(pair[1])))
+            for pair in self._first
+            for start in range(0, min(one.rows_of(pair[1]), count * rows), rows)
+        ][:count]
+        plain, batches = ([one.take(pair[i], a, b) for pair, a, b in spans] for i in (0, 1))
+        if self.given.arrays is None:
+            return batches, {"x": dataset_of(plain)}
+        x, y, weights = one.take(self.given.arrays, 0, spans[-1][2])
+        if self.given.class_weight is not None:
+            weights = self._first[0][0][2][: spans[-1][2]]
+        return batches, {"x": x, "y": y, "sample_weight": weights, "batch_size": rows}
+
+    def is_prepared_at_random(self) -> bool:
+        plain = one.take(self._first[0][0], 0, 16)
+        first, second = (one.arrays_of(self._prepared(plain)) for _ in "ab")
+        return not all(map(np.array_equal, first, second))
+
+    def _converted(self, element: Any) -> Batch:
+        try:
+            if self.given.arrays is not None:
+                element = _adapted(self.model, element)
+            batch = one.as_batch(element)
+            if self.given.class_weight is None:
+                return batch
+            return one.as_batch(_weighted(self.model, batch, self.given.class_weight))
+        except HvpError:
+            raise
+        except (TypeError, ValueError, tf.errors.InvalidArgumentError) as error:
+            raise InputError(f"Keras cannot use these data: {cause(error)}.") from error
+
+    def _prepared(self, batch: Batch) -> Batch:
+        """KerasHub's models preprocess in their own `evaluate` and `fit`."""
+        prepare = getattr(self.model, "preprocess_samples", None)
+        return one.as_batch(prepare(*one.as_tensors(batch))) if prepare else batch
 
 
-def _arrays(value: Any) -> Any:
-    return tf.nest.map_structure(lambda a: None if a is None else np.asarray(a), with_arrays(value))
+class _Loader:
+    """A PyDataset, or a Sequence of tf-keras, read one batch at a time."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._count = loader.num_batches if hasattr(loader, "num_batches") else len(loader)
+        if self._count is None:
+            raise InputError("The PyDataset has no end. Give it a num_batches.")
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._loader.__getitem__, range(self._count))
+
+
+class _Pieces:
+    def __init__(self, batches: Iterable[Batch], rows: Sequence[int], most: int) -> None:
+        self._batches, self._rows, self._most = batches, rows, most
+
+    def __iter__(self) -> Iterator[Batch]:
+        for index, batch in enumerate(self._batches):
+            rows = one.rows_of(batch)
+            if [rows] != self._rows[index : index + 1]:
+                raise InputError(CHANGED)
+            for start in range(0, rows, self._most):
+                stop = min(start + self._most, rows)
+                yield batch if stop - start == rows else one.take(batch, start, stop)
+
+
+def dataset_of(batches: Sequence[Batch]) -> Any:
+    def packed(batch: Batch) -> Any:
+        x, y, weights = one.as_tensors(batch)
+        return (x, y, weights) if weights is not None else (x,) if y is None else (x, y)
+
+    first, *others = (tf.data.Dataset.from_tensors(packed(batch)) for batch in batches)
+    return first.concatenate(others[0]) if others else first
+
+
+def _gives_batches(x: Any) -> bool:
+    is_loader = hasattr(x, "on_epoch_end") or hasattr(x, "element_spec")
+    is_array = hasattr(x, "shape") or isinstance(x, (list, tuple, dict))
+    return is_loader or (isinstance(x, Iterable) and not is_array)
+
+
+def _text_as_tensor(part: Any) -> Any:
+    is_text = isinstance(part, np.ndarray) and part.dtype.kind in "SU"
+    return tf.constant(part) if is_text else part
+
+
+def _longest(batch: Batch) -> int:
+    sizes = [part.shape[1] for part in one.members(batch) if len(part.shape) > 1]
+    ragged = (part for part in one.members(batch) if isinstance(part, tf.RaggedTensor))
+    return max([1, *filter(None, sizes), *(int(part.bounding_shape(1)) for part in ragged)])
+
+
+def _adapted(model: Any, arrays: Batch) -> Any:
+    """By Keras's own adapter, which would only cast plain arrays, and copy them three times."""
+    x, y, weights = arrays
+    is_plain = all(type(a) is np.ndarray and a.dtype.kind in "biuf" for a in one.members(arrays))
+    if is_plain and (weights is None or not tf.nest.is_nested(y)):
+        floats = keras_of(model).backend.floatx()
+        return one.each(lambda a: private(a, floats if a.dtype.kind == "f" else None), arrays)
+    rows, adapters = one.rows_of(arrays), _adapters(model)
+    if hasattr(adapters, "select_data_adapter"):
+        kind = adapters.select_data_adapter(x, y)
+        return next(iter(kind(x, y, sample_weights=weights, batch_size=rows).get_dataset()))
+    return next(iter(adapters.get_data_adapter(x, y, weights, rows).get_tf_dataset()))
+
+
+def _weighted(model: Any, batch: Batch, class_weight: Any) -> Any:
+    (x, y, weights), adapters = batch, _adapters(model)
+    if y is None or tf.nest.is_nested(y):
+        raise InputError("class_weight needs one array of targets. Give sample_weight instead.")
+    if hasattr(adapters, "select_data_adapter"):
+        weigh = compat.class_weigher(adapters, class_weight)
+        return x, y, weigh(*one.as_tensors((y, y, weights)))[2]
+    if weights is not None:
+        raise InputError("Keras takes class_weight or sample weights, and not both.")
+    return x, y, adapters.data_adapter_utils.class_weight_to_sample_weights(y, class_weight)
+
+
+def _adapters(model: Any) -> Any:
+    trainer = sys.modules[keras_of(model).Model.evaluate.__module__]
+    older = getattr(trainer, "data_adapter", None)
+    return older or importlib.import_module("keras.src.trainers.data_adapters")

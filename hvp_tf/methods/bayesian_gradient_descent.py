@@ -15,6 +15,7 @@ from hvp_tf.graph.scopes import building, hoisted
 from hvp_tf.graph.settings import check_count, check_number, check_setting, setting_tensor
 from hvp_tf.methods.parts import Noise, assign_all, present_values, state_variable
 from hvp_tf.runtime import sessions
+from hvp_tf.runtime.averaging import Averaging
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import as_params
 from hvp_tf.runtime.program import Program
@@ -56,6 +57,7 @@ class BayesianGradientDescent:
             self._point = Point(params, once=[loss])
             self._gradient = self._point.gradient(loss, params)
             self._program = Program(self._point, [self._gradient])
+            self._averaging = Averaging(self._point, [tf.convert_to_tensor(loss)])
             zeros = tf.zeros([params.size], params.dtype)
             self.std = state_variable(params, "std", zeros + float(std_init))
             self._noise = Noise(params, seed)
@@ -111,7 +113,8 @@ class BayesianGradientDescent:
                 )
             if count >= self._samples:
                 raise HvpError(f"All {self._samples} samples of this step are in. Call step.")
-            (gradient,) = Runner(self._point, feeds, session).total(self._program)
+            runner = Runner(self._point, feeds, session, averaging=self._averaging)
+            (gradient,) = runner.total(self._program)
             self._run(session, self._aggregate, {self._summed: batch_size * gradient})
 
     def step(self, session: Any = None) -> None:

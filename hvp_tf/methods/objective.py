@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Iterable, Sequence
 
 import numpy as np
 
+from hvp_tf import compat
 from hvp_tf.autodiff.differentiable import PLAIN_OPS
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
+from hvp_tf.curvature.bound import Binding
 from hvp_tf.curvature.hessian import Hessian
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import as_array, check_scalar
 from hvp_tf.graph.scopes import Lazy, hoisted
 from hvp_tf.graph.settings import check_number
+from hvp_tf.runtime.averaging import Averaging
 from hvp_tf.runtime.eager.recipe import Recipe, is_function, traced
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import as_params
@@ -47,7 +51,7 @@ class Objective:
             }
             self._recipe = Recipe(Objective, traced(loss, "loss"), params, **limit)
             return
-        hessian = Hessian(loss, params)
+        self._hessian = hessian = Hessian(loss, params)
         if constraint is not None:
             check_scalar(constraint, "The constraint", params.graph)
             check_number(max_constraint, "max_constraint")
@@ -56,8 +60,10 @@ class Objective:
             self._point = point = Point(params, once=[hessian.loss])
             x = tf.placeholder(params.dtype, [params.size], name="x")
             values, inputs = [point.scalar(hessian.loss)], [x, *point.leaves]
+            self._averagings = [Averaging(point, [hessian.loss])]
             if constraint is not None:
                 start = Point(params, values=[constraint])
+                self._averagings.append(Averaging(start, [constraint]))
                 values += start.moved(params, x, [start.scalar(constraint)])
             self._value = Program(point, values, inputs, frozen=True)
             self._gradient = Program(
@@ -84,10 +90,22 @@ class BoundObjective:
 
     def __init__(self, objective: Objective, feeds: Feeds, session: Any) -> None:
         self._objective, known = objective, [objective._value, objective._gradient]
-        self._runner = Runner(objective._point, feeds, session, known)
+        averaging, *others = objective._averagings
+        for other in others:
+            other.check(feeds, session)
+        self._runner = Runner(
+            objective._point, feeds, session, known, averaging=averaging, lasting=True
+        )
         self._runner.together(freeze=True)
         # The last x of a product, and a runner that keeps the residuals there.
         self._last: tuple[np.ndarray, Runner] | None = None
+
+    @property
+    def binding(self) -> Binding:
+        setting, params = self._runner.setting, self._objective.params
+        frozen: Any = setting.frozen
+        start = params.flatten([frozen[compat.variable_source(each).op] for each in params])
+        return Binding(self._objective._hessian, setting, functools.partial(self.hessp, start))
 
     def value(self, x: Any) -> float:
         loss, *constraint = evaluate(self, self._objective._value, x)

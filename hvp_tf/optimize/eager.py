@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import Any, Callable
 
 from hvp_tf.compat import tf
@@ -13,7 +14,8 @@ from hvp_tf.graph.replay import Replay
 from hvp_tf.optimize.direction import Direction
 from hvp_tf.optimize.report import StepReport
 from hvp_tf.optimize.step import Step
-from hvp_tf.runtime.eager.recipe import Recipe, Traced
+from hvp_tf.runtime.eager.recipe import Recipe
+from hvp_tf.runtime.eager.traces import Traced
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams
 
@@ -27,7 +29,7 @@ class EagerStep:
 
         for name in arguments.keys() & {"curvature", "preconditioner"}:
             arguments[name] = _matrix(arguments[name], name, params)
-        self._recipe = Recipe(graph_form, params, **arguments)
+        self._recipe, self._draws = Recipe(graph_form, params, **arguments), itertools.count()
 
     def build(self) -> None:
         """There is no graph that the user could finalise."""
@@ -35,7 +37,8 @@ class EagerStep:
     def take(
         self, feeds: Feeds, session: Any, curvature_feeds: Feeds = None, *, moves: bool = True
     ) -> tuple[Direction, StepReport]:
-        with self._recipe.on(session, feeds, curvature_feeds) as (step, session, feeds, sample):
+        staged = self._recipe.on(session, feeds, curvature_feeds, draw=next(self._draws))
+        with staged as (step, session, feeds, sample):
             return step.take(feeds, session, sample, moves=moves)
 
 
@@ -55,4 +58,4 @@ def _matrix(given: Any, name: str, params: FlatParams) -> Any:
     def as_function(ends: list[tf.Tensor]) -> Callable[[tf.Tensor], tf.Tensor]:
         return lambda v: Replay(ends[1:], [(ends[0], v)], Copier()).results[0]
 
-    return Recipe(as_function, Traced(template))
+    return Recipe(as_function, Traced(template, watched=given))

@@ -14,6 +14,7 @@ from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.solving import as_preconditioner
 from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.settings import setting_tensor
+from hvp_tf.runtime.averaging import Averaging
 from hvp_tf.runtime.joining import Joiner
 from hvp_tf.runtime.params import FlatParams
 from hvp_tf.runtime.program import Program, build_fallbacks, products, relayed_products
@@ -74,10 +75,12 @@ class StepPrograms:
         is_plain = bool(curvature) and problem.preconditioner is None
         self.can_relay = is_plain and bool(server_reads(self.start))
         self.server_reads = functools.lru_cache(maxsize=None)(server_reads)
+        terms = [term.loss for term in curvature.terms] if curvature else []
+        self.averaging = Averaging(point, [*scalars, *terms])
+        self.curvature_averaging = Averaging(point, terms) if terms else None
         # A preconditioner sees the first batch alone, so joining would change it.
         self.joiner = None
         if curvature and is_plain:
-            terms = [term.loss for term in curvature.terms]
             self.joiner = Joiner(
                 [*scalars, *terms], [problem.bound, problem.max_cost, problem.damping]
             )

@@ -53,13 +53,17 @@ def find_direction(
         curved = [programs.relayed(), programs.damping]
     if memory:
         common[programs.damping.outputs[0]] = memory[1].dtype.type(memory[0])
-    new_runner = functools.partial(Runner, programs.point, team=team, common=common)
+    new_runner = functools.partial(
+        Runner, programs.point, team=team, common=common, averaging=programs.averaging
+    )
     ahead = [] if in_graph else curved
     if is_shared:
         data = sample = new_runner(feeds, session, own + curved, own + ahead)
     else:
         data = new_runner(feeds, session, own, own)
-        sample = new_runner(curvature_feeds, session, curved, ahead)
+        sample = new_runner(
+            curvature_feeds, session, curved, ahead, averaging=programs.curvature_averaging
+        )
 
     solved = None
     if in_graph and is_shared:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Dict, Iterable, Iterator, Mapping, Sequence, Union
+from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, Sequence, Union
 
 import numpy as np
 
@@ -25,6 +25,7 @@ class Batches:
     `feeds` is anything that gives the same feed dicts each time that it is iterated, so it may load
     them one by one. With `reduction="mean"` the loss is Σ wᵢ·lossᵢ / Σ wᵢ, and the `weights`
     default to the feeds' leading sizes. With "sum" it is Σ wᵢ·lossᵢ, by default with wᵢ = 1.
+    Default weights are refused where that is not the loss of all the rows.
 
     Up to `keep_bytes` of their forward passes are kept between products. The rest run again.
     """
@@ -56,6 +57,23 @@ class Batches:
 Feeds = Union[None, Mapping[Any, Any], Iterable[Any], Batches]
 
 
+class Mapped:
+    """`map(function, *sources)`, anew in each pass."""
+
+    def __init__(self, function: Callable[..., Any], *sources: Iterable[Any]) -> None:
+        self._function, self._sources = function, sources
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._function, *self._sources)
+
+
+def beside(feeds: Iterable[Feed], extras: Sequence[Feed]) -> Iterable[Feed]:
+    """Each feed with its extra values. A list stays a list, and a stream a stream."""
+    # One more, so that a stream which has grown is not cut short unseen.
+    both = Mapped(lambda feed, extra: {**feed, **extra}, feeds, [*extras, {}])
+    return list(both) if isinstance(feeds, Sequence) else both
+
+
 def as_batches(feeds: Feeds, graph: tf.Graph) -> Batches:
     if isinstance(feeds, Batches):
         return feeds
@@ -78,7 +96,9 @@ def is_single(feeds: Feeds) -> bool:
     return isinstance(batches.feeds, Sequence) and len(batches.feeds) == 1 and unscaled
 
 
-def weighted(batches: Batches, graph: tf.Graph) -> Iterator[tuple[Feed, float]]:
+def weighted(
+    batches: Batches, graph: tf.Graph, *, may_be_empty: bool = False
+) -> Iterator[tuple[Feed, float]]:
     """Each feed that counts, with its weight."""
     weights, total = batches.weights, 0.0
     for feed, weight in itertools.zip_longest(batches.feeds, weights or ()):
@@ -90,8 +110,9 @@ def weighted(batches: Batches, graph: tf.Graph) -> Iterator[tuple[Feed, float]]:
         if weight:  # The mean of an empty batch is NaN.
             total += weight
             yield feed, weight
-    if not total:
-        raise InputError("The batches are empty: there is no feed with a positive weight.")
+    if not (total or may_be_empty):
+        dry = "" if isinstance(batches.feeds, Sequence) else f" Or else: {CHANGED}"
+        raise InputError(f"The batches are empty: there is no feed with a positive weight.{dry}")
 
 
 def total_weight(feeds: Feeds, graph: tf.Graph) -> float | None:
@@ -142,11 +163,16 @@ def checked_array(value: Any, name: str, dtype: tf.DType, shape: tf.TensorShape)
     return array
 
 
+def row_inputs(feed: Feed) -> list[tf.Tensor]:
+    """An input of fixed size, beside ones of free size, is a setting and not the batch."""
+    arrays = [t for t, value in feed.items() if isinstance(t, tf.Tensor) and np.ndim(value)]
+    return [t for t in arrays if not t.shape.is_fully_defined()] or arrays
+
+
 def _leading_size(feed: Feed) -> float:
-    arrays = {t: value for t, value in feed.items() if isinstance(t, tf.Tensor) and np.ndim(value)}
-    # An input of fixed size, beside ones of free size, is a setting and not the batch.
-    free = {t: v for t, v in arrays.items() if not t.shape[:1].is_fully_defined()}
-    sizes = {tensor.name: len(value) for tensor, value in (free or arrays).items()}
+    arrays = row_inputs(feed)
+    free = [tensor for tensor in arrays if not tensor.shape[:1].is_fully_defined()]
+    sizes = {tensor.name: len(feed[tensor]) for tensor in free or arrays}
     if len(set(sizes.values())) != 1:
         raise InputError(
             f"Cannot tell how many rows a feed has: its leading sizes are {sizes}. "

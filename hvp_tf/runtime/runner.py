@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import threading
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -14,11 +14,22 @@ from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.graph.walk import distinct
 from hvp_tf.runtime import sessions
+from hvp_tf.runtime.averaging import Averaging
 from hvp_tf.runtime.callables import aligned
 from hvp_tf.runtime.draws import Noise, compact
 from hvp_tf.runtime.feeds import CHANGED, Feed, Feeds, as_batches, is_empty, is_single, weighted
+from hvp_tf.runtime.holding import held
 from hvp_tf.runtime.program import Program
 from hvp_tf.runtime.team import Team
+
+
+class Setting(NamedTuple):
+    """What a runner runs on. `frozen` has values that stand for the variables' own."""
+
+    feeds: Feeds
+    session: Any
+    team: Team
+    frozen: Mapping[tf.Operation, np.ndarray] | None = None
 
 
 class Runner:
@@ -27,6 +38,9 @@ class Runner:
     The first run on a batch fetches the draws of all the `programs`, and the residuals of those in
     `ahead`. Other residuals are kept at their first use, unless nothing is `ahead`. On several
     batches they are kept only while they fit in the batches' budget.
+
+    `averaging` vouches for the way in which the batches are combined. A `lasting` runner outlives
+    the user's call, so it takes its own copy of their arrays.
     """
 
     def __init__(
@@ -39,6 +53,9 @@ class Runner:
         *,
         team: Team | None = None,
         common: Feed | None = None,
+        averaging: Averaging | None = None,
+        lasting: bool = False,
+        frozen: Mapping[tf.Operation, np.ndarray] | None = None,
     ) -> None:
         self._point, self._graph = point, point.layout.graph
         self._session = sessions.resolve(session, self._graph)
@@ -46,14 +63,21 @@ class Runner:
         self._weight = self._team.weight(feeds, self._graph)
         # A worker with no rows only takes part in exchanges.
         self.is_idle = self._weight == 0 or (self._weight is None and is_empty(feeds))
-        self._batches = as_batches({} if self.is_idle and is_empty(feeds) else feeds, self._graph)
+        batches = as_batches({} if self.is_idle and is_empty(feeds) else feeds, self._graph)
+        may_shuffle = False
+        if averaging and not self.is_idle:
+            averaging.check(feeds, self._session, self._team)
+            is_stream = not isinstance(batches.feeds, Sequence)
+            has_draws = any(each.draws for each in programs)
+            may_shuffle = is_stream and not has_draws and averaging.ignores_order(batches)
+        self._batches = held(batches, self._graph, lasting=lasting, any_order=may_shuffle)
         self._programs, self._ahead = ((), ()) if self.is_idle else (programs, ahead)
         self._keeps = bool(self._ahead)
         self._is_single = is_single(self._batches)
         self._only: list[tuple[Feed, float]] = []
         self._weights: list[float] = []
         self._count: int | None = None
-        self._frozen: dict[tf.Operation, np.ndarray] = {}
+        self._frozen = dict(frozen or {})
         # By the batch's number.
         self._drawn: dict[int, Feed] = collections.defaultdict(dict)
         self._kept: dict[int, Feed] = collections.defaultdict(dict)
@@ -61,6 +85,10 @@ class Runner:
         self._ready: dict[tuple[Program, int], tuple[Program, Feed]] = {}
         self._room = self._batches.keep_bytes
         self._lock = threading.RLock()
+
+    @property
+    def setting(self) -> Setting:
+        return Setting(self._batches, self._session, self._team, self._frozen)
 
     def given(self, values: Feed) -> Runner:
         """A runner with the same draws, that feeds `values` too and keeps its own residuals."""

@@ -67,3 +67,26 @@ def test_no_number_is_printed_before_the_check_passes(command, tmp_path, monkeyp
     assert not (tmp_path / "out.json").exists()
     command("spectrum", *options, "--no_check")
     assert (tmp_path / "out.json").exists()
+
+
+def test_batch_size_never_changes_the_loss(command, tmp_path, monkeypatch):
+    with tf.Graph().as_default(), tf.Session() as session:
+        x, w = tf.placeholder(tf.float32, [None], "x"), tf.Variable(1.0)
+        squares, mask = (w * x) ** 2, tf.cast(x > 1, tf.float32)
+        masked = tf.reduce_sum(mask * squares) / tf.reduce_sum(mask)
+        tf.identity(tf.reduce_sum(squares) + masked + w**2, "mixed")
+        tf.reduce_max(squares, name="largest")
+        session.run(w.initializer)
+        tf.train.Saver().save(session, str(tmp_path / "run" / "model"))
+    np.savez(tmp_path / "data.npz", x=[1.0, 2, 3, 4])
+
+    def top(*options, fails=False):
+        files = f"--data={tmp_path}/data.npz", f"--out={tmp_path}/out", "--top_only"
+        printed = command("spectrum", tmp_path / "run", *files, *options, fails=fails)
+        return printed if fails else json.loads((tmp_path / "out.json").read_text())["eigenvalues"]
+
+    assert_close(top("--loss=mixed", "--batch_size=2"), [60 + 58 / 3 + 2])
+    assert "Max op 'largest'" in top("--loss=largest", "--batch_size=2", fails=True)
+    assert_close(top("--loss=largest", "--batch_size=2", "--reduction=mean"), [20])
+    monkeypatch.setattr("hvp_tf.cli.cutting.most_rows", lambda *_: 3)
+    assert_close(top("--loss=mixed") + top("--loss=largest"), [60 + 58 / 3 + 2, 32])

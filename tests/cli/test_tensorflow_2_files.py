@@ -94,3 +94,14 @@ def test_a_saved_model(measure, command, tmp_path):
         command("export", path, tmp_path / "model.pb", *options)
         exported = hvp_tf.export.load(tmp_path / "model.pb")
         assert_close(exported(**{name: X})["out"], X @ [[1], [2], [3]] + 1)
+
+
+def test_logits_are_not_taken_for_probabilities(keras, measure, tmp_path):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, kernel_initializer="ones")])
+    model.save(tmp_path / "model.keras")
+    model.export(tmp_path / "saved", verbose=False)
+    loss = "--loss=sparse_categorical_crossentropy"
+    for name in ("model.keras", "saved"):
+        assert f"use {loss}_from_logits" in measure(tmp_path / name, loss, fails=True, x=X, y=Y)
+    found = measure(tmp_path / "saved", f"{loss}_from_logits", "--top_only", "--top=1", x=X, y=Y)
+    assert_close(found["eigenvalues"], EIGENVALUES[:1] / 4, 1e-4)

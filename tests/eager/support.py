@@ -22,7 +22,7 @@ class Regression:
         return tf.square(self.outputs(x, y) - y) / 2
 
     def loss(self, x, y):
-        self.traces += 1
+        self.traces += not tf.executing_eagerly()
         return tf.reduce_mean(self.losses(x, y))
 
     def truth(self, x=None, y=None):

@@ -164,7 +164,7 @@ def test_a_size_that_changes_is_left_open():
     w, shapes = tf.Variable(1.0), []
 
     def loss(x):
-        shapes.append(x.shape.as_list())
+        shapes.extend([] if tf.executing_eagerly() else [x.shape.as_list()])
         return tf.reduce_sum(x) * w**2
 
     hessian = hvp_tf.Hessian(loss, [w])

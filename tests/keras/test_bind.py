@@ -5,6 +5,7 @@ import tensorflow as tf
 import hvp_tf
 from hvp_tf import spectrum
 from tests.eager.support import flat, taped_product
+from tests.keras.support import loss_of
 from tests.truth import IS_TF1, assert_close, normal
 
 X, Y = normal(12, 3, dtype=np.float32), np.arange(12) % 2
@@ -17,10 +18,6 @@ def classifier(keras, loss="sparse_categorical_crossentropy", **options):
     if loss:
         model.compile(loss=loss)
     return model
-
-
-def loss_of(bound):
-    return spectrum.loss_along(bound, np.zeros(bound.shape[0]), [0])[0, 0]
 
 
 def assert_is_hessian_of(bound, loss, model, tolerance=1e-4):
@@ -89,9 +86,9 @@ def test_masked_steps_do_not_count(keras):
     stack = [keras.Input((3,)), layers.Embedding(4, 2, mask_zero=True), layers.Dense(2, "softmax")]
     model, x, y = keras.Sequential(stack), np.array([[1, 2, 0], [3, 0, 0]]), np.eye(2, 3, dtype=int)
     model.compile(loss="sparse_categorical_crossentropy")
-    for matrix, batch_size in [("hessian", 2), ("empirical_fisher", 1)]:
+    for matrix in ("hessian", "empirical_fisher"):
         bound = hvp_tf.keras.bind(model, x, y, matrix=matrix)
-        assert_close(loss_of(bound), model.evaluate(x, y, batch_size, verbose=0), 1e-5)
+        assert_close(loss_of(bound), model.evaluate(x, y, verbose=0), 1e-5)
         assert not (bound @ np.ones(bound.shape[0]))[:2].any()  # The padding's embedding.
 
 

@@ -25,6 +25,11 @@ def is_random(op: tf.Operation) -> bool:
     return "seed" in attrs or bool(_GENERATORS.match(op.type))
 
 
+def is_draw(op: tf.Operation) -> bool:
+    """Whether it makes random numbers, by chance or from a seed that it is given."""
+    return is_random(op) or (op.type.startswith("Stateless") and not compat.function_names(op))
+
+
 def _noise(stateless: Callable[..., tf.Tensor]) -> Rule:
     return Rule(
         seeded=lambda op, seed, shape: stateless(shape=shape, seed=seed, dtype=op.outputs[0].dtype)

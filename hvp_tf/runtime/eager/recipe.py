@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import threading
 from typing import Any, Callable, Generic, Iterator, TypeVar
 
@@ -13,17 +12,10 @@ from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import Layout, is_eager
 from hvp_tf.graph.likeness import alike
 from hvp_tf.runtime import sessions
-from hvp_tf.runtime.eager.data import Data, common_form, joined
 from hvp_tf.runtime.eager.stage import Stage
+from hvp_tf.runtime.eager.traces import Traced, Traces
 
 _Made = TypeVar("_Made")
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Traced:
-    """Stands for what `function` returns for a batch."""
-
-    function: Callable[..., Any]
 
 
 def is_function(value: Any, params: Layout) -> bool:
@@ -36,7 +28,11 @@ def traced(function: Any, name: str) -> Traced | None:
         raise InputTypeError(
             f"{name} must be a function of a batch, since the loss is one, but is {function!r}."
         )
-    return None if function is None else Traced(compat.autographed(function))
+    if function is None:
+        return None
+    return Traced(
+        compat.autographed(function), getattr(function, "python_function", function), name
+    )
 
 
 def traced_outputs(function: Any, loss: Traced | None) -> Recipe[Any] | None:
@@ -55,37 +51,29 @@ class Recipe(Generic[_Made]):
         self._build = build
         self._arguments = list(map(_deferred, arguments))
         self._options = {name: _deferred(value) for name, value in options.items()}
-        self._made: list[tuple[Stage, _Made]] = []
+        self._traces = Traces(self._parts(Traced), self._parts(Layout))
         self._lock = threading.RLock()
 
     @contextlib.contextmanager
-    def on(self, session: Any, feeds: Any, *others: Any) -> Iterator[tuple[Any, ...]]:
-        """What was built, its session, and each of the feeds for it. Callers take turns."""
+    def on(
+        self, session: Any, feeds: Any, *others: Any, draw: int = 0
+    ) -> Iterator[tuple[Any, ...]]:
+        """What was built, its session, and each of the feeds for it. Callers take turns.
+
+        Random layers that keep a seed start from it, or for another `draw` from one of their own.
+        """
         sessions.check_absent(session)
         if not tf.executing_eagerly():
             raise InputError(sessions.IN_FUNCTION)
-        dtype = self._parts(Layout)[0].dtype
-        data = [Data(feeds, dtype), *(None if e is None else Data(e, dtype) for e in others)]
-        with self._lock:
-            stage, made = self._made_for(common_form([each.form for each in data if each]))
-            stage.load()
-            yield (made, stage.session, *(each and each.feeds(stage.inputs) for each in data))
-
-    def _made_for(self, form: Any) -> tuple[Stage, _Made]:
-        """A size that has changed once is left open from then on."""
-        for index, (stage, made) in enumerate(self._made):
-            both = joined(stage.form, form)
-            if both == stage.form:
-                return stage, made
-            if both is not None:
-                form = both
-                del self._made[index]
-                break
-        functions = dict.fromkeys(each.function for each in self._parts(Traced))
-        stage = Stage(list(functions), form, self._parts(Layout))
-        with stage.session.graph.as_default():
-            self._made.append((stage, self._made_in(stage)))
-        return self._made[-1]
+        with self._lock, compat.outside_strategy():
+            stage, data = self._traces.stage_for(feeds, *others)
+            if stage.made is None:
+                with stage.session.graph.as_default():
+                    stage.made = self._made_in(stage)
+            stage.load(draw=draw)
+            carried = stage.carried if stage.carries else None
+            fed = (each and each.feeds(stage.inputs, carried) for each in data)
+            yield (stage.made, stage.session, *fed)
 
     def _parts(self, kind: type) -> list[Any]:
         found = []

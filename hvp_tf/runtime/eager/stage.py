@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
-from typing import Any, Callable, Container, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
+
+import numpy as np
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import HvpError, InputError, UnsupportedOpError
 from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.layout import Layout
-from hvp_tf.graph.writes import written_by
+from hvp_tf.graph.walk import ancestors
 from hvp_tf.runtime import sessions
+from hvp_tf.runtime.agreement import Shake
 from hvp_tf.runtime.eager.data import Form
+from hvp_tf.runtime.eager.state import follow_writes, is_seed
+from hvp_tf.runtime.feeds import Feed
 from hvp_tf.runtime.params import FlatParams
 
-_CHANGES = {"AssignAddVariableOp": tf.add, "AssignSubVariableOp": tf.subtract}
+# Keras adds 1 to a seed for each draw, so the seeds of two steps must lie far apart.
+_SEED_STRIDE = 1_000_003
 
 
 class Stage:
@@ -30,9 +37,11 @@ class Stage:
     ) -> None:
         self.form, graph = form, compat.scratch_function()
         self.results: dict[Any, Any] = {}
+        # What its owner has built on it.
+        self.made: Any = None
         traces = []
         with graph.as_default():
-            self.inputs = tf.nest.map_structure(_placeholder, form)
+            self.inputs = tf.nest.map_structure(_placeholder, form, expand_composites=True)
             for function in functions:
                 start = len(graph.get_operations())
                 self.results[function] = _traced(function, self.inputs)
@@ -46,6 +55,9 @@ class Stage:
         compat.make_plain(graph)
         # By the id of the eager handle.
         self._twins: dict[int, tf.Variable] = {}
+        # By a twin's op: the eager handle, and the placeholder of its value.
+        self._handles: dict[tf.Operation, tf.Tensor] = {}
+        self._values: dict[tf.Operation, tf.Tensor] = {}
         # What gives the twins the present values: ops, and their placeholders with a reader each.
         self._loads: list[tf.Operation] = []
         self._readers: list[tuple[Sequence[tf.Tensor], Callable[[], Sequence[tf.Tensor]]]] = []
@@ -56,21 +68,74 @@ class Stage:
             for variable in watched:
                 self._twin(variable.handle, variable.name[:-2], is_trainable=variable.trainable)
             for outer, inner in captures:
-                compat.reroute(inner, self._stand_in(outer, graph))
+                compat.reroute(inner, self._stand_in(outer, inner))
             trainable = {variable.handle.op for variable in tf.trainable_variables()}
-            for ops in traces:
-                _follow_writes(ops, trainable)
+            # Each twin that is written, with its last value if that is known.
+            self._written: dict[tf.Operation, tf.Tensor | None] = {}
+            for ops in reversed(traces):
+                self._written.update(follow_writes(ops, trainable))
+        ends = [t for t in tf.nest.flatten(list(self.results.values())) if isinstance(t, tf.Tensor)]
+        self._ops = ancestors([*ends, *(t for t in self._written.values() if t is not None)])
+        self._seeds = [each for each in self._written if is_seed(each, self._ops)]
+        used = set(ancestors(ends))
+        # What one call leaves for the next, as a stateful layer does.
+        self.state = [each for each in self._written if each in used and each not in self._seeds]
         self.session = tf.Session(graph=graph)
 
     def twins(self, layout: Layout) -> FlatParams:
         return FlatParams([self._twins[id(variable.handle)] for variable in layout])
 
-    def load(self) -> None:
-        """Copies the eager variables' present values."""
+    def load(self, *, draw: int = 0, shake: Shake = lambda feed: feed) -> None:
+        """Copies the eager variables' present values. Each `draw` has its own seeds."""
         feed = {t: x.numpy() for ts, read in self._readers for t, x in zip(ts, read())}
-        sessions.run(self.session, self._loads, feed)
+        for seed in self._seeds if draw else ():
+            value = self._values[seed]
+            feed[value] = (feed[value] + np.int64(draw * _SEED_STRIDE)).astype(feed[value].dtype)
+        sessions.run(self.session, self._loads, shake(feed))
 
-    def _stand_in(self, outer: tf.Tensor, graph: tf.Graph) -> tf.Tensor:
+    @contextlib.contextmanager
+    def putting_back(self, others: Iterable[tf.Tensor] = ()) -> Iterator[None]:
+        """Undoes what an eager call of the functions writes, and any write to `others`, handles."""
+        handles = [
+            *(self._handles[each] for each in self._written if each in self._handles),
+            *others,
+        ]
+        values = list(map(_value_of, handles))
+        try:
+            with compat.draws_apart():
+                yield
+        finally:
+            for handle, value in zip(handles, values):
+                tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+    @property
+    def carries(self) -> bool:
+        return bool(self.state or self._seeds)
+
+    def carried(self, feeds: Iterable[Feed]) -> Iterator[Feed]:
+        """For each batch, the state that a call on the one before would leave. It is a constant."""
+        reads: dict[tf.Tensor, tf.Tensor] = {}
+        lost = []
+        for variable in (*self.state, *self._seeds):
+            users = [op for op in self._ops if any(t.op is variable for t in op.inputs)]
+            last = self._written[variable]
+            if last is not None and all(op.type == "ReadVariableOp" for op in users):
+                reads.update({op.outputs[0]: last for op in users})
+            elif variable in self.state:
+                lost.append(variable.name)
+        state: Feed = {}
+        for index, feed in enumerate(feeds):
+            if index and lost:
+                raise UnsupportedOpError(
+                    f"The loss reads and writes the variable {lost[0]!r} in a way that cannot be "
+                    "followed from one batch to the next. Pass one batch."
+                )
+            yield state
+            state = dict(
+                zip(reads, sessions.run(self.session, [*reads.values()], {**feed, **state}))
+            )
+
+    def _stand_in(self, outer: tf.Tensor, inner: tf.Tensor) -> tf.Tensor:
         if not compat.is_eager(outer) or outer.dtype == tf.variant:
             raise InputError(
                 f"The function uses {outer!r}, which is a dataset or belongs to another graph. "
@@ -80,7 +145,7 @@ class Stage:
             return tf.constant(outer.numpy(), outer.dtype)
         if compat.held_by(outer):
             return self._twin(outer, "state", is_trainable=False).handle
-        return self._table(outer, graph)
+        return self._table(outer, inner)
 
     def _twin(self, handle: tf.Tensor, name: str, *, is_trainable: bool) -> tf.Variable:
         if id(handle) not in self._twins:
@@ -90,26 +155,21 @@ class Stage:
                 re.sub(r"[^\w./-]|^[^a-zA-Z\d]", "x", name, flags=re.A),
             )
             twin = tf.Variable(value, is_trainable, name=name, use_resource=True, shape=value.shape)
-            read = functools.partial(tf.raw_ops.ReadVariableOp, resource=handle, dtype=value.dtype)
-            self._twins[id(handle)] = twin
+            self._twins[id(handle)], self._handles[twin.handle.op] = twin, handle
+            self._values[twin.handle.op] = value
             self._loads.append(twin.initializer)
-            self._readers.append(([value], lambda: [read()]))
+            self._readers.append(([value], lambda: [_value_of(handle)]))
         return self._twins[id(handle)]
 
-    def _table(self, handle: tf.Tensor, graph: tf.Graph) -> tf.Tensor:
-        """A table does not tell its dtypes, so those of each lookup are tried."""
-        reader = Reader()
-        ops = [inner for op in graph.get_operations() for inner in reader.nested_ops(op)]
-        for op in [op for op in ops if op.type == "LookupTableFindV2"]:
+    def _table(self, handle: tf.Tensor, inner: tf.Tensor) -> tf.Tensor:
+        """A table does not tell its dtypes, and an export with the wrong ones ends the process."""
+        for op in _lookups(inner, Reader()):
             keys, values = op.get_attr("Tin"), op.get_attr("Tout")
             export = tf.raw_ops.LookupTableExportV2
             read = functools.partial(export, table_handle=handle, Tkeys=keys, Tvalues=values)
-            try:
-                with compat.eager_mode():
-                    if read()[1].shape.rank != 1:
-                        continue
-            except tf.errors.OpError:
-                continue
+            with compat.eager_mode():
+                if read()[1].shape.rank != 1:
+                    break
             twin = tf.raw_ops.MutableHashTableV2(key_dtype=keys, value_dtype=values)
             fed = tf.placeholder(keys), tf.placeholder(values)
             load = tf.raw_ops.LookupTableImportV2(table_handle=twin, keys=fed[0], values=fed[1])
@@ -120,6 +180,23 @@ class Stage:
             "The function uses a resource that is neither a variable nor a lookup table, such as "
             "an iterator or a summary writer. Use it outside the function, and pass in the batch."
         )
+
+
+def _lookups(table: tf.Tensor, reader: Reader) -> Iterator[tf.Operation]:
+    for op in table.consumers():
+        if op.type == "LookupTableFindV2":
+            yield op
+        elif op.type == "Identity":
+            yield from _lookups(op.outputs[0], reader)
+        for body in reader.functions(op):
+            passed = list(op.inputs)[len(op.inputs) - len(body.inputs) :]
+            for argument in (inner for t, inner in zip(passed, body.inputs) if t is table):
+                yield from _lookups(argument, reader)
+
+
+def _value_of(handle: tf.Tensor) -> tf.Tensor:
+    spec: Any = compat.held_by(handle)
+    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=spec.dtype)
 
 
 def _placeholder(spec: tf.TensorSpec | None) -> Any:
@@ -142,33 +219,3 @@ def _traced(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
             "tuple as its arguments, and is traced as by tf.function, with the number of rows left "
             f"open: write tf.shape(x)[0] for that. {type(error).__name__}: {error}"
         ) from error
-
-
-def _follow_writes(ops: Sequence[tf.Operation], trainable: Container[tf.Operation]) -> None:
-    """Writes never run. So a later read, as by a second call of a dropout layer, gets the value.
-
-    Where that is not known, the read waits for the write, and a replay refuses it.
-    """
-    reader = Reader()
-    last: dict[tf.Operation, tf.Operation] = {}
-    values: dict[tf.Operation, tf.Tensor] = {}
-    for op in ops:
-        variables = [tensor.op for tensor in op.inputs if tensor.op in last]
-        if op.type == "ReadVariableOp" and op.inputs[0].op in values:
-            compat.reroute(op.outputs[0], values[op.inputs[0].op])
-            continue
-        for variable in variables:
-            compat.make_wait(op, last[variable])
-        for handle in written_by(op, reader):
-            variable, value = handle.op, None
-            if op.type == "AssignVariableOp":
-                value = op.inputs[1]
-            elif op.type in _CHANGES and (variable in values or variable not in last):
-                start = values.get(variable)
-                if start is None:
-                    start = tf.raw_ops.ReadVariableOp(resource=handle, dtype=op.inputs[1].dtype)
-                value = _CHANGES[op.type](start, op.inputs[1])
-            last[variable] = op
-            values.pop(variable, None)
-            if value is not None and variable not in trainable:
-                values[variable] = tf.stop_gradient(value)

@@ -1,0 +1,144 @@
+"""What we need of a Keras model, on Keras 3 and on tf-keras, without changing it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+from typing import Any, Iterable, Iterator
+
+from hvp_tf import compat
+from hvp_tf.compat import tf
+from hvp_tf.errors import InputError, InputTypeError
+from hvp_tf.graph.layout import numbered
+from hvp_tf.runtime.params import FlatParams
+
+_CACHES = (
+    "_cluster_coordinator",
+    "_compile_metrics",
+    "_distribute_strategy",
+    "_distribution_strategy",
+    "test_function",
+)
+
+
+def keras_of(model: Any) -> Any:
+    packages = (kind.__module__.partition(".")[0] for kind in type(model).__mro__)
+    return importlib.import_module("tf_keras" if "tf_keras" in packages else "keras")
+
+
+def overrides(model: Any, method: str) -> bool:
+    return getattr(type(model), method) is not getattr(keras_of(model).Model, method)
+
+
+def check_model(model: Any) -> None:
+    if compat.IS_TF1 or not tf.executing_eagerly():
+        raise InputError(
+            "hvp_tf.keras needs TensorFlow 2 in eager mode: load the model and call this outside "
+            "any graph or tf.function. In a graph, give the loss tensor to hvp_tf.Hessian."
+        )
+    if not hasattr(model, "compute_loss"):
+        raise InputTypeError(f"Expected a Keras model, got {type(model).__name__}.")
+    keras = sys.modules.get("keras")
+    if keras and isinstance(model, keras.Model) and keras.backend.backend() != "tensorflow":
+        raise InputError(
+            f"Keras runs on {keras.backend.backend()}, and hvp_tf needs TensorFlow. Save the "
+            "model, and load it in a process that has KERAS_BACKEND=tensorflow."
+        )
+
+
+def build(model: Any, x: Any) -> None:
+    """As the first step of `fit` would."""
+    with model.distribute_strategy.scope():
+        model(x, training=False)
+    for state in _states(model):
+        state.assign(tf.zeros_like(state))
+
+
+def stand_in(model: Any, loss: Any, *, eagerly: bool) -> Any:
+    """The same layers, compiled anew with no metrics and no strategy.
+
+    Compiling the model itself would reset its optimizer, and evaluating it would leave traces in
+    its caches. Another `loss` replaces all of the model's own ways to compute one.
+    """
+    keras = keras_of(model)
+    options = compat.compiled_losses(model) if loss is None else {"loss": loss}
+    blank = keras.Model()
+    blank.output_names = getattr(model, "output_names", None)
+    before = dict(vars(blank))
+    blank.compile("sgd", **options, run_eagerly=eagerly, jit_compile=False)
+    changed = {k: v for k, v in vars(blank).items() if before.get(k, blank) is not v}
+    fresh = {name: None for name in _CACHES if name in vars(model)}
+    twin = object.__new__(type(model))
+    vars(twin).update(
+        {**vars(model), **fresh, **changed, "optimizer": vars(model).get("optimizer")}
+    )
+    for name in ("compute_loss", "test_step") if loss is not None else ():
+        vars(twin)[name] = functools.partial(getattr(keras.Model, name), twin)
+    return twin
+
+
+def state_of(model: Any) -> list[tf.Tensor]:
+    """The handles of all that an `evaluate` may write."""
+    owners = [*model.metrics, getattr(model, "preprocessor", None)]
+    variables = [
+        *model.non_trainable_variables,
+        *(v for o in owners for v in getattr(o, "variables", ())),
+    ]
+    parts = [compat.variable_parts(variable)[0] for variable in variables]
+    copies = (each for part in parts for each in getattr(part, "values", [part]))
+    return [each.handle for each in copies if hasattr(each, "handle")]
+
+
+def fixed_rows(model: Any) -> int | None:
+    """The rows of a stateful layer's state."""
+    return next((state.shape[0] for state in _states(model)), None)
+
+
+def _states(model: Any) -> list[Any]:
+    layers = (layer for layer in compat.keras_layers(model) if getattr(layer, "stateful", False))
+    states = (state for layer in layers for state in tf.nest.flatten(getattr(layer, "states", [])))
+    return [state for state in states if state is not None]
+
+
+@contextlib.contextmanager
+def without_cudnn(model: Any) -> Iterator[None]:
+    """Where Keras sees a GPU, recurrent layers use ops that have no second derivative."""
+    names = ("use_cudnn", "_could_use_gpu_kernel")
+    found = [(vars(layer), name) for layer in compat.keras_layers(model) for name in names]
+    found = [(own, name) for own, name in found if own.get(name)]
+    before = [own[name] for own, name in found]
+    for own, name in found:
+        own[name] = False
+    try:
+        yield
+    finally:
+        for (own, name), value in zip(found, before):
+            own[name] = value
+
+
+class Weights(FlatParams):
+    """Each variable is named after its layer, which is one of `model.layers` or of a submodel's."""
+
+    def __init__(self, model: Any, variables: Iterable[Any] | None = None) -> None:
+        super().__init__(model.trainable_variables if variables is None else variables)
+        owners: dict[int, tuple[str, str]] = {}
+        for path, layer in _layers(model):
+            for weight in layer.trainable_weights:
+                owners.setdefault(id(compat.variable_parts(weight)[0].handle), (path, layer.name))
+        self._owners = [owners.get(id(v.handle), (model.name,) * 2) for v in self]
+
+    @property
+    def names(self) -> list[str]:
+        return numbered(
+            f"{path}/{variable.name[:-2].rpartition(f'{own}/')[2].replace('/', '.')}"
+            for variable, (path, own) in zip(self, self._owners)
+        )
+
+
+def _layers(model: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for layer in model.layers:
+        if hasattr(layer, "compute_loss"):
+            yield from _layers(layer, f"{prefix}{layer.name}/")
+        yield f"{prefix}{layer.name}", layer

@@ -1,0 +1,119 @@
+"""Keeps batches as they were given: arrays are copied, and streams are watched."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+import zlib
+from typing import Any, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from hvp_tf.compat import tf
+from hvp_tf.errors import InputError
+from hvp_tf.runtime.feeds import CHANGED, Batches, Feed, Mapped, prepare
+from hvp_tf.runtime.memory import physical_memory
+
+
+class _Private(np.ndarray):
+    """Memory that no user can reach."""
+
+
+def private(array: np.ndarray, dtype: Any = None) -> np.ndarray:
+    """A copy, at an address from which TensorFlow need not copy it again. One is enough."""
+    dtype, owner = np.dtype(dtype or array.dtype), array
+    while isinstance(owner, np.ndarray) and not isinstance(owner, _Private):
+        owner = owner.base  # type: ignore[assignment]
+    if isinstance(owner, _Private) and dtype == array.dtype:
+        return array
+    if dtype.kind in "OSU":
+        return array.astype(dtype)
+    memory = _Private(array.size * dtype.itemsize + 64, np.uint8)
+    own = np.ndarray(array.shape, dtype, memory, -memory.ctypes.data % 64)
+    own[...] = array
+    return own
+
+
+def held(batches: Batches, graph: tf.Graph, *, lasting: bool, any_order: bool) -> Batches:
+    """Batches that stay the same, or raise. `lasting` ones do so after the user's call returns."""
+    feeds, result = batches.feeds, copy.copy(batches)
+    prepared = Mapped(functools.partial(prepare, graph=graph), feeds)
+    if isinstance(feeds, Sequence):
+        if not lasting:
+            return batches
+        if len(feeds) == 1 or sum(map(_size, prepared)) <= physical_memory() // 4:
+            result.feeds = [{t: _own(value) for t, value in feed.items()} for feed in prepared]
+            return result
+    if not isinstance(feeds, Watched):
+        result.feeds = feeds = Watched(prepared, any_order=any_order)
+    if lasting:
+        collections.deque(feeds, maxlen=0)
+    return result
+
+
+class Watched:
+    """Raises if a pass gives other arrays than the first did.
+
+    With `any_order`, the same rows may come in other places, and only a pass's end can tell.
+    """
+
+    def __init__(self, source: Iterable[Any], *, any_order: bool = False) -> None:
+        self._source, self._any_order = source, any_order
+        self._first: list[int] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        marks: list[int] = []
+        for batch in self._source:
+            marks.append(_mark_of_rows(batch) if self._any_order else _mark(_arrays(batch)))
+            if self._first is not None and not self._any_order:
+                _require(self._first[len(marks) - 1 : len(marks)] == marks[-1:])
+            yield batch
+        self._first = self._first or marks
+        _require(len(marks) == len(self._first) and (sum(marks) - sum(self._first)) % 2**64 == 0)
+
+
+def _require(is_same: bool) -> None:
+    if not is_same:
+        raise InputError(
+            f"{CHANGED} Turn shuffling off and fix any draws, or read them once, into a list."
+        )
+
+
+def _own(value: Any) -> Any:
+    return private(value) if isinstance(value, np.ndarray) else copy.deepcopy(value)
+
+
+def _size(feed: Feed) -> int:
+    return sum(getattr(value, "nbytes", 0) for value in feed.values())
+
+
+def _arrays(feed: Feed) -> list[np.ndarray]:
+    values = (feed[tensor] for tensor in sorted(feed, key=id))
+    parts = (np.asarray(part) for value in values for part in _parts(value))
+    return [np.asarray(_text_marks(a), np.uint32) if a.dtype.kind in "OSU" else a for a in parts]
+
+
+def _parts(value: Any) -> Sequence[Any]:
+    if hasattr(value, "nested_row_splits"):
+        return [value.flat_values, *value.nested_row_splits]
+    return value if isinstance(value, tf.SparseTensorValue) else [value]
+
+
+_text_marks = np.frompyfunc(lambda text: zlib.crc32(repr(text).encode()), 1, 1)
+
+
+def _mark(arrays: Iterable[np.ndarray]) -> int:
+    return hash(tuple(zlib.crc32(np.ascontiguousarray(a).view(np.uint8).data) for a in arrays))
+
+
+def _mark_of_rows(batch: Any) -> int:
+    """The sum of a mark for each row, which covers what all its arrays hold for that row."""
+    arrays = _arrays(batch)
+    count = max((len(array) for array in arrays if array.ndim), default=0)
+    rows = [array for array in arrays if array.ndim and len(array) == count and array.size]
+    start = _mark(array for array in arrays if not any(array is each for each in rows)) % 2**32
+    if not rows:
+        return start
+    table = np.hstack([np.ascontiguousarray(a).reshape(count, -1).view(np.uint8) for a in rows])
+    return sum(zlib.crc32(row, start) for row in table)

@@ -8,7 +8,7 @@ from typing import Callable, Collection, Iterable, Sequence, Union
 from hvp_tf.compat import tf
 from hvp_tf.graph import constructs, effects
 from hvp_tf.graph.constructs import Construct, Reader
-from hvp_tf.graph.walk import Key, ancestors, key, post_order, producers
+from hvp_tf.graph.walk import Key, key, post_order, producers
 
 Step = Union[tf.Operation, Construct]
 
@@ -25,8 +25,11 @@ class Plan:
     ) -> None:
         self.results, self.given, self.reader = results, given, reader
         self._keeps = keeps
-        self.ops = ancestors(results, given, self.assertions)
-        self.used = {key(t) for t in results} | {key(t) for op in self.ops for t in op.inputs}
+        self.ops = post_order(
+            producers(results, given),
+            lambda op: [*producers(self._reads(op), given), *self.assertions(op)],
+        )
+        self.used = {key(t) for t in results} | {key(t) for op in self.ops for t in self._reads(op)}
         self._needed = set(self.ops)
         self._constructs: dict[tf.Operation, Construct] = {}
         self._merges = collections.defaultdict(list)
@@ -63,6 +66,11 @@ class Plan:
         """The steps whose results `step` reads."""
         inputs = [tensor for tensor in step.inputs if key(tensor) in self.used]
         return [self.step_of(op) for op in producers(inputs, self.given)]
+
+    def _reads(self, op: tf.Operation) -> Sequence[tf.Tensor]:
+        """A v1 branch between constants has its predicate only as a control input."""
+        predicate = self.reader.predicate(op) if op.type in constructs.MERGE else None
+        return op.inputs if predicate is None else [*op.inputs, predicate]
 
     def _parents(self, step: Step) -> Iterable[Step]:
         checks = [] if isinstance(step, Construct) else self.assertions(step)

@@ -64,6 +64,11 @@ class Differentiable(Repeating):
     def stop(self, tensor: tf.Tensor) -> tf.Tensor:
         return marked(tf.raw_ops.StopGradient(input=tensor), Mark.HELD)
 
+    def uncopied(self, tensor: tf.Tensor) -> tf.Tensor:
+        """A function may draw, and its result can be pinned only behind another op."""
+        is_value = tensor.dtype not in (tf.resource, tf.variant)
+        return tf.identity(tensor) if is_value and effects.may_ignore_feeds(tensor.op) else tensor
+
     def finish(self, original: tf.Tensor, copy: Any) -> Any:
         is_boundary = key(original) in self._boundaries
         return marked(tf.identity(copy), Mark.BOUNDARY) if is_boundary else copy

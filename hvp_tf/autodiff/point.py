@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
 from hvp_tf import compat
 from hvp_tf.autodiff.backprop import gradients, join
@@ -17,7 +17,7 @@ from hvp_tf.graph.layout import Layout, is_eager, sources
 from hvp_tf.graph.refusal import describe, guarded
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.stand_ins import stand_in
-from hvp_tf.graph.walk import ancestors, descendants, key
+from hvp_tf.graph.walk import Key, ancestors, descendants, key
 from hvp_tf.rules import tf32
 from hvp_tf.rules.paths import smooth_ancestors
 from hvp_tf.rules.rule import epsilon, is_inexact
@@ -60,6 +60,8 @@ class Point:
         wanted = [*values, *boundaries, *(t for demand in demands for t in demand.results)]
         self._copies = _replay_model(wanted, layout, self.leaves, self._copier).values
         self.sequences = Sequences(self.leaves)
+        # Filled by the programs that freeze the variables, which share them.
+        self.frozen_copies: dict[Key, Any] = {}
 
     def __getitem__(self, tensor: tf.Tensor) -> tf.Tensor:
         """The copy of one of the user's tensors."""

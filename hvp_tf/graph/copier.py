@@ -55,6 +55,10 @@ class Copier:
         """The value of a branch's selector, to copy only the body that it picks; or None."""
         return None
 
+    def uncopied(self, tensor: tf.Tensor) -> tf.Tensor:
+        """What copies read for a tensor that they share with the original."""
+        return tensor
+
     def passed_in(self, value: Any) -> Any:
         """What a loop, branch or call gets in place of `value`."""
         return value

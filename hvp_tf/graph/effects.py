@@ -11,6 +11,7 @@ from hvp_tf.graph.walk import post_order, producers
 _WRITES = re.compile("(Resource)?(Assign|Scatter|Apply|SparseApply|CountUpTo|StridedSliceAssign)")
 _CONSUMES = re.compile("IteratorGetNext|QueueDequeue|ReaderRead|(Ordered)?(Map)?Unstage")
 _ASSERTS = ("Assert", "CheckNumerics")
+_INLINED = ("Case", "If", "StatefulPartitionedCall", "While")
 _GROUPS = ("NoOp", "Identity")
 
 VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
@@ -24,6 +25,11 @@ def writes_variable(op: tf.Operation) -> bool:
 
 def consumes_input(op: tf.Operation) -> bool:
     return bool(_CONSUMES.match(op.type))
+
+
+def may_ignore_feeds(op: tf.Operation) -> bool:
+    """A session may inline such an op's function, and then a value fed to its result is lost."""
+    return op.type in _INLINED
 
 
 def is_assertion(op: tf.Operation) -> bool:

@@ -48,7 +48,8 @@ class Frame:
     _copies: dict[tf.Operation, list[Any]] = dataclasses.field(default_factory=dict)
 
     def value(self, tensor: tf.Tensor) -> Any:
-        return self.values.get(key(tensor), tensor)
+        name = key(tensor)
+        return self.values[name] if name in self.values else self.copier.uncopied(tensor)
 
     def chain(self) -> list[Frame]:
         """This frame, and each one around it."""

@@ -82,6 +82,15 @@ def computed_from(sources: Container[Key], among: Iterable[tf.Operation]) -> set
     return set(post_order(first, readers.__getitem__))
 
 
+def values_behind(ops: Iterable[tf.Operation]) -> set[Key]:
+    """The tensors whose values, and not just their shapes, reach one of `ops`."""
+
+    def read_by(op: tf.Operation) -> list[Key]:
+        return [] if op.type in _READ_ONLY_SHAPES else list(map(key, op.inputs))
+
+    return set(post_order((k for op in ops for k in read_by(op)), lambda k: read_by(k[0])))
+
+
 def frontier(
     results: Sequence[tf.Tensor], is_fixed: Callable[[tf.Tensor], bool]
 ) -> list[tf.Tensor]:

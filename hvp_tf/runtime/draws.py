@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import zlib
 from typing import Any, Sequence
 
@@ -10,46 +11,108 @@ import numpy as np
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
+from hvp_tf.errors import UnsupportedOpError
 from hvp_tf.graph import effects
-from hvp_tf.graph.constructs import Construct, Reader
-from hvp_tf.graph.plan import Plan
-from hvp_tf.graph.walk import ancestors, descendants, key
+from hvp_tf.graph.constructs import ENTER, EXIT, MERGE, SWITCH, Construct, Reader
+from hvp_tf.graph.plan import Plan, Step
+from hvp_tf.graph.refusal import describe
+from hvp_tf.graph.walk import Key, ancestors, descendants, key, post_order, producers
 from hvp_tf.rules.ops.sampling import is_random
+
+# Ops with state whose results stay the same from run to run, or are the user's to change.
+_STEADY = re.compile(
+    "(Is|Read|Temporary)?Var|Resource|TensorArray|Stack|Lookup|.*HashTable|Print|CheckNumerics"
+    "|Cudnn|Xla"
+)
+# These hand a TensorArray's flow on.
+_PASSING = ("Identity", "StopGradient", *ENTER, *EXIT, *MERGE, *SWITCH, "NextIteration")
+_GIVING_FLOWS = re.compile("TensorArray(Grad|Scatter|Split|Write|V)")
 
 
 def can_pin(tensor: tf.Tensor) -> bool:
-    """Whether a tensor's value can be fetched in one run and fed in the next."""
+    """Whether a tensor's value can be fetched in one run, and stand in for it in the next."""
     graph = tensor.graph
-    is_plain = tensor.dtype.base_dtype not in (tf.resource, tf.variant)
+    is_plain = tensor.dtype.base_dtype not in (tf.resource, tf.variant) and not _is_flow(tensor)
     # For an unknown rank, this op gives a scalar in place of the vector that it promises.
     is_plain &= tensor.op.type != "TensorListElementShape"
+    is_plain &= not effects.may_ignore_feeds(tensor.op)
     return is_plain and graph.is_feedable(tensor) and graph.is_fetchable(tensor.op)
 
 
+def _is_flow(tensor: tf.Tensor) -> bool:
+    """A flow is a number that only orders a TensorArray's ops. Feeding it skips the writes."""
+    if tensor.dtype != tf.float32 or tensor.shape.rank:
+        return False
+    ops = post_order([tensor.op], lambda op: producers(op.inputs) if op.type in _PASSING else ())
+    return any(_GIVING_FLOWS.match(op.type) for op in ops)
+
+
 def may_change(op: tf.Operation) -> bool:
-    return op.type in ("PyFunc", "EagerPyFunc") or is_random(op) or effects.consumes_input(op)
+    """An op with state counts unless it is known not to."""
+    if is_random(op) or effects.consumes_input(op):
+        return True
+    if not compat.is_stateful(op) or _STEADY.match(op.type) or compat.function_names(op):
+        return False
+    has_value = any(tensor.dtype not in (tf.resource, tf.variant) for tensor in op.outputs)
+    return has_value and not effects.writes_variable(op)
+
+
+def is_piped(draw: tf.Tensor) -> bool:
+    """Whether one of the `draws` comes from an input pipeline, as each member of a batch does."""
+    ops = post_order([draw.op], lambda op: [t.op for t in op.inputs if not can_pin(t)])
+    return any(map(effects.consumes_input, ops))
 
 
 def draws(tensors: Sequence[Any], inputs: Sequence[Any], leaves: Sequence[Any]) -> list[tf.Tensor]:
-    """What `tensors` are computed from that changes from run to run, short of the `inputs`."""
+    """What to pin, for `tensors` to be the same in each run that has the same `inputs`.
+
+    A result that cannot be pinned gives way to what is computed from it. That must end before the
+    model begins, or else this raises.
+    """
     reader = Reader()
     plan = Plan(tensors, set(map(key, inputs)), reader)
     moving = descendants([source.op for source in (*inputs, *leaves)], plan.ops)
 
     def changes(op: tf.Operation) -> bool:  # A py_func may load data, unless it is in the model.
-        return may_change(op) and not (op.type.endswith("PyFunc") and op in moving)
+        return may_change(op) if op not in moving else is_random(op) or effects.consumes_input(op)
 
     found: list[tf.Tensor] = []
+    # What changes and is not pinned, with the op that makes it change.
+    loose: dict[Key, tf.Operation] = {}
     for step in plan.steps:
-        if isinstance(step, Construct):
-            inside = [op for b in step.bodies for op in ancestors(b.results, b.arguments)]
-        else:
-            inside = reader.nested_ops(step) if compat.is_stateful(step) else []
+        inside = _contents(step, reader)
         results = [t for t in step.outputs if t is not None and key(t) in plan.used]
-        is_model = len(inside) > 1 and any(tensor.op in moving for tensor in results)
-        if any(map(changes, inside)) and not is_model:
-            found.extend(filter(can_pin, results))
+        is_model = any(tensor.op in moving for tensor in results)
+        cause = next((loose[key(t)] for t in step.inputs if key(t) in loose), None)
+        if cause is not None and is_model:
+            raise UnsupportedOpError(
+                f"Cannot repeat the result of {describe(cause)}, so it would change between runs: "
+                "the model reads it as a list or a handle. Make that a tensor first, with "
+                "TensorArray.stack for example, and pass the tensor to the model."
+            )
+        # The model's loops and branches have seeds, or `Point.require_repeatable` refuses them.
+        if cause is None and not (is_model and len(inside) > 1):
+            cause = next(filter(changes, inside), None)
+        for tensor in results if cause is not None else ():
+            if tf.get_static_value(tensor) is not None:
+                continue
+            if can_pin(tensor):
+                found.append(tensor)
+            else:
+                loose[key(tensor)] = cause
     return found
+
+
+def _contents(step: Step, reader: Reader) -> list[tf.Operation]:
+    """All the ops that a step runs, unless none of them has state."""
+    ops = [step]
+    if isinstance(step, Construct):
+        ops = [op for body in step.bodies for op in ancestors(body.results, body.arguments)]
+    if not any(compat.is_stateful(op) or is_random(op) for op in ops):
+        return []
+    return [
+        each for op in ops for each in (reader.nested_ops(op) if compat.is_stateful(op) else [op])
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +130,7 @@ class Noise:
 
 
 def compact(tensor: tf.Tensor, value: Any) -> Any:
+    """`value`, or a `Noise` that gives other numbers from the same distribution."""
     is_noise = tensor.op.type in ("RandomUniform", "RandomStandardNormal")
     if is_noise and tensor.dtype in (tf.float32, tf.float64) and np.size(value) > 64:
         return Noise(tensor, value.shape, zlib.crc32(value.flat[:64].tobytes()))

@@ -5,14 +5,15 @@ from __future__ import annotations
 from typing import Any, Callable, Collection, Sequence
 
 from hvp_tf import compat
-from hvp_tf.autodiff.copiers import replayed
+from hvp_tf.autodiff.copiers import Repeating
 from hvp_tf.autodiff.linear_map import LinearMap
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.graph.loops import each_row
+from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.stand_ins import detached
-from hvp_tf.graph.walk import Key, ancestors, descendants, distinct, frontier, key
+from hvp_tf.graph.walk import Key, ancestors, descendants, distinct, frontier, key, values_behind
 from hvp_tf.runtime.draws import can_pin, draws, may_change
 from hvp_tf.runtime.relay import relay_loop
 
@@ -38,13 +39,15 @@ class Program:
         fallback: Callable[[], Program] | None = None,
     ) -> None:
         results: list[Any] = [*outputs, is_valid] if fallback else list(outputs)
-        results = _with_whole_reads(results, point.leaves) if frozen else results
+        results = _with_whole_reads(results, point) if frozen else results
         self.inputs, self.outputs = inputs, results[: len(outputs)]
         self.is_valid, self.fallback = results[-1] if fallback else None, fallback
         self._results = results
         self.ops = ops = ancestors(results)
         is_steady = not any(may_change(op) or compat.function_names(op) for op in ops)
         self.draws = [] if is_steady else draws(results, inputs, point.leaves)
+        # A draw that another was computed from must keep its very numbers.
+        self.behind_draws = values_behind(tensor.op for tensor in self.draws)
         self._draws_by_fed: dict[frozenset[Key], list[tf.Tensor]] = {frozenset(): self.draws}
         # Each read, with its variable.
         self.reads = {
@@ -117,10 +120,18 @@ def _is_worth_keeping(tensor: tf.Tensor) -> bool:
     return can_pin(tensor) and (not tensor.op.inputs or tf.get_static_value(tensor) is None)
 
 
-def _with_whole_reads(tensors: list[tf.Tensor], leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """`tensors`, or copies in which no op takes a variable's handle, as a lookup would."""
+def _with_whole_reads(tensors: list[tf.Tensor], point: Point) -> list[tf.Tensor]:
+    """`tensors`, or copies in which no op takes a variable's handle, as a lookup would.
+
+    A point's programs share these copies, since each copy of a branch would make its own draws.
+    """
     users = (op for op in ancestors(tensors) if op.type != "ReadVariableOp")
     handles = distinct(t for op in users for t in op.inputs if t.op.type == "VarHandleOp")
     if not handles:
         return tensors
-    return replayed(tensors, [*zip(leaves, leaves), *((t, detached(t)) for t in handles)])
+    known = point.frozen_copies
+    known.update((key(t), detached(t)) for t in handles if key(t) not in known)
+    given = [(op.outputs[index], copy) for (op, index), copy in known.items()]
+    replay = Replay(tensors, [*zip(point.leaves, point.leaves), *given], Repeating())
+    known.update((k, copy) for k, copy in replay.values.items() if copy is not None)
+    return replay.results

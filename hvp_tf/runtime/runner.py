@@ -12,7 +12,7 @@ import numpy as np
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
-from hvp_tf.graph.walk import distinct
+from hvp_tf.graph.walk import distinct, key
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.averaging import Averaging
 from hvp_tf.runtime.callables import aligned
@@ -211,7 +211,9 @@ class Runner:
         draws = distinct(t for each in known for t in each.draws_beside(batch) if t not in drawn)
         if draws and not self._is_single:  # Only seeds are kept, so even this run must use those.
             values = sessions.run(self._session, draws, self._feed(index, batch, programs, []))
-            drawn.update(aligned(dict(zip(draws, map(compact, draws, values)))))
+            for tensor, value in zip(draws, values):
+                is_read = any(key(tensor) in each.behind_draws for each in known)
+                drawn.update(aligned({tensor: value if is_read else compact(tensor, value)}))
             draws = []
         feed = {**self._feed(index, batch, programs, keep), **dict(given)}
         if not (kept or given):  # The batch's first run with no inputs, which may move the point.

@@ -9,9 +9,9 @@ from typing import Any, Callable
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.errors import HvpError, InputError, InputTypeError
-from hvp_tf.graph import effects
 from hvp_tf.graph.settings import check_count
 from hvp_tf.graph.walk import distinct, needed
+from hvp_tf.runtime.draws import is_piped
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.spectrum.eigen import eigenpairs
 from hvp_tf.spectrum.traces import trace
@@ -51,7 +51,7 @@ class CurvatureHook(tf.train.SessionRunHook):
         self._writer = tf.summary.FileWriterCache.get(self._folder)
         programs = self._operator.programs()
         draws = distinct([*programs.product.draws, *programs.loss.draws])
-        self._piped = [tensor for tensor in draws if effects.consumes_input(tensor.op)]
+        self._piped = [tensor for tensor in draws if is_piped(tensor)]
         self._step, self._last = 0, -self._every
 
     def before_run(self, run_context: Any) -> tf.train.SessionRunArgs | None:

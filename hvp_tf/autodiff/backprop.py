@@ -16,10 +16,11 @@ from hvp_tf import compat
 from hvp_tf.autodiff.copiers import Repeating
 from hvp_tf.autodiff.sequences.ties import Parts, Ties
 from hvp_tf.compat import tf
+from hvp_tf.errors import UnsupportedOpError
 from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.frame import Frame
 from hvp_tf.graph.layout import Layout, dense
-from hvp_tf.graph.refusal import explaining_refusals
+from hvp_tf.graph.refusal import describe, explaining_refusals
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.scopes import Once
 from hvp_tf.graph.walk import PathNode, key, post_order
@@ -34,7 +35,7 @@ def gradients(
     ties: Ties | None = None,
 ) -> list[tf.Tensor | None]:
     """Σ seed·∂y/∂x for each x. The `xs` count as independent, even if one is made from another."""
-    return _backward(*_fresh(ys, xs), seeds, ties=ties)
+    return _backward(*_fresh(ys, xs, ties), seeds, ties=ties)
 
 
 class Derivatives:
@@ -50,13 +51,13 @@ class Derivatives:
         self._ties = ties
         self._can_share = shares = not _has_functions(differentiable_path(xs, [y]))
         self.gradient = Once(
-            lambda: _backward(*_fresh([y], xs), self._seeds, again=shares, ties=ties)
+            lambda: _backward(*_fresh([y], xs, ties), self._seeds, again=shares, ties=ties)
         )
 
     def product(self, direction: Parts) -> list[tf.Tensor | None]:
         if self._can_share:
             return _backward(self.gradient(), self._xs, direction, ties=self._ties)
-        ys, xs = _fresh([self._y], self._xs)
+        ys, xs = _fresh([self._y], self._xs, self._ties)
         return _backward(_backward(ys, xs, self._seeds, again=True), xs, direction)
 
 
@@ -124,11 +125,17 @@ def _has_functions(path: Sequence[PathNode]) -> bool:
 
 
 def _fresh(
-    ys: Sequence[tf.Tensor], xs: Sequence[tf.Tensor]
+    ys: Sequence[tf.Tensor], xs: Sequence[tf.Tensor], ties: Ties | None = None
 ) -> tuple[Sequence[tf.Tensor], Sequence[tf.Tensor]]:
     path = differentiable_path(xs, ys)
     if not _has_functions(path):
         return ys, xs
+    if ties and ties.between(xs, ys):  # A copy would lose the path from one step to the next.
+        op = next(node.op for node in path if compat.function_names(node.op))
+        raise UnsupportedOpError(
+            f"Cannot differentiate through both {describe(op)} and a recurrent loop here. Write "
+            "that op's part of the model with plain ops, such as tf.where."
+        )
     copies = [tf.identity(x) for x in xs]
     # What carries no derivative is shared, and so is out of the way of tf.gradients.
     on_path = {node.op for node in path}

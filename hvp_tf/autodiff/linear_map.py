@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence, TypeVar
 
 from hvp_tf import compat
 from hvp_tf.autodiff.copiers import replayed
-from hvp_tf.autodiff.sequences.closing import closed
+from hvp_tf.autodiff.sequences.closing import closed, ops_on_cycles
 from hvp_tf.autodiff.sequences.compiling import Compiler
 from hvp_tf.autodiff.sequences.cycle import Cycle
 from hvp_tf.autodiff.sequences.sequences import Sequences
@@ -55,7 +55,8 @@ class LinearMap:
         ties = sequences.ties.fed_by(vector, result)
         ends, starts = [result, *(t.source for t in ties)], [vector, *(t.port for t in ties)]
         if tuning and can_rewrite(ends, starts):
-            ends, assumptions = tuned(ends, starts, tuning, sequences.ties.heights)
+            looped = ops_on_cycles(result, sequences.ties) if tuning is Tuning.ASSUMING else ()
+            ends, assumptions = tuned(ends, starts, tuning, sequences.ties.heights, looped)
             is_valid = tf.reduce_all([is_valid, *assumptions]) if assumptions else is_valid
         elif waits_idly(ends, starts):
             olds, starts = starts, [_new_vector(each.dtype, each.shape) for each in starts]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Sequence
 
 from hvp_tf import compat
-from hvp_tf.autodiff.backprop import transposed_gradients
+from hvp_tf.autodiff.backprop import Parts, transposed_gradients
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.walk import Key, PathNode, descendants, distinct, key, post_order, producers
@@ -35,7 +35,7 @@ def push_forward(
     outputs = distinct(t for t in wanted if t.op in between and t.value_index in path[t.op].outputs)
     if inputs:
         moved = transposed_gradients(outputs, inputs, [tangents[key(t)] for t in inputs])
-        tangents.update((key(y), dy) for y, dy in zip(outputs, moved) if dy is not None)
+        _record(outputs, moved, tangents)
     for op in later:
         _push(path[op], tangents)
     return [tangents.get(key(result)) for result in results]
@@ -52,11 +52,18 @@ def _push(node: PathNode, tangents: dict[Key, tf.Tensor]) -> None:
     if all(dx is None for dx in given):
         return
     if rule:
-        tangents.update(zip(map(key, op.outputs), rule(op, given)))
+        _record(op.outputs, rule(op, given), tangents)
         return
     # On a copy, since tf.gradients walks all that reads its sources.
     inputs = [x if dx is None else tf.identity(x) for x, dx in zip(op.inputs, given)]
     xs, dxs = zip(*((x, dx) for x, dx in zip(inputs, given) if dx is not None))
     copies = clone(op, inputs, keep_gradient=True)
     moved = transposed_gradients([copies[index] for index in node.outputs], xs, dxs)
-    tangents.update(((op, i), dy) for i, dy in zip(node.outputs, moved) if dy is not None)
+    _record([op.outputs[index] for index in node.outputs], moved, tangents)
+
+
+def _record(ys: Sequence[tf.Tensor], moves: Parts, tangents: dict[Key, tf.Tensor]) -> None:
+    for y, dy in zip(ys, moves):
+        if dy is not None:
+            dy.set_shape(y.shape)  # The user may have known more than TensorFlow.
+            tangents[key(y)] = dy

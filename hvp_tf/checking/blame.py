@@ -27,7 +27,7 @@ def op_at_fault(operator: Curvature, feeds: Feeds, session: Any, team: Team) -> 
     sources = [compat.variable_source(variable) for variable in operator.params]
     path = differentiable_path(sources, [term.loss for term in operator.terms])
     results = {op: [op.outputs[index] for index in outputs] for op, _, outputs in path}
-    results = {op: [t for t in ts if is_inexact(t) and can_pin(t)] for op, ts in results.items()}
+    results = {op: list(filter(_can_probe, tensors)) for op, tensors in results.items()}
     suspects, culprit = [op for op, tensors in results.items() if tensors], None
     while suspects:
         op = suspects[len(suspects) // 2]
@@ -41,6 +41,10 @@ def op_at_fault(operator: Curvature, feeds: Feeds, session: Any, team: Team) -> 
             cleared = {op, *earlier}
             suspects = [each for each in suspects if each not in cleared]
     return culprit
+
+
+def _can_probe(tensor: tf.Tensor) -> bool:
+    return is_inexact(tensor) and can_pin(tensor) and not compat.is_in_context(tensor.op)
 
 
 def _is_faulty(

@@ -49,6 +49,11 @@ def closed(
     return copies(tensors)
 
 
+def ops_on_cycles(tensor: tf.Tensor, ties: Ties) -> set[tf.Operation]:
+    """Those that closing `tensor` would put in a loop."""
+    return set().union(*_cycles(ties.ancestors([tensor]), ties, {})) if ties else set()
+
+
 def _cycles(ops: list[tf.Operation], ties: Ties, known: dict[Key, Any]) -> list[list[tf.Operation]]:
     """For each port, the ops that it needs and that need it. Earlier cycles come first."""
     if not any(op in ties for op in ops):

@@ -30,13 +30,15 @@ class Given(NamedTuple):
     def tensor(self) -> tf.Tensor:
         return self.key[0].outputs[self.key[1]]
 
-    def by_steps(self, value: tf.Tensor, apart: Shaper, rows: tf.Tensor) -> tf.Tensor:
-        """Its rows set `apart` as [steps, rows, ...], or else what a step of `rows` reads."""
+    def by_steps(self, value: tf.Tensor, apart: Shaper, count: Any, rows: Any) -> tf.Tensor:
+        """Its `count` rows `apart` as [steps, rows, ...], or else what a step of `rows` reads."""
         if self.has_rows:
             return tf.reshape(value, apart(value))
         if not self.is_size:
             return tf.transpose(value) if self.is_transposed else value
-        is_rows = tf.equal(tf.range(tf.size(value)), _axis_of_rows(self.tensor)) & (value >= 0)
+        # A size is kept unless it is the count. A sum over a broadcast drops a lone row's axis.
+        is_rows = tf.equal(tf.range(tf.size(value)), _axis_of_rows(self.tensor))
+        is_rows &= tf.equal(value, tf.cast(count, value.dtype))
         return tf.where_v2(is_rows, tf.cast(rows, value.dtype), value)
 
 
@@ -80,9 +82,9 @@ class Cycle:
     def build(self, outside: Tensors) -> list[tf.Tensor]:
         """The `kept` tensors. Each of the `stacked` ones equals one of those."""
         steps, rows, *values = outside
-        apart = shapes(steps, rows)
-        values = [given.by_steps(value, apart, rows) for given, value in zip(self.given, values)]
-        return self.joined(self.run(steps, steps, rows, *values), steps * rows)
+        apart, count = shapes(steps, rows), steps * rows
+        values = [g.by_steps(value, apart, count, rows) for g, value in zip(self.given, values)]
+        return self.joined(self.run(steps, steps, rows, *values), count)
 
     def run(
         self, steps: Any, length: Any, rows: Any, *values: tf.Tensor, for_xla: bool = False
@@ -152,11 +154,10 @@ class Cycle:
 
     def _role(self, op: tf.Operation, index: int) -> Given:
         tensor, is_copied = _operands(op)[index], not _passes_on(op)
-        is_setting = is_copied and tensor.dtype.is_integer and not is_elementwise(op)
+        has_rows = _may_have_rows(tensor) and not (is_copied and _is_for_all_rows(op, index))
         is_size = is_copied and SIZES.get(op.type) == index
-        is_weight = op.type == "MatMul" and index == 1 and not _may_have_rows(tensor)
-        is_transposed = is_weight and op.get_attr("transpose_b")
-        return Given(key(tensor), _may_have_rows(tensor) and not is_setting, is_size, is_transposed)
+        is_transposed = op.type == "MatMul" and index == 1 and op.get_attr("transpose_b")
+        return Given(key(tensor), has_rows, is_size, is_transposed)
 
 
 def shapes(*leading: Any) -> Shaper:
@@ -182,6 +183,15 @@ def _taker(step: tf.Tensor, for_xla: bool) -> Callable[[tf.Tensor], tf.Tensor]:
 
 def _may_have_rows(tensor: tf.Tensor) -> bool:
     return bool(tensor.shape.rank and tensor.shape.as_list()[0] is None)
+
+
+def _is_for_all_rows(op: tf.Operation, index: int) -> bool:
+    """Whether the op takes a weight or a setting there, however little is known of its shape."""
+    if not is_elementwise(op):
+        is_weight = op.type in ("BiasAdd", "MatMul") and index == 1
+        return is_weight or op.inputs[index].dtype.is_integer
+    own, rank = op.inputs[index].shape.rank, op.outputs[0].shape.rank
+    return op.type != "Select" and own < (rank or 0)
 
 
 def _copied(op: tf.Operation, inputs: Tensors, roles: Sequence[Given]) -> list[tf.Tensor]:

@@ -14,33 +14,51 @@ from hvp_tf.graph.copier import clone
 from hvp_tf.graph.frame import Frame
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.scans import NoSuchForm, Scan, bare, is_count, items_of, require
-from hvp_tf.graph.walk import Key, PathNode, ancestors, key
+from hvp_tf.graph.walk import Key, PathNode, ancestors, descendants, key
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.rules.rowwise import is_elementwise, rowwise_inputs
 
 
-def opened(
-    tensors: Sequence[tf.Tensor], leaves: Sequence[tf.Tensor], ties: Ties, known: dict[Key, Any]
-) -> list[tf.Tensor]:
-    """Copies with no loop between them and the `leaves`, or else the `tensors` themselves.
+class Opener:
+    """Opens the loops between `leaves` and any tensors, each loop once. `ties` gets their ports."""
 
-    `known` has the copies made so far, and gets the new ones.
-    """
-    loops = {n.op for n in differentiable_path(leaves, tensors) if compat.function_names(n.op)}
-    # A function would run the copies' assertions, on ports that hold nothing.
-    if not loops or tensors[0].graph.building_function:
-        return list(tensors)
-    given = [(op.outputs[index], value) for (op, index), value in known.items()]
-    try:
-        require(all(op.type.endswith("While") for op in loops))
-        replay = Replay(tensors, given, _Opening(loops, ties))
-        ends = [*replay.results, *(tie.source for tie in ties.values())]
-        path = differentiable_path([*leaves, *(tie.port for tie in ties.values())], ends)
-        require(all(t.dtype != tf.variant for node in path for t in node.op.outputs))
-    except NoSuchForm:
-        return list(tensors)
-    known.update((k, value) for k, value in replay.values.items() if value is not None)
-    return replay.results
+    def __init__(self, leaves: Sequence[tf.Tensor], ties: Ties) -> None:
+        self._leaves, self._ties = leaves, ties
+        self._loops: set[tf.Operation] = set()
+        self._copies: dict[Key, Any] = {}
+
+    def __call__(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Copies that only plain ops separate from the leaves, or else the `tensors` themselves."""
+        path = differentiable_path(self._leaves, tensors)
+        loops = {node.op for node in path if compat.function_names(node.op)}
+        # A function would run the copies' assertions, on ports that hold nothing.
+        if not loops or tensors[0].graph.building_function:
+            return list(tensors)
+        # An earlier copy keeps the loops that it needed no derivative of.
+        stale = descendants(loops - self._loops, ancestors(tensors))
+        given = [(op.outputs[i], copy) for (op, i), copy in self._copies.items() if op not in stale]
+        ties = Ties()
+        ties.extend(self._ties)
+        try:
+            require(all(op.type.endswith("While") for op in loops))
+            replay = Replay(tensors, given, _Opening(loops, ties))
+            require(self._is_plain(replay.results, ties))
+        except NoSuchForm:
+            return list(tensors)
+        self._ties.extend(ties)
+        self._loops.update(loops)
+        self._copies.update((k, copy) for k, copy in replay.values.items() if copy is not None)
+        return replay.results
+
+    def _is_plain(self, copies: Sequence[tf.Tensor], ties: Ties) -> bool:
+        """The postcondition: no derivative passes through a list, a loop, a branch or a call."""
+        used = [ties[op] for op in ties.ancestors(copies) if op in ties]
+        starts = [*self._leaves, *(tie.port for tie in used)]
+        path = differentiable_path(starts, [*copies, *(tie.source for tie in used)])
+        return not any(
+            compat.function_names(op) or any(t.dtype == tf.variant for t in op.outputs)
+            for op, _, _ in path
+        )
 
 
 class _Opening(Repeating):

@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 from hvp_tf.autodiff.copiers import Moving, Repeating
 from hvp_tf.autodiff.sequences.closing import closed
-from hvp_tf.autodiff.sequences.opening import opened
+from hvp_tf.autodiff.sequences.opening import Opener
 from hvp_tf.autodiff.sequences.ties import Ties
 from hvp_tf.compat import tf
 from hvp_tf.graph.walk import Key, descendants, key
@@ -17,14 +17,14 @@ class Sequences:
 
     def __init__(self, leaves: Sequence[tf.Tensor]) -> None:
         self._leaves, self.ties = leaves, Ties()
-        self._opened: dict[Key, Any] = {}
+        self._open = Opener(leaves, self.ties)
         self._closed: dict[Key, Any] = {}
         self._answers: dict[tuple[Key, ...], list[tf.Tensor]] = {}
 
     def opened(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         asked = tuple(map(key, tensors))
         if asked not in self._answers:  # Even a refusal takes a copy of the loop's body.
-            self._answers[asked] = opened(tensors, self._leaves, self.ties, self._opened)
+            self._answers[asked] = self._open(tensors)
         return self._answers[asked]
 
     def closed(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:

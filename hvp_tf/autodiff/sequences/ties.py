@@ -43,6 +43,10 @@ class Ties(Dict[tf.Operation, Tie]):
         if tie.lag:
             self.heights[key(tie.port)] = key(tie.rows)
 
+    def extend(self, other: Ties) -> None:
+        self.update(other)
+        self.heights.update(other.heights)
+
     def inputs(self, op: tf.Operation) -> Sequence[tf.Tensor]:
         return self[op].needs if op in self else list(op.inputs)
 
@@ -66,7 +70,7 @@ class Ties(Dict[tf.Operation, Tie]):
 
     def backward(self, derive: Derive, ys: Parts, xs: Sequence[tf.Tensor], seeds: Parts) -> Parts:
         """A source's seed is its port's gradient, moved the other way in time."""
-        ties = self._between(xs, ys)
+        ties = self.between(xs, ys)
         ports = [_like(tie.port) for tie in ties]
         sources, olds = [tie.source for tie in ties], [tie.port for tie in ties]
         found = derive([*ys, *sources], [*xs, *olds], [*seeds, *ports])
@@ -75,7 +79,7 @@ class Ties(Dict[tf.Operation, Tie]):
 
     def forward(self, derive: Derive, ys: Parts, xs: Sequence[tf.Tensor], moves: Parts) -> Parts:
         """A port's tangent is its source's, moved as the source is."""
-        ties = self._between(xs, ys)
+        ties = self.between(xs, ys)
         ports = [_like(tie.port) for tie in ties]
         sources, olds = [tie.source for tie in ties], [tie.port for tie in ties]
         found = derive([*ys, *sources], [*xs, *olds], [*moves, *ports])
@@ -87,7 +91,7 @@ class Ties(Dict[tf.Operation, Tie]):
             source = tf.zeros_like(tie.port) if source is None else source
             self.add(tie._replace(port=port, source=source, lag=sign * tie.lag))
 
-    def _between(self, xs: Sequence[tf.Tensor], ys: Sequence[tf.Tensor]) -> list[Tie]:
+    def between(self, xs: Sequence[tf.Tensor], ys: Sequence[tf.Tensor]) -> list[Tie]:
         """The ties through which `ys` change smoothly with `xs`."""
         lagging = [tie for tie in self.values() if tie.lag]
         if not lagging:

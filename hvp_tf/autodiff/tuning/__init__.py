@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from typing import Mapping
+from typing import Container, Mapping
 
 from hvp_tf import compat
 from hvp_tf.autodiff.tuning.broadcasts import Heights
@@ -25,14 +25,19 @@ class Tuning(enum.IntEnum):
 
 
 def tuned(
-    results: Tensors, probes: Tensors, level: Tuning, heights: Mapping[Key, Key]
+    results: Tensors,
+    probes: Tensors,
+    level: Tuning,
+    heights: Mapping[Key, Key],
+    looped: Container[tf.Operation] = (),
 ) -> tuple[list[tf.Tensor], Tensors]:
     """Faster `results`, and the conditions under which they are right.
 
     The first of each is the product and its vector. Any others belong to opened loops, as the
-    `heights` of their ties do.
+    `heights` of their ties do, and the `looped` ops, which lead from one step to the next.
     """
-    collapsing = Collapsing(results, probes, Heights(heights), may_assume=level >= Tuning.ASSUMING)
+    may_assume = level >= Tuning.ASSUMING
+    collapsing = Collapsing(results, probes, Heights(heights), looped, may_assume=may_assume)
     found = collapsing.run()
     if not compat.has_gpu():  # The rest suits a CPU's kernels.
         found = Tiling(found, probes, cuts=level >= Tuning.TILES and len(probes) == 1).run()

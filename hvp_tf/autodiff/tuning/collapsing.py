@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Dict, Hashable, Optional
+from typing import Container, Dict, Hashable, Optional
 
 from hvp_tf import compat
 from hvp_tf.autodiff.tuning.broadcasts import Broadcast, Heights, broadcast_at
@@ -30,14 +30,20 @@ class Collapsing(Rewrite[_Terms]):
     """
 
     def __init__(
-        self, results: Tensors, probes: Tensors, heights: Heights, *, may_assume: bool
+        self,
+        results: Tensors,
+        probes: Tensors,
+        heights: Heights,
+        looped: Container[tf.Operation],
+        *,
+        may_assume: bool,
     ) -> None:
         super().__init__(results, probes)
         for op in self.waiting:
             if op.outputs and not self.moves(op.outputs[0]):
                 self.copy(op)
         self._may_assume, self._has_loops = may_assume, len(probes) > 1
-        self._heights = heights
+        self._heights, self._looped = heights, looped
         self._sums: dict[Hashable, tf.Tensor] = {}
         self._slopes: dict[tuple[str, Key], tf.Tensor] = {}
         self._assumed: list[Broadcast] = []
@@ -92,9 +98,11 @@ class Collapsing(Rewrite[_Terms]):
         both = list(map(tf.broadcast_dynamic_shape, own, other))
         return tf.reduce_all(tf.equal(tf.concat(own, 0), tf.concat(both, 0)))
 
-    def _factor(self, tensor: tf.Tensor) -> tf.Tensor:
+    def _factor(self, op: tf.Operation, index: int) -> tf.Tensor:
         """Coefficients are computed even where the assumed sizes are wrong, and must not raise."""
-        value = self.value(tensor)
+        tensor, value = op.inputs[index], self.value(op.inputs[index])
+        if op in self._looped:  # Its sizes always fit, and the loop cuts it into steps.
+            return value
         if not (self._assumed and value.shape.rank) or value.shape.is_fully_defined():
             return value
         if key(tensor) not in self._factors:
@@ -134,11 +142,11 @@ class Collapsing(Rewrite[_Terms]):
         if op.type == "Neg" or (op.type == "Sub" and self._is_zero(op.inputs[0])):
             return self._negated(moving[0])
         if op.type == "Mul" and len(moving) == 1:
-            return self._scaled(moving[0], self._factor(op.inputs[self.moves(op.inputs[0])]))
+            return self._scaled(moving[0], self._factor(op, int(self.moves(op.inputs[0]))))
         if op.type in _SLOPES and self._has_loops and not self.moves(op.inputs[0]):
             return self._scaled(moving[0], self._slope(op))
         if op.type == "RealDiv" and self._may_assume and not self.moves(op.inputs[1]):
-            divisor = self._factor(op.inputs[1])
+            divisor = self._factor(op, 1)
             if not 1e-6 < abs(number(divisor) or 0) < 1e6:
                 self._divisors.append(divisor)
             terms = self._terms(moving[0]).items()
@@ -159,7 +167,7 @@ class Collapsing(Rewrite[_Terms]):
 
     def _slope(self, op: tf.Operation) -> tf.Tensor:
         """Only loops have runs long enough to pay for reading one more residual."""
-        y = self._factor(op.inputs[0])
+        y = self._factor(op, 0)
         if (op.type, key(y)) not in self._slopes:
             self._slopes[op.type, key(y)] = clone(op, [y, tf.ones_like(y)])[0]
         return self._slopes[op.type, key(y)]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 import codecs
 import contextlib
+import math
 import os
 import re
-from typing import Iterator
+from typing import Any, Iterator, Sequence
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
@@ -44,8 +45,31 @@ def block_gradient(tensor: tf.Tensor, message: str) -> tf.Tensor:
     return tf.raw_ops.PreventGradient(input=tensor, message=_MARK + message)
 
 
+def checked_one(is_sound: tf.Tensor, words: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
+    """A factor of 1, which raises `words` in a run where not all of `is_sound` is true.
+
+    XLA drops assertions, so there it is NaN.
+    """
+    is_sound = tf.reduce_all(is_sound)
+    one, nan = (tf.constant(value, dtype.base_dtype) for value in (1, math.nan))
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=is_sound, data=list(words))]):
+        return tf.where_v2(is_sound, one, nan)
+
+
+def gate(is_sound: tf.Tensor, message: Any, dtype: tf.DType) -> tf.Tensor:
+    """A `checked_one` that refuses a derivative. Copies that give only values have a plain 1."""
+    factor = checked_one(is_sound, [_MARK + message], dtype)
+    for op in (factor.op, *(each for each in factor.op.control_inputs if each.type == "Assert")):
+        mark(op, Mark.GUARD)
+    return factor
+
+
+def is_gate(op: tf.Operation) -> bool:
+    return op.type == "SelectV2" and has_mark(op, Mark.GUARD)
+
+
 def guarded(tensor: tf.Tensor, is_sound: tf.Tensor, message: str) -> tf.Tensor:
-    """`tensor`, but raising `message` in a run where not all of `is_sound` is true."""
+    """`tensor`, but raising `message` where TensorFlow's kernel would fail, and XLA's would not."""
     guard = tf.raw_ops.Assert(condition=tf.reduce_all(is_sound), data=[_MARK + message])
     mark(guard, Mark.GUARD)
     with tf.control_dependencies([guard]):

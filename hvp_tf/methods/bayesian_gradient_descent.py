@@ -11,6 +11,7 @@ from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.errors import HvpError, InputError
 from hvp_tf.graph.layout import check_scalar
+from hvp_tf.graph.refusal import checked_one
 from hvp_tf.graph.scopes import building, hoisted
 from hvp_tf.graph.settings import check_count, check_number, check_setting, setting_tensor
 from hvp_tf.methods.parts import Noise, assign_all, present_values, state_variable
@@ -151,7 +152,7 @@ class BayesianGradientDescent:
         terms = tf.stack([self._summed, self._summed * noise.draw([params.size], state)])
         self._aggregate = assign_all(
             [self._sums, self._count, self._holds],
-            [self._sums + tf.check_numerics(terms, "The gradient"), self._count + 1, _OTHER],
+            [self._sums + _finite(terms), self._count + 1, _OTHER],
         )
         self._step = self._update(mean, std, self._sums.read_value(), state)
 
@@ -162,7 +163,7 @@ class BayesianGradientDescent:
     def _update(
         self, mean: tf.Tensor, std: tf.Tensor, sums: tf.Tensor, state: tf.Tensor
     ) -> tf.Operation:
-        slope, spread = tf.unstack(tf.check_numerics(sums, "The gradient") / self._samples)
+        slope, spread = tf.unstack(_finite(sums) / self._samples)
         # √(1 + x²) − x, without its cancellation.
         shrunk = std * tf.exp(-tf.asinh(std * spread / 2))
         parts = self.params.unflatten(mean - self._eta * std**2 * slope)
@@ -174,3 +175,7 @@ class BayesianGradientDescent:
     def _run(self, session: Any, fetches: Any, feed: Any = None) -> Any:
         with self._lock:
             return sessions.run(sessions.resolve(session, self.params.graph), fetches, feed)
+
+
+def _finite(sums: tf.Tensor) -> tf.Tensor:
+    return sums * checked_one(tf.is_finite(sums), ["The gradient is not finite."], sums.dtype)

@@ -9,6 +9,7 @@ import numpy as np
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import as_array, check_graph
+from hvp_tf.graph.refusal import checked_one
 from hvp_tf.graph.scopes import building, hoisted
 from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.methods.parts import Noise, assign_all, present_values
@@ -76,13 +77,11 @@ class EvolutionStrategy:
         sessions.run(sessions.resolve(session, self.params.graph), self._tell, {self._told: scores})
 
     def _step(self, scores: tf.Tensor) -> tf.Operation:
-        with tf.control_dependencies(
-            [tf.Assert(~tf.reduce_any(tf.is_nan(scores)), [_NOT_A_NUMBER])]
-        ):
-            ordered = tf.sort(scores)
+        factor = checked_one(~tf.is_nan(scores), [_NOT_A_NUMBER], self.params.dtype)
+        ordered = tf.sort(scores)
         below, up_to = (tf.searchsorted(ordered, scores, side) for side in ("left", "right"))
         ranks = tf.cast(below + up_to - 1, self.params.dtype) / 2
-        utilities = ranks / (self._size - 1) - 0.5
+        utilities = factor * (ranks / (self._size - 1) - 0.5)
         moved = self._centre + self._gain * tf.matmul(utilities[None], self._directions)[0]
         return assign_all(
             [*self.params, self._noise.state],

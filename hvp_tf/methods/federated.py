@@ -10,6 +10,7 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import as_array, as_tensor
+from hvp_tf.graph.refusal import checked_one
 from hvp_tf.graph.scopes import building_on
 from hvp_tf.graph.settings import check_number
 from hvp_tf.methods.parts import as_matrix, stacked
@@ -50,10 +51,8 @@ def aggregate_updates(
         matrix = as_matrix(updates, "updates")
         if not (compat.is_tensor(updates) or np.isfinite(updates).all()):
             raise InputError(_NOT_FINITE)
-        with tf.control_dependencies(
-            [tf.Assert(tf.reduce_all(tf.is_finite(matrix)), [_NOT_FINITE])]
-        ):
-            rows = tf.identity(tf.cast(matrix, tf.float64))  # A liar's square must not overflow.
+        rows = tf.cast(matrix, tf.float64)  # A liar's square must not overflow.
+        factor = checked_one(tf.is_finite(rows), [_NOT_FINITE], tf.float64)
         if clip is not None:
             rows *= clip / tf.maximum(tf.norm(rows, axis=1, keepdims=True), clip)
         votes, count = tf.reduce_sum(tf.sign(rows), axis=0), tf.shape(rows)[0]
@@ -67,7 +66,7 @@ def aggregate_updates(
         if noise and clip:
             result += tf.random.normal(tf.shape(result), 0, noise * clip, tf.float64, seed)
         result = tf.where_v2(tf.abs(votes) < robust_threshold, -result, result)
-        return tf.cast(result, matrix.dtype.base_dtype)
+        return tf.cast(result * factor, matrix.dtype.base_dtype)
 
 
 def _shares(weights: Any, rows: tf.Tensor) -> tf.Tensor:
@@ -82,5 +81,4 @@ def _shares(weights: Any, rows: tf.Tensor) -> tf.Tensor:
     weights = as_tensor(weights, "weights", rows.shape.as_list()[:1], tf.float64)
     total, fits = tf.reduce_sum(weights), tf.equal(tf.size(weights), tf.shape(rows)[0])
     is_sound = fits & tf.reduce_all(weights >= 0) & (total > 0) & tf.is_finite(total)
-    with tf.control_dependencies([tf.Assert(is_sound, [_BAD_WEIGHTS])]):
-        return weights / total
+    return weights / total * checked_one(is_sound, [_BAD_WEIGHTS], tf.float64)

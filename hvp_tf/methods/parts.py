@@ -10,6 +10,7 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import Layout, as_array, as_tensor
+from hvp_tf.graph.refusal import checked_one
 from hvp_tf.graph.settings import check_count
 
 
@@ -22,9 +23,9 @@ def flat_or_number(value: Any, name: str, layout: Layout, *, positive: bool = Fa
             raise InputError(f"{name} must be above 0 everywhere.")
         positive = False
     tensor = as_tensor(value, name, shape, layout.dtype)
-    checks = [tf.assert_positive(tensor, message=f"{name} must be above 0.")] if positive else []
-    with tf.control_dependencies(checks):
-        return tensor + tf.zeros([layout.size], layout.dtype)
+    if positive:
+        tensor *= checked_one(tensor > 0, [f"{name} must be above 0."], layout.dtype)
+    return tensor + tf.zeros([layout.size], layout.dtype)
 
 
 def present_values(layout: Layout) -> tf.Tensor:

@@ -37,6 +37,8 @@ class Limit(NamedTuple):
     is_sound: tf.Tensor
     reason: str
     way_out: str
+    # Whether only TensorFlow's kernel is at fault, so that XLA's result may stand.
+    spares_xla: bool = False
 
 
 class Kink(NamedTuple):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Sequence
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.marks import cut
-from hvp_tf.rules.rule import Gap, Limit, Repair, Rule, always, by_type, first_input, linear
+from hvp_tf.rules.rule import Gap, Limit, Repair, Rule, always, by_type, first_input, linear, one
 
 
 def _cross_entropy(op: tf.Operation, logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
@@ -22,11 +23,13 @@ def _sparse_cross_entropy(
     op: tf.Operation, logits: tf.Tensor, labels: tf.Tensor
 ) -> list[tf.Tensor]:
     log_p, classes = tf.nn.log_softmax(logits), tf.range(tf.shape(logits)[1])
-    # The gather raises for a label that is no class, as the op does.
-    is_label = tf.equal(tf.gather(classes, labels)[:, None], classes)
+    # For a label that is no class, the gather raises. Under XLA or on a GPU, that row is NaN.
+    found = tf.gather(classes, labels)
+    factor = tf.where_v2(tf.equal(tf.cast(found, labels.dtype), labels), one(logits), math.nan)
+    is_label = tf.equal(found[:, None], classes)
     is_label.set_shape(logits.shape)
     loss = -tf.reduce_sum(tf.where_v2(is_label, log_p, tf.zeros([], log_p.dtype)), axis=1)
-    return [loss, tf.exp(log_p) - tf.cast(is_label, logits.dtype)]
+    return [loss * factor, (tf.exp(log_p) - tf.cast(is_label, logits.dtype)) * factor[:, None]]
 
 
 def _local_response(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor]:

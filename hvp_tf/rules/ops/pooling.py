@@ -75,7 +75,7 @@ def _has_rows(
     if is_repaired or not is_onednns or op.inputs[0].shape.num_elements():
         return None
     reason = "it has no rows, on which oneDNN's kernel would end the process"
-    return Limit(tf.size(inputs[0]) > 0, reason, "Set TF_ENABLE_ONEDNN_OPTS=0.")
+    return Limit(tf.size(inputs[0]) > 0, reason, "Set TF_ENABLE_ONEDNN_OPTS=0.", spares_xla=True)
 
 
 def _may_keep_size(op: tf.Operation) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, Container, Iterable, Sequence
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.marks import Mark, has_mark
+from hvp_tf.graph.refusal import is_gate
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.walk import PathNode
 from hvp_tf.rules import tf32
@@ -55,6 +56,8 @@ class Moving(Repeating):
         return [i for i, t in enumerate(op.inputs) if i in decides and t.dtype.is_floating]
 
     def copy(self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Any) -> list[tf.Tensor]:
+        if is_gate(node.op):
+            return [inputs[1]]
         if self._widens(node.op):
             return tf32.unrounded(node.op, inputs)
         return super().copy(node, inputs, frame)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Callable, Container, Sequence
 
 from hvp_tf import compat
@@ -17,11 +16,12 @@ from hvp_tf.graph import effects
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.frame import Frame
 from hvp_tf.graph.marks import Mark, cut, has_mark, marked
-from hvp_tf.graph.refusal import block_gradient, describe, guarded
+from hvp_tf.graph.refusal import block_gradient, describe, gate, guarded
 from hvp_tf.graph.scopes import Once
 from hvp_tf.graph.walk import Key, PathNode, key
 from hvp_tf.rules.audit import missing_derivative
 from hvp_tf.rules.ops.sampling import is_random
+from hvp_tf.rules.rule import Limit, is_inexact
 from hvp_tf.rules.table import rule_for
 
 PLAIN_OPS = "Write this part of the model with plain ops."
@@ -129,7 +129,7 @@ class Differentiable(Repeating):
         if limit:
             subject = f"Cannot differentiate through {describe(op, frame.site)} at this point"
             message = f"{subject}: {limit.reason}. {limit.way_out}"
-            inputs = [guarded(inputs[0], limit.is_sound, message), *inputs[1:]]
+            inputs = _limited(inputs, limit, message)
         results = rule.rewrite(op, *inputs) if rule.rewrite else None
         if results is not None:
             return list(results)
@@ -165,14 +165,13 @@ class Differentiable(Repeating):
         untrue = self.refusal(op, frame, "its custom gradient is not its function's derivative", 2)
         try:
             honoured = Honoured(wrapping, backward, frame, lambda: _InGradient(opaque))
-            gate = None
+            factor = None
             if self._survey(frame).need(op).order == 2:
                 is_plain = truthfulness.plain_untruth(honoured)
                 is_true = None if is_plain else truthfulness.is_true(honoured, frame, _Values)
                 if is_true is None:
                     return _blocked(outputs, untrue)
-                # Grappler drops a guard that leads straight to an IdentityN.
-                gate = tf.where_v2(guarded(is_true, is_true, untrue), 1.0, math.nan)
+                factor = gate(is_true, untrue, tf.float32)
         except OutOfReachError:
             reason = "its custom gradient reads a tensor that its function does not"
             return _blocked(outputs, self._lost(op, frame, reason))
@@ -180,7 +179,7 @@ class Differentiable(Repeating):
             for tensor in op.outputs:
                 frame.values.pop(key(tensor), None)
         arguments = inputs[len(inputs) - len(wrapping.arguments) :]
-        return honoured.attach(results, arguments, gate)[: len(outputs)]
+        return honoured.attach(results, arguments, factor)[: len(outputs)]
 
     def _lost(self, op: tf.Operation, frame: Frame, reason: str) -> str:
         return (
@@ -226,6 +225,13 @@ class _InGradient(Differentiable):
 
     def stop(self, tensor: tf.Tensor) -> tf.Tensor:
         return block_gradient(tensor, self._message)
+
+
+def _limited(inputs: Sequence[tf.Tensor], limit: Limit, message: str) -> list[tf.Tensor]:
+    if limit.spares_xla:
+        return [guarded(inputs[0], limit.is_sound, message), *inputs[1:]]
+    factor = gate(limit.is_sound, message, tf.float32)
+    return [x * tf.cast(factor, x.dtype.base_dtype) if is_inexact(x) else x for x in inputs]
 
 
 def _blocked(results: Sequence[tf.Tensor], message: str) -> list[tf.Tensor]:

@@ -14,7 +14,7 @@ from hvp_tf.compat import tf
 from hvp_tf.errors import UnsupportedOpError
 from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.layout import Layout, is_eager, sources
-from hvp_tf.graph.refusal import describe, guarded
+from hvp_tf.graph.refusal import describe, gate
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.stand_ins import stand_in
 from hvp_tf.graph.walk import Key, ancestors, descendants, key
@@ -82,8 +82,7 @@ class Point:
             return copy if copy.shape.rank == 0 else tf.reshape(copy, [])
         # A backward pass reads this factor. Grappler would take a reshape's word for the size.
         message = f"{tensor.name} must be one number. Reduce it with tf.reduce_mean."
-        one = guarded(tf.ones([], copy.dtype), tf.equal(tf.size(copy), 1), message)
-        return tf.reduce_sum(copy) * one
+        return tf.reduce_sum(copy) * gate(tf.equal(tf.size(copy), 1), message, copy.dtype)
 
     def gradient(
         self, tensor: tf.Tensor, layout: Layout, seed: tf.Tensor | None = None

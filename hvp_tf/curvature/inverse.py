@@ -16,6 +16,7 @@ from hvp_tf.curvature.bound import Binding, Symmetric
 from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.errors import HvpError, InputTypeError
+from hvp_tf.graph.refusal import checked_one
 from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.rules.rule import one, zero
 from hvp_tf.runtime.eager.recipe import Recipe
@@ -105,10 +106,7 @@ class Inverse(Operator):
         start = [tf.zeros_like(b), int(Status.CONVERGED), left, 3 * left, b, 0]
         x, status, left, *_ = compat.light_while(proceed, restart, start)
         words = f"Inverse did not converge. {_WAY_OUT} Its hvp_tf.Status and residual:"
-        with tf.control_dependencies(
-            [tf.raw_ops.Assert(condition=left <= enough, data=[words, status, left])]
-        ):
-            return tf.identity(x)
+        return x * checked_one(left <= enough, [words, status, left], x.dtype)
 
 
 class _BoundInverse(Symmetric):

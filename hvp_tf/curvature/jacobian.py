@@ -20,6 +20,7 @@ from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.curvature.operator import Operator, takes_functions
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import as_array, as_tensor, check_graph
+from hvp_tf.graph.refusal import checked_one
 from hvp_tf.graph.scopes import Lazy, building
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.program import Program, products
@@ -57,9 +58,10 @@ class Jacobian(Operator):
         with building(self.params.graph, "rmatvec"):
             u = as_tensor(u, "u", outputs.shape, outputs.dtype.base_dtype)
             # A backward pass would broadcast a `u` that is too small.
-            with tf.control_dependencies([tf.assert_equal(tf.shape(u), tf.shape(point[outputs]))]):
-                u = tf.identity(u)
-            return self._pull(u)
+            shapes = tf.shape(u), tf.shape(point[outputs])
+            fits = tf.equal(*(tf.concat([[tf.size(shape)], shape], 0) for shape in shapes))
+            words = ["u must have the shape of the outputs. The two are:", *shapes]
+            return self._pull(u * checked_one(fits, words, u.dtype))
 
     def bound(self, feeds: Feeds, session: Any, team: Team) -> LinearOperator:
         """It has a row for each output, row-major, and batch after batch."""

@@ -355,6 +355,9 @@ def create_like(
     attrs = {key: value for key, value in op.node_def.attr.items() if key not in dropped}
     attrs.update(changes or {})
     dtypes = None if changes else [output.dtype for output in op.outputs]
+    if op.type.endswith("While") and graph._get_control_flow_context() is not None:
+        # After a v1 loop's last turn, its fixed inputs alone would start this one, and hang it.
+        inputs = list(map(tf.identity, inputs))
     # The public method spends as long on its arguments as on the op.
     create = graph.create_op if graph.building_function else graph._create_op_internal
     twin = create(op.type, list(inputs), dtypes, name=name, attrs=attrs, op_def=op.op_def)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from typing import Any, Callable, Mapping, NamedTuple, Optional, Sequence
 
 import numpy as np
@@ -50,6 +51,28 @@ class Kink(NamedTuple):
     side: int
     # From the op's inputs to the left piece and the right.
     pieces: Callable[..., Sequence[Any]]
+    # The comparison or sign that picks the piece, if the op does not do so itself.
+    chooser: tf.Operation | None = None
+
+
+class SeamKind(enum.Enum):
+    # It takes the derivative of one side.
+    SIDES = enum.auto()
+    # It takes that of the first largest entry in a window.
+    POOL = enum.auto()
+    # It shares the derivative among entries that tie.
+    SHARES = enum.auto()
+    # It has another formula at one point.
+    GAP = enum.auto()
+    # It is a square root, or a norm.
+    ROOT = enum.auto()
+
+
+class Seam(NamedTuple):
+    """The op is not smooth where `touches(op, *inputs)` is true."""
+
+    kind: SeamKind
+    touches: Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +94,8 @@ class Rule:
     # The inputs that carry no derivative, and give at most a decision.
     decides: Sequence[int] | range = ()
     kinks: Callable[[tf.Operation], Sequence[Kink]] = lambda op: ()
+    # Takes the op, and the places of its inputs that move with the variables.
+    seam: Callable[[tf.Operation, Sequence[int]], Seam | None] = lambda op, live: None
     # For an exponential: the size of the terms in its backward pass, from the seed and the result.
     # Their rounding does not shrink with the input, as that of other ops does.
     backward_terms: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] | None = None
@@ -111,6 +136,17 @@ def diagonal(op: tf.Operation, tangents: Tangents) -> list[tf.Tensor]:
     gradient = compat.gradient_function(op)
     assert gradient is not None
     return [tf.conj(each) for each in tf.nest.flatten(gradient(op, tf.conj(tangents[0])))]
+
+
+def seam_at(
+    kind: SeamKind, touches: Callable[..., Any], inputs: Sequence[int] = (0,)
+) -> Callable[[tf.Operation, Sequence[int]], Seam | None]:
+    """A seam that counts if any of these `inputs` moves."""
+    return lambda op, live: Seam(kind, touches) if set(inputs).intersection(live) else None
+
+
+def is_zero(op: tf.Operation, x: tf.Tensor, *rest: tf.Tensor) -> tf.Tensor:
+    return tf.equal(x, zero(x))
 
 
 def first_input(op: tf.Operation) -> Sequence[int]:

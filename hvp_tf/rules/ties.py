@@ -42,6 +42,8 @@ class Ties:
         self._groups: dict[tf.Operation, _Leaves] = {}
         ops = [step for step in frame.plan.steps if isinstance(step, tf.Operation)]
         kinks = [(op, kink) for op in ops if op in live for kink in rule_for(op).kinks(op)]
+        # For an op that has a kink, or makes its choice: the ops with that kink, and their leaves.
+        self._owners: dict[tf.Operation, list[tuple[tf.Operation, _Leaves]]] = {}
         if kinks[1:]:
             self._read(ops)
             self._group(kinks)
@@ -65,6 +67,14 @@ class Ties:
             follows = is_tie & tf.not_equal(side, 0) & tf.equal(piece, result)
             result = tf.where_v2(follows, piece, result)
         return result
+
+    def group_of(self, op: tf.Operation) -> tuple[tuple[Hashable, Hashable] | None, bool]:
+        """The leaves of the kinks that `op` has or decides, and whether others tie with those."""
+        owners = self._owners.get(op, [])
+        if not owners:
+            return None, False
+        atoms, widening = owners[0][1]
+        return ((self, atoms), widening), len(owners) > 1 or owners[0][0] in self._groups
 
     def _read(self, ops: Sequence[tf.Operation]) -> None:
         """Numbers tensors by what they compute: each use of a resource variable is a new read."""
@@ -112,6 +122,7 @@ class Ties:
             leaves = self._leaves_of([kink.a, kink.b])
             if leaves[0]:
                 groups[leaves].append((op, self._name(kink), *self._places(kink)))
+                self._owners.setdefault(kink.chooser or op, []).append((op, leaves))
         for leaves, members in groups.items():
             for op, name, base, places in members:
                 if any(

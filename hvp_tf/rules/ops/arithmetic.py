@@ -8,13 +8,20 @@ import numpy as np
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
-from hvp_tf.rules.ops.kinks import step_factor
-from hvp_tf.rules.ops.roots import is_even, square_without_root, squared_size, times_itself
+from hvp_tf.rules.ops.kinks import AT_ZERO, step_factor
+from hvp_tf.rules.ops.roots import (
+    is_even,
+    root_seam,
+    square_without_root,
+    squared_size,
+    times_itself,
+)
 from hvp_tf.rules.rule import (
     Gap,
     Limit,
     Repair,
     Rule,
+    SeamKind,
     Tangents,
     all_inputs,
     bilinear,
@@ -22,9 +29,11 @@ from hvp_tf.rules.rule import (
     diagonal,
     is_complex,
     is_real,
+    is_zero,
     linear,
     number,
     one,
+    seam_at,
     zero,
 )
 from hvp_tf.rules.shapes import row_shape
@@ -71,6 +80,15 @@ def _softsign(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor]:
     return [x / (1 + tf.abs(x))]
 
 
+def _one_sided_bessel(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor]:
+    """At 0, its factor exp(−|x|) takes the side of `abs`, with which 1.15's bessel_i0 cancels."""
+    is_origin = tf.equal(x, 0)
+    near = tf.where_v2(is_origin, x, zero(x))
+    series = 1 + tf.square(near) / 4 if op.type == "BesselI0e" else near / 2
+    elsewhere = clone(op, [tf.where_v2(is_origin, one(x), x)])[0]
+    return [tf.where_v2(is_origin, series * tf.exp(near), elsewhere)]
+
+
 def _product_or_zero(op: tf.Operation, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
     """Its gradient lacks a conjugate."""
     return [tf.where_v2(tf.equal(y, 0) & ~tf.is_finite(tf.abs(x)), zero(x), x) * y]
@@ -109,6 +127,7 @@ def _unbroadcast(op: tf.Operation) -> Sequence[int]:
 
 
 _SURROGATE = Gap(1, "its gradient is a straight-through estimate")
+_FILLS_ZERO = seam_at(SeamKind.GAP, lambda op, x, y: is_zero(op, y), (1,))
 
 RULES = by_type(
     {
@@ -123,20 +142,27 @@ RULES = by_type(
             rows=_unbroadcast,
         ),
         "Square": Rule(is_elementwise=True, rewrite=_square, forward=diagonal),
-        "Pow": Rule(is_elementwise=True, rewrite=_power),
+        "Pow": Rule(is_elementwise=True, rewrite=_power, seam=root_seam),
         "Exp Sigmoid": Rule(is_elementwise=True, forward=diagonal, backward_terms=tf.multiply),
-        "Asinh Atan Cos Cosh Elu Erf Expm1 Log Log1p Reciprocal Rsqrt Selu Sin Sinh Softplus Sqrt "
-        "Tan Tanh": Rule(is_elementwise=True, forward=diagonal),
+        "Asinh Atan Cos Cosh Erf Expm1 Log Log1p Reciprocal Rsqrt Sin Sinh Softplus Tan Tanh": Rule(
+            is_elementwise=True, forward=diagonal
+        ),
+        "Elu Selu": Rule(is_elementwise=True, forward=diagonal, seam=AT_ZERO),
+        "Sqrt": Rule(is_elementwise=True, forward=diagonal, seam=root_seam),
+        "ComplexAbs": Rule(seam=root_seam),
+        "BesselI0e BesselI1e": Rule([Repair(2, _one_sided_bessel)], seam=AT_ZERO),
+        "DivNoNan": Rule(seam=_FILLS_ZERO),
         "Cast": Rule(is_elementwise=True),
         "RealDiv": Rule(is_elementwise=True, forward=_quotient),
         "SquaredDifference": Rule([Repair(1, _squared_distance, is_complex)], is_elementwise=True),
-        "MulNoNan": Rule([Repair(1, _product_or_zero, is_complex)]),
+        "MulNoNan": Rule([Repair(1, _product_or_zero, is_complex)], seam=_FILLS_ZERO),
         "Digamma": Rule([Repair(1, _in_float64, lambda op: op.get_attr("T") != tf.float64)]),
         "Spence": Rule(limit=_away_from_one),
         "EluGrad SeluGrad SigmoidGrad SoftplusGrad TanhGrad": Rule(rows=all_inputs),
-        "Xdivy Xlog1py Xlogy": Rule([Repair(1, _with_zero_factor)]),
+        "Xdivy": Rule([Repair(1, _with_zero_factor)], seam=_FILLS_ZERO),
+        "Xlog1py Xlogy": Rule([Repair(1, _with_zero_factor)]),
         "Atan2": Rule([Repair(1, _atan2)]),
-        "Softsign": Rule([Repair(2, _softsign, is_real)]),
+        "Softsign": Rule([Repair(2, _softsign, is_real)], seam=AT_ZERO),
         "StopGradient": Rule(is_flat=True),
         "OnesLike ZerosLike": Rule(is_elementwise=True, is_flat=True),
         "Print": Rule(decides=range(1, 2**31)),  # Those are only shown.

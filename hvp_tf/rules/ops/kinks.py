@@ -5,19 +5,23 @@ from __future__ import annotations
 from typing import Any, Callable, Sequence
 
 from hvp_tf.compat import tf
-from hvp_tf.rules.ops.roots import is_never_negative
+from hvp_tf.rules.ops.roots import guards_root, is_never_negative, root_seam
 from hvp_tf.rules.rule import (
     Kink,
     Repair,
     Rule,
+    Seam,
+    SeamKind,
     all_inputs,
     by_type,
     diagonal,
     is_complex,
     is_real,
+    is_zero,
     linear,
     number,
     one,
+    seam_at,
 )
 
 # For a comparison of a with b: the side that a tie joins, and whether it is true on the right.
@@ -70,7 +74,7 @@ def _chosen(
     side, is_true_on_right = _COMPARISONS[test.type]
     left, right = (if_false, if_true) if is_true_on_right else (if_true, if_false)
     a, b = test.inputs
-    return [Kink(a, b, side, lambda *inputs: (left(*inputs), right(*inputs)))]
+    return [Kink(a, b, side, lambda *inputs: (left(*inputs), right(*inputs)), test)]
 
 
 def _select(op: tf.Operation) -> list[Kink]:
@@ -88,7 +92,8 @@ def step_factor(op: tf.Operation) -> list[Kink]:
 
 def _step(factor: tf.Tensor, other: int) -> list[Kink]:
     if factor.op.type == "Sign":
-        return [Kink(factor.op.inputs[0], 0, 0, lambda *inputs: (-inputs[other], inputs[other]))]
+        x = factor.op.inputs[0]
+        return [Kink(x, 0, 0, lambda *inputs: (-inputs[other], inputs[other]), factor.op)]
     if factor.op.type == "Cast":
         return _chosen(factor.op.inputs[0].op, lambda *inputs: inputs[other], lambda *inputs: 0)
     return []
@@ -99,6 +104,31 @@ def _extreme(side: int) -> Callable[[tf.Operation], list[Kink]]:
     return lambda op: [Kink(op.inputs[0], op.inputs[1], side, lambda a, b: (b, a)[::side])]
 
 
+def _are_equal(op: tf.Operation, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    return tf.equal(a, b)
+
+
+def _is_at_an_end(op: tf.Operation, x: tf.Tensor, *ends: tf.Tensor) -> tf.Tensor:
+    low, high = ends or (0, 6)
+    return tf.equal(x, low) | tf.equal(x, high)
+
+
+def _comparison_seam(op: tf.Operation, live: Sequence[int]) -> Seam | None:
+    """|x| > 0 is one more way to say x ≠ 0."""
+    if guards_root(op):
+        return None
+    sides = list(op.inputs)
+    is_gap = op.type not in _COMPARISONS or any(
+        b.shape.rank == 0 and number(b) == 0 and is_never_negative(a)
+        for a, b in (sides, sides[::-1])
+    )
+    return Seam(SeamKind.GAP if is_gap else SeamKind.SIDES, _are_equal)
+
+
+AT_ZERO = seam_at(SeamKind.SIDES, is_zero)
+_AT_A_TIE = seam_at(SeamKind.SIDES, _are_equal, (0, 1))
+_AT_AN_END = seam_at(SeamKind.SIDES, _is_at_an_end, (0, 1, 2))
+
 RULES = by_type(
     {
         "Abs": Rule(
@@ -106,27 +136,38 @@ RULES = by_type(
             rewrite=_idle,
             is_elementwise=True,
             kinks=_at_zero(0, lambda x: (-x, x)),
+            seam=AT_ZERO,
         ),
         "Relu": Rule(
             rewrite=_idle,
             forward=diagonal,
             is_elementwise=True,
             kinks=_at_zero(-1, lambda x: (0, x)),
+            seam=AT_ZERO,
         ),
-        "Relu6": Rule(forward=diagonal, is_elementwise=True, kinks=_relu6),
-        "LeakyRelu": Rule(forward=diagonal, is_elementwise=True, kinks=_leaky),
+        "Relu6": Rule(forward=diagonal, is_elementwise=True, kinks=_relu6, seam=_AT_AN_END),
+        "ClipByValue": Rule(seam=_AT_AN_END),
+        "LeakyRelu": Rule(forward=diagonal, is_elementwise=True, kinks=_leaky, seam=AT_ZERO),
         "LeakyReluGrad Relu6Grad ReluGrad": Rule(decides=(1,), rows=all_inputs),
-        "Maximum": Rule(rewrite=_idle_floor, is_elementwise=True, kinks=_extreme(1)),
-        "Minimum": Rule(is_elementwise=True, kinks=_extreme(-1)),
-        "Select SelectV2": Rule(is_elementwise=True, forward=linear, kinks=_select),
+        "Maximum": Rule(
+            rewrite=_idle_floor,
+            is_elementwise=True,
+            kinks=_extreme(1),
+            seam=lambda op, live: None if guards_root(op) else _AT_A_TIE(op, live),
+        ),
+        "Minimum": Rule(is_elementwise=True, kinks=_extreme(-1), seam=_AT_A_TIE),
+        "Select SelectV2": Rule(is_elementwise=True, forward=linear, kinks=_select, seam=root_seam),
         "Equal Greater GreaterEqual Less LessEqual NotEqual": Rule(
-            is_elementwise=True, decides=(0, 1)
+            is_elementwise=True, decides=(0, 1), seam=_comparison_seam
         ),
         "LogicalAnd LogicalNot LogicalOr": Rule(is_elementwise=True),
         "Sign": Rule(
-            [Repair(1, _phase, is_complex)], is_elementwise=True, is_flat=True, decides=(0,)
+            [Repair(1, _phase, is_complex)],
+            is_elementwise=True,
+            is_flat=True,
+            decides=(0,),
+            seam=AT_ZERO,
         ),
         "Ceil Floor FloorDiv Rint Round": Rule(is_flat=True, decides=(0, 1)),
-        "ArgMax ArgMin": Rule(decides=(0,)),
     }
 )

@@ -8,7 +8,7 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.rules.ops.convolutions import zero_if_empty
-from hvp_tf.rules.rule import Limit, Repair, Rule, by_type, linear
+from hvp_tf.rules.rule import Limit, Repair, Rule, SeamKind, by_type, linear, seam_at
 from hvp_tf.rules.shapes import has_full_rows
 
 
@@ -95,13 +95,18 @@ def _pools_channels(op: tf.Operation) -> bool:
     return op.type.endswith("V2") or op.get_attr("ksize")[channels] > 1
 
 
+# To look for its ties would cost as much as the pool.
+_ANYWHERE = seam_at(SeamKind.POOL, lambda op, *inputs: True)
+
 RULES = by_type(
     {
         "AvgPool": Rule(forward=linear),
         "MaxPool MaxPoolV2": Rule(
-            [Repair(1, _pool, _pools_channels), Repair(2, _pool, _is_unsound)], limit=_has_rows
+            [Repair(1, _pool, _pools_channels), Repair(2, _pool, _is_unsound)],
+            limit=_has_rows,
+            seam=_ANYWHERE,
         ),
-        "MaxPoolWithArgmax": Rule([Repair(1, _at_argmax)], decides=(0,)),
+        "MaxPoolWithArgmax": Rule([Repair(1, _at_argmax)], decides=(0,), seam=_ANYWHERE),
         "MaxPoolGrad MaxPoolGradV2": Rule(
             [
                 Repair(1, _pool_backward, _is_unsound),
@@ -113,7 +118,7 @@ RULES = by_type(
             [Repair(0, _pool_tangent, _is_unsound)], decides=(0, 1)
         ),
         # These give the whole gradient to every entry within 1e-5 of the largest.
-        "MaxPool3D": Rule([Repair(1, _pool)]),
+        "MaxPool3D": Rule([Repair(1, _pool)], seam=_ANYWHERE),
         "MaxPool3DGrad": Rule([Repair(1, _pool_backward)], decides=(0, 1)),
         "MaxPool3DGradGrad": Rule([Repair(1, _pool_tangent)], decides=(0, 1)),
     }

@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.marks import cut
-from hvp_tf.rules.ops.roots import squared_size
-from hvp_tf.rules.rule import Gap, Repair, Rule, by_type, is_complex, linear, one, zero
+from hvp_tf.rules.ops.roots import root_seam, squared_size
+from hvp_tf.rules.rule import (
+    Gap,
+    Repair,
+    Rule,
+    Seam,
+    SeamKind,
+    by_type,
+    is_complex,
+    linear,
+    one,
+    seam_at,
+    zero,
+)
 
 
 def _product(op: tf.Operation, x: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
@@ -75,6 +89,27 @@ def _sparse_segments(op: tf.Operation, data: tf.Tensor, *rest: tf.Tensor) -> lis
     return [reduce(tf.gather(data, indices), segments, count)]
 
 
+def _has_two_extremes(op: tf.Operation, x: tf.Tensor, *rest: tf.Tensor) -> tf.Tensor:
+    if "Segment" in op.type:
+        extremes = tf.gather(clone(op, [x, *rest])[0], tf.maximum(rest[0], 0))
+        return _as_sum(op, tf.cast(tf.equal(x, extremes), tf.int32), *rest) > 1
+    extremes = (tf.reduce_max if "Max" in op.type else tf.reduce_min)(x, rest[0], keepdims=True)
+    return tf.reduce_sum(tf.cast(tf.equal(x, extremes), tf.int32), rest[0]) > 1
+
+
+def _has_equals(op: tf.Operation, x: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    ordered = tf.sort(x)
+    return tf.equal(ordered[..., 1:], ordered[..., :-1])
+
+
+def _extreme_seam(op: tf.Operation, live: Sequence[int]) -> Seam | None:
+    """A softmax that subtracts its largest logit is the same for any of them."""
+    shifts = [each for each in op.outputs[0].consumers() if each.type == "Sub"]
+    shifted = [each.outputs[0] for each in shifts if each.inputs[0] is op.inputs[0]]
+    is_shift = any(reader.type == "Exp" for each in shifted for reader in each.consumers())
+    return None if is_shift and op.type == "Max" else Seam(SeamKind.SHARES, _has_two_extremes)
+
+
 RULES = by_type(
     {
         "Mean Sum": Rule(forward=linear),
@@ -83,11 +118,15 @@ RULES = by_type(
         ),
         # The gradient of Prod is made of these.
         "Cumprod": Rule([Repair(1, _product)]),
-        "SegmentMax SegmentMean SegmentMin UnsortedSegmentMax UnsortedSegmentMin": Rule(
-            [Repair(2, _segment_mean)]
+        "Max Min": Rule(seam=_extreme_seam),
+        "ArgMax ArgMin": Rule(decides=(0,), seam=seam_at(SeamKind.POOL, _has_two_extremes)),
+        "NthElement TopKV2": Rule(seam=seam_at(SeamKind.POOL, _has_equals)),
+        "SegmentMean": Rule([Repair(2, _segment_mean)]),
+        "SegmentMax SegmentMin UnsortedSegmentMax UnsortedSegmentMin": Rule(
+            [Repair(2, _segment_mean)], seam=_extreme_seam
         ),
         "UnsortedSegmentSum": Rule([Repair(1, _scattered_sum, _lacks_ranks)]),
-        "EuclideanNorm": Rule([Repair(1, _complex_norm, is_complex)]),
+        "EuclideanNorm": Rule([Repair(1, _complex_norm, is_complex)], seam=root_seam),
         "CumulativeLogsumexp": Rule(gap=Gap(2, "its gradient's own derivative is wrong at zero")),
         "SparseSegmentMean SparseSegmentMeanWithNumSegments SparseSegmentSqrtN "
         "SparseSegmentSqrtNWithNumSegments SparseSegmentSum SparseSegmentSumWithNumSegments": Rule(

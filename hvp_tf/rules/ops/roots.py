@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 import numpy as np
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.marks import Mark, has_mark
-from hvp_tf.rules.rule import number, zero
+from hvp_tf.rules.rule import Seam, SeamKind, is_zero, number, zero
 
 _RESHAPES = ("ExpandDims", "Identity", "Reshape", "Squeeze")
 
@@ -77,6 +79,35 @@ def squared_size(z: tf.Tensor) -> tf.Tensor:
     return tf.square(tf.real(z)) + tf.square(tf.imag(z)) if z.dtype.is_complex else tf.square(z)
 
 
+def root_seam(op: tf.Operation, live: Sequence[int]) -> Seam | None:
+    """That of a norm, or of a root that nothing keeps from 0."""
+    if op.type == "ComplexAbs":
+        return Seam(SeamKind.ROOT, is_zero)
+    if op.type == "EuclideanNorm":
+        return Seam(SeamKind.ROOT, lambda op, *inputs: is_zero(op, clone(op, inputs)[0]))
+    radicand = _radicand(op)
+    if radicand is None or _has_floor(radicand):
+        return None
+    if op.type.startswith("Select"):
+        return Seam(SeamKind.ROOT, lambda op, test, *_: test)
+    return Seam(SeamKind.ROOT, is_zero)
+
+
+def guards_root(op: tf.Operation) -> bool:
+    """Whether it is the test or the floor in tf.norm, which has one seam as a whole."""
+    readers = op.outputs[0].consumers()
+    if op.type == "Maximum":
+        readers = [
+            each for root in readers if root.type == "Sqrt" for each in root.outputs[0].consumers()
+        ]
+    return any(each.type.startswith("Select") and _radicand(each) is not None for each in readers)
+
+
+def _has_floor(x: tf.Tensor) -> bool:
+    terms = x.op.inputs if x.op.type in ("Add", "AddV2", "Maximum") else ()
+    return any(t.shape.rank == 0 and t.dtype.is_floating and (number(t) or 0) > 0 for t in terms)
+
+
 def _radicand(op: tf.Operation) -> tf.Tensor | None:
     if op.type == "Sqrt" or (op.type == "Pow" and _is_scalar(op.inputs[1], 0.5)):
         return op.inputs[0]
@@ -89,9 +120,9 @@ def _radicand(op: tf.Operation) -> tf.Tensor | None:
     total, floor = root.inputs[0].op.inputs
     least = number(floor) if floor.shape.rank == 0 else None
     smallest = np.finfo(np.float32 if total.dtype == tf.bfloat16 else total.dtype.as_numpy_dtype)
-    is_zero = at_zero.type == "ZerosLike" and at_zero.inputs[0] is root.inputs[0]
-    is_zero |= number(op.inputs[1]) == 0 and _adds_no_axes(op.inputs[1], total)
-    is_guard = test.inputs[0] is total and _is_scalar(test.inputs[1], 0) and is_zero
+    gives_zero = at_zero.type == "ZerosLike" and at_zero.inputs[0] is root.inputs[0]
+    gives_zero |= number(op.inputs[1]) == 0 and _adds_no_axes(op.inputs[1], total)
+    is_guard = test.inputs[0] is total and _is_scalar(test.inputs[1], 0) and gives_zero
     if is_guard and least is not None and least <= smallest.tiny and is_never_negative(total):
         return total
     return None

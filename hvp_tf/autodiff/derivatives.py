@@ -32,7 +32,8 @@ def hvp(loss: tf.Tensor, params: Iterable[Any], v: Any) -> tf.Tensor:
         loss = tf.convert_to_tensor(loss)
         v = as_tensor(v, "v", (layout.size,), layout.dtype)
         point = Point(layout, demands=[Demand(Need.CURVATURE, [loss])], way_out=DIFFERENCES)
-        return at_unit_scale(point, loss, lambda unit: pearlmutter(point, loss, layout, unit))(v)
+        multiply = at_unit_scale(point, loss, lambda unit: pearlmutter(point, loss, layout, unit))
+        return point.vouched(multiply, loss, layout)(v)
 
 
 def at_unit_scale(

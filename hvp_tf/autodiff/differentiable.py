@@ -20,8 +20,10 @@ from hvp_tf.graph.refusal import block_gradient, describe, gate, guarded
 from hvp_tf.graph.scopes import Once
 from hvp_tf.graph.walk import Key, PathNode, key
 from hvp_tf.rules.audit import missing_derivative
+from hvp_tf.rules.ops.kinks import AT_ZERO
 from hvp_tf.rules.ops.sampling import is_random
 from hvp_tf.rules.rule import Limit, is_inexact
+from hvp_tf.rules.seams import Site
 from hvp_tf.rules.table import rule_for
 
 PLAIN_OPS = "Write this part of the model with plain ops."
@@ -47,6 +49,8 @@ class Differentiable(Repeating):
         self._surveys: dict[Frame, Survey] = {}
         # Draws inside loops and branches that no seed decides, and that further copies redo.
         self.unrepeatable: list[str] = []
+        # The copied ops that are not smooth everywhere.
+        self.seams: list[Site] = []
 
     def shares(self, op: tf.Operation, follows_values: bool) -> bool:
         is_moved = follows_values and rule_for(op).is_reparameterised
@@ -74,6 +78,15 @@ class Differentiable(Repeating):
         return marked(tf.identity(copy), Mark.BOUNDARY) if is_boundary else copy
 
     def copy(self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
+        op, survey, results = node.op, self._survey(frame), self._copy(node, inputs, frame)
+        is_plain = node.inputs and op not in survey.wrapped and op not in survey.wrappings
+        seam = rule_for(op).seam(op, node.inputs) if is_plain else None
+        if seam:
+            site = Site(op, frame.site, seam, inputs, results[0], *survey.ties.group_of(op))
+            self.seams.append(site)
+        return results
+
+    def _copy(self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
         op, survey, rule = node.op, self._survey(frame), rule_for(node.op)
         if op.type == "StopGradient" and op not in survey.wrappings:
             return [self._copy_stop(node, inputs[0], survey)]
@@ -136,7 +149,9 @@ class Differentiable(Repeating):
         settled = survey.ties.settle(op, inputs)
         if settled is not None:
             return [settled]
-        repair = rule.repair(op, need.order)
+        # Differences of gradients, too, need one side's slope of a kink such as that of abs.
+        is_sided = rule.seam is AT_ZERO and any(each.is_differenced for each in self._demands)
+        repair = rule.repair(op, 2 if is_sided else need.order)
         # A gradient may become part of a loss, so it too must be fit to differentiate.
         if not repair and rule.repair(op, 2) and missing_derivative(node, 2):
             repair = rule.repair(op, 2)

@@ -41,7 +41,8 @@ class ExampleGradients:
 
     def __init__(self, losses: tf.Tensor, layout: Layout) -> None:
         point = Point(layout, once=[losses])
-        copy, self._leaves, self._dtype = point[losses], point.leaves, layout.dtype
+        copy = point.vouched_slope(point[losses], losses, layout)
+        self._leaves, self._dtype = point.leaves, layout.dtype
         self.count = tf.size(copy)
         self._factors = _factors(copy, self._leaves)
         others = [leaf for leaf, pair in zip(self._leaves, self._factors) if not pair]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from hvp_tf import compat
+from hvp_tf.autodiff import smoothness
 from hvp_tf.autodiff.backprop import gradients, join
 from hvp_tf.autodiff.copiers import Moving, is_held
 from hvp_tf.autodiff.differentiable import PLAIN_OPS, Differentiable, Resampling
@@ -21,6 +22,9 @@ from hvp_tf.graph.walk import Key, ancestors, descendants, key
 from hvp_tf.rules import tf32
 from hvp_tf.rules.paths import smooth_ancestors
 from hvp_tf.rules.rule import epsilon, is_inexact
+from hvp_tf.rules.seams import Doubt, doubts
+
+_Map = Callable[[tf.Tensor], tf.Tensor]
 
 # The way out, for a caller who wants the Hessian of a loss.
 DIFFERENCES = (
@@ -89,7 +93,8 @@ class Point:
     ) -> tf.Tensor:
         """The flat gradient of one of the user's tensors, or of Σ seed·tensor."""
         ys, seeds = ([self.scalar(tensor)], None) if seed is None else ([self[tensor]], [seed])
-        return join(layout, gradients(ys, self.leaves_of(layout), seeds))
+        gradient = join(layout, gradients(ys, self.leaves_of(layout), seeds))
+        return self.vouched_slope(gradient, tensor, layout)
 
     def lean_scalar(self, tensor: tf.Tensor) -> tf.Tensor:
         """As `scalar`, but from the loops that `lean_gradient` runs anyway."""
@@ -99,7 +104,17 @@ class Point:
         """The gradient, faster through loops. `tf.gradients` cannot take it two orders further."""
         sequences, leaves = self.sequences, self.leaves_of(layout)
         parts = gradients([self._opened(tensor)], leaves, ties=sequences.ties)
-        return sequences.closed([join(layout, parts)])[0]
+        return self.vouched_slope(sequences.closed([join(layout, parts)])[0], tensor, layout)
+
+    def vouched(self, multiply: _Map, loss: tf.Tensor, layout: Layout) -> _Map:
+        """A product with a curvature of `loss`, but refused where cancelling kinks spoil it."""
+        factor = smoothness.factor(self, self._doubts(loss), self[loss], layout, multiply)
+        return multiply if factor is None else lambda v: smoothness.times(multiply(v), factor)
+
+    def vouched_slope(self, result: tf.Tensor, tensor: tf.Tensor, layout: Layout) -> tf.Tensor:
+        """`result`, but refused where cancelling kinks spoil the first derivatives of `tensor`."""
+        factor = smoothness.factor(self, self._doubts(tensor), self[tensor], layout)
+        return result if factor is None else smoothness.times(result, factor)
 
     def moved(
         self,
@@ -147,6 +162,9 @@ class Point:
                 "outside any loop, branch or function, and pass the result in. For a fractional "
                 "pool, set deterministic=True."
             )
+
+    def _doubts(self, tensor: tf.Tensor) -> list[Doubt]:
+        return doubts(self[tensor], self.leaves, self._copier.seams)
 
     def _opened(self, tensor: tf.Tensor) -> tf.Tensor:
         return self.sequences.opened([self.scalar(tensor)])[0]

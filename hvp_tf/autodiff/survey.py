@@ -32,6 +32,7 @@ class Demand(NamedTuple):
     need: Need
     results: Sequence[tf.Tensor]
     ends: Sequence[tf.Tensor] = ()
+    is_differenced: bool = False
 
 
 class Survey:
@@ -46,7 +47,7 @@ class Survey:
         # The ops that only compute the value of a function with a custom gradient.
         self.wrapped: Container[tf.Operation] = set(ops) if is_wrapped else self._only_wrapped()
         self._needs: dict[tf.Operation, Need] = {}
-        for need, results, ends in sorted(demands, key=lambda demand: demand.need):
+        for need, results, ends, _ in sorted(demands, key=lambda demand: demand.need):
             self._needs.update(dict.fromkeys(self._backward_pass(results, ends), need))
         self.ties = Ties(frame, self._live.intersection(self._needs))
 

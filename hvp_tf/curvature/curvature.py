@@ -80,7 +80,8 @@ class Curvature(Operator):
         for term in self.terms:
             if term.need is Need.JACOBIAN:
                 demands.append(Demand(Need.CURVATURE, [term.loss], term.outputs))
-            demands.append(Demand(term.need, term.linearised or [term.loss]))
+            results = term.linearised or [term.loss]
+            demands.append(Demand(term.need, results, is_differenced=term.need is Need.GRADIENT))
         options = {"way_out": self.way_out, **options}
         values = [self.loss, *(term.loss for term in self.terms), *options.pop("values", ())]
         outputs = [tensor for term in self.terms for tensor in term.outputs]
@@ -157,7 +158,8 @@ class Curvature(Operator):
         return BoundPrograms(*self.linearised(), self.params, self.loss, self.kfac, averaging)
 
     def _traced(self, point: Point, multiply: VectorFunction, **options: Any) -> LinearMap:
-        multiply = at_unit_scale(point, self.terms[0].loss, multiply)
+        loss = self.terms[0].loss
+        multiply = point.vouched(at_unit_scale(point, loss, multiply), loss, self.params)
         return LinearMap(multiply, self.dtype, self.shape[1:], sequences=point.sequences, **options)
 
 

@@ -44,7 +44,8 @@ class FiniteDifference(Curvature):
             choose = functools.partial(self.choose_step, point, v)
             return central_difference(point, [gradient], self.params, v, choose)[0]
 
-        return LinearMap(multiply, self.dtype, self.shape[1:], route=Route.FINITE_DIFFERENCE)
+        vouched = point.vouched(multiply, self.loss, self.params)
+        return LinearMap(vouched, self.dtype, self.shape[1:], route=Route.FINITE_DIFFERENCE)
 
     def choose_step(self, point: Point, v: tf.Tensor, default: tf.Tensor) -> Any:
         return default if self.step is None else self.step

@@ -91,7 +91,8 @@ class Jacobian(Operator):
         def push(v: tf.Tensor) -> tf.Tensor:
             return or_zeros(push_forward(copies, point.leaves, unflatten(v)), copies)[0]
 
-        return at_unit_scale(point, self._outputs, push)(v)
+        pushed = at_unit_scale(point, self._outputs, push)(v)
+        return point.vouched_slope(pushed, self._outputs, self.params)
 
     def _pull(self, u: tf.Tensor) -> tf.Tensor:
         point, outputs = self.cached(Jacobian._point), self._outputs

@@ -53,7 +53,8 @@ def linearised_predictions(
         points = centre + noise * tf.rsqrt(precision) if samples else centre[None]
         values = tf.reduce_mean(evaluate_population(outputs, params, points), axis=0)
         point, size = Point(params, once=[outputs]), tf.size(values)
-        copy, width = point[outputs], tf.maximum(tf.reduce_prod(tf.shape(values)[1:]), 1)
+        copy = point.vouched_slope(point[outputs], outputs, params)
+        width = tf.maximum(tf.reduce_prod(tf.shape(values)[1:]), 1)
         if not copy.shape.rank:
             copy, width = tf.reshape(copy, [-1]), 1
         slope = entry_gradient(copy, point.leaves, width)

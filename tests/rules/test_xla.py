@@ -30,6 +30,13 @@ def surrogate(w, factor):
     return hvp_tf.hvp(tf.reduce_sum(cube(1 * w)), [w], np.ones(4))
 
 
+def filled_gap(w, shift):
+    x = w - shift
+    safe = tf.where(tf.equal(x, 0), tf.ones_like(x), x)
+    quotient = tf.where(tf.equal(x, 0), tf.zeros_like(x), safe**3 / safe)
+    return hvp_tf.hvp(tf.reduce_sum(quotient), [w], np.ones(4))
+
+
 def inverse(w, scale):
     hessian = hvp_tf.Hessian(tf.reduce_sum(w**2 * (1 + scale * np.arange(4.0))), [w])
     return hvp_tf.Inverse(hessian, max_iterations=1).matvec(np.ones(4))
@@ -58,6 +65,7 @@ CASES = {
     spectral: (0, 1, [12, 0, 30, 18]),
     sparse_labels: (4, 3, SOFTMAX * (np.arange(4) - SOFTMAX @ np.arange(4))),
     surrogate: (1, 3, [6, 12, 18, 24]),
+    filled_gap: (1, 0, [2] * 4),
     inverse: (1, 0, [0.5] * 4),
     pulled_back: (1, 4, [2, 4, 6, 8]),
     median: (np.inf, 0, [2]),

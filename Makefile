@@ -53,6 +53,7 @@ sweep-rows: .venv/test.done .venv-tf1/test.done
 random-models: .venv/test.done .venv-tf1/test.done
 	.venv-tf1/bin/python -m tests.random_models --first=0 --count=1000
 	.venv/bin/python -m tests.random_models --first=1000 --count=1000
+	.venv/bin/python -m tests.keras.random_models --count=1000
 
 lint: .venv/lint.done
 	.venv/bin/ruff check .

@@ -19,6 +19,7 @@ from hvp_tf.graph.marks import Mark, cut, has_mark, marked
 from hvp_tf.graph.refusal import block_gradient, describe, gate, guarded
 from hvp_tf.graph.scopes import Once
 from hvp_tf.graph.walk import Key, PathNode, key
+from hvp_tf.rules import halves
 from hvp_tf.rules.audit import missing_derivative
 from hvp_tf.rules.ops.kinks import AT_ZERO
 from hvp_tf.rules.ops.sampling import is_random
@@ -161,7 +162,7 @@ class Differentiable(Repeating):
             reason = missing_derivative(node, order)
             if reason:
                 return _blocked(clone(op, inputs), self.refusal(op, frame, reason, order))
-        return clone(op, inputs)
+        return halves.in_float32(op, inputs) if halves.repeats_halves(node) else clone(op, inputs)
 
     def _copy_custom(
         self, wrapping: Wrapping, inputs: Sequence[tf.Tensor], frame: Frame

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -86,9 +85,8 @@ class Evaluation:
         evaluate, steps = twin.evaluate, []
         recorder = keras_of(model).callbacks.Callback()
         recorder.on_test_batch_end = lambda batch, logs=None: steps.append(dict(logs or {}))
-        with self._putting_back(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            if hasattr(model, "preprocess_samples") and self._data.is_prepared_at_random():
+        with self._putting_back():
+            if self._data.is_prepared_at_random():
                 evaluate = functools.partial(keras_of(model).Model.evaluate, twin)
                 arguments = {"x": dataset_of(batches)}
             logs = evaluate(**arguments, verbose=0, return_dict=True, callbacks=[recorder])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import sys
 from typing import Any, Iterable, Iterator, Sequence
 
@@ -14,7 +15,7 @@ from hvp_tf.errors import HvpError, InputError, cause
 from hvp_tf.graph.settings import check_count
 from hvp_tf.keras import batch as one
 from hvp_tf.keras.batch import Batch
-from hvp_tf.keras.models import keras_of
+from hvp_tf.keras.models import keras_of, overrides, passed_on
 from hvp_tf.runtime.eager.data import Limit, common_form
 from hvp_tf.runtime.feeds import CHANGED, Batches, Mapped
 from hvp_tf.runtime.holding import private
@@ -53,26 +54,32 @@ class ModelData:
         source = _Loader(source) if hasattr(source, "on_epoch_end") else source
         keeps = not given.settings or isinstance(source, Sequence)
         limit = Limit(source, keeps=keeps)
-        kept, forms = [], []
-        # The first two, before and after the model's own preprocessing.
-        self._first: list[tuple[Batch, Batch]] = []
+        # Its `evaluate` may preprocess the data, as KerasHub's do.
+        self._has_own = overrides(model, "evaluate")
+        self._is_dataset = hasattr(source, "element_spec")
+        self._source = self._own({"x": source}) if self._has_own and self._is_dataset else source
+        # The first two, as the user gave them and as the model sees them.
+        self._first: list[tuple[Any, Batch]] = []
         self.rows: list[int] = []
-        self.longest = 1
-        for element in source:
-            plain = self._converted(element)
-            batch = self._prepared(plain)
+        self.longest, kept, forms = 1, [], []
+        for element in self._source:
+            batch = self._read(element)
             limit.add(one.arrays_of(batch))
             self.rows.append(one.rows_of(batch))
             forms.append(one.form_of(batch))
             kept += [batch] if keeps else []
-            self._first += [(plain, batch)] if self.rows[-1] and len(self._first) < 2 else []
+            if self.rows[-1] and len(self._first) < 2:
+                is_same = given.arrays is None and not self._has_own
+                self._first.append((batch if is_same else element, batch))
             self.longest = max(self.longest, _longest(batch))
         if not any(self.rows):
             raise InputError("The batches are empty: there is not one row.")
+        if self._source is not source:
+            elements = (one.as_batch(each) for each in source)
+            firsts = itertools.islice(filter(one.rows_of, elements), 2)
+            self._first = [(element, batch) for element, (_, batch) in zip(firsts, self._first)]
         self.form = common_form(forms)
-        self.batches: Iterable[Batch] = kept or Mapped(
-            lambda element: self._prepared(self._converted(element)), source
-        )
+        self.batches: Iterable[Batch] = kept or Mapped(self._read, self._source)
 
     def pieces(self, most: int) -> tuple[Iterable[Batch], list[int]]:
         """The batches cut to at `most` so many rows, and the rows of each piece."""
@@ -87,22 +94,37 @@ class ModelData:
             for pair in self._first
             for start in range(0, min(one.rows_of(pair[1]), count * rows), rows)
         ][:count]
-        plain, batches = ([one.take(pair[i], a, b) for pair, a, b in spans] for i in (0, 1))
+        given = [one.take(_as_given(self.given, pair[0]), a, b) for pair, a, b in spans]
+        batches = [one.take(pair[1], a, b) for pair, a, b in spans]
+        if self._has_own and self._is_dataset:  # It may have been shuffled since.
+            batches = list(map(self._read, self._own({"x": dataset_of(given)})))
+        if self.given.class_weight is not None:
+            given = [(x, y, batch[2]) for (x, y, _), batch in zip(given, batches)]
         if self.given.arrays is None:
-            return batches, {"x": dataset_of(plain)}
+            return batches, {"x": dataset_of(given)}
         x, y, weights = one.take(self.given.arrays, 0, spans[-1][2])
         if self.given.class_weight is not None:
-            weights = self._first[0][0][2][: spans[-1][2]]
+            weights = np.concatenate([batch[2] for batch in batches])
         return batches, {"x": x, "y": y, "sample_weight": weights, "batch_size": rows}
 
     def is_prepared_at_random(self) -> bool:
-        plain = one.take(self._first[0][0], 0, 16)
-        first, second = (one.arrays_of(self._prepared(plain)) for _ in "ab")
+        if not self._has_own:
+            return False
+        arguments = self.sample(4)[1]
+        first, second = (
+            one.arrays_of(one.as_batch(next(iter(self._own(arguments))))) for _ in "ab"
+        )
         return not all(map(np.array_equal, first, second))
 
-    def _converted(self, element: Any) -> Batch:
+    def _read(self, element: Any) -> Batch:
         try:
-            if self.given.arrays is not None:
+            is_arrays = self.given.arrays is not None
+            if self._has_own and is_arrays:
+                names = dict(zip(("x", "y", "sample_weight"), element))
+                (element,) = self._own({**names, "batch_size": one.rows_of(element)})
+            elif self._has_own and not self._is_dataset:
+                (element,) = self._own({"x": dataset_of([one.as_batch(element)])})
+            elif is_arrays:
                 element = _adapted(self.model, element)
             batch = one.as_batch(element)
             if self.given.class_weight is None:
@@ -113,10 +135,14 @@ class ModelData:
         except (TypeError, ValueError, tf.errors.InvalidArgumentError) as error:
             raise InputError(f"Keras cannot use these data: {cause(error)}.") from error
 
-    def _prepared(self, batch: Batch) -> Batch:
-        """KerasHub's models preprocess in their own `evaluate` and `fit`."""
-        prepare = getattr(self.model, "preprocess_samples", None)
-        return one.as_batch(prepare(*one.as_tensors(batch))) if prepare else batch
+    def _own(self, arguments: dict[str, Any]) -> Iterable[Any]:
+        """The batches that the model's own `evaluate` hands to Keras's."""
+        passed = passed_on(self.model, arguments)
+        x, steps = passed["x"], passed.get("steps")
+        if not _gives_batches(x):
+            arrays = one.nested((x, passed.get("y"), passed.get("sample_weight")))
+            return [_adapted(self.model, arrays)]
+        return x if steps is None else list(itertools.islice(x, steps))
 
 
 class _Loader:
@@ -156,6 +182,10 @@ def dataset_of(batches: Sequence[Batch]) -> Any:
 
     first, *others = (tf.data.Dataset.from_tensors(packed(batch)) for batch in batches)
     return first.concatenate(others[0]) if others else first
+
+
+def _as_given(given: Given, element: Any) -> Batch:
+    return one.as_batch(element) if given.arrays is None else element
 
 
 def _gives_batches(x: Any) -> bool:

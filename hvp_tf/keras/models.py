@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
 import sys
 from typing import Any, Iterable, Iterator
 
@@ -77,6 +78,27 @@ def stand_in(model: Any, loss: Any, *, eagerly: bool) -> Any:
     for name in ("compute_loss", "test_step") if loss is not None else ():
         vars(twin)[name] = functools.partial(getattr(keras.Model, name), twin)
     return twin
+
+
+class _Reached(BaseException):
+    """Ends a call of a model's own `evaluate`, whatever that catches."""
+
+
+def passed_on(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """What the model's own `evaluate` gives to Keras's, which does not run."""
+    base = keras_of(model).Model
+
+    def evaluate(self: Any, *positional: Any, **named: Any) -> None:
+        raise _Reached(inspect.signature(base.evaluate).bind(self, *positional, **named).arguments)
+
+    below = type("Below", (base,), {"evaluate": evaluate})
+    twin: Any = object.__new__(type(type(model).__name__, (type(model), below), {}))
+    vars(twin).update(vars(stand_in(model, None, eagerly=True)))
+    try:
+        twin.evaluate(**arguments, verbose=0)
+    except _Reached as reached:
+        return dict(reached.args[0])
+    return arguments
 
 
 def state_of(model: Any) -> list[tf.Tensor]:

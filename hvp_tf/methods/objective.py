@@ -104,7 +104,9 @@ class BoundObjective:
     def binding(self) -> Binding:
         setting, params = self._runner.setting, self._objective.params
         frozen: Any = setting.frozen
-        start = params.flatten([frozen[compat.variable_source(each).op] for each in params])
+        # A variable that nothing reads has no frozen value, and needs none.
+        values = [frozen.get(compat.variable_source(v).op, np.zeros(v.shape)) for v in params]
+        start = params.flatten(values)
         return Binding(self._objective._hessian, setting, functools.partial(self.hessp, start))
 
     def value(self, x: Any) -> float:

@@ -62,7 +62,7 @@ class Totals:
     """Of the `losses`, whose batch is the tensors `rows`, and whose parameters are `sources`."""
 
     def __init__(
-        self, losses: Sequence[tf.Tensor], rows: Iterable[tf.Tensor], sources: Iterable[tf.Tensor]
+        self, losses: Sequence[tf.Tensor], rows: Sequence[tf.Tensor], sources: Iterable[tf.Tensor]
     ) -> None:
         self._reader = Reader()
         # Where the rows are reduced to something that moves.
@@ -76,6 +76,7 @@ class Totals:
         self.has_statistics = False
         self.selects_rows = False
         self._depth = 0
+        self._fixed_rows = {t.shape.as_list()[0] for t in rows if t.shape.rank and _is_static(t)}
         given = {key(t): Growth(moves=True) for t in sources}
         given.update({key(t): Growth(Form.ROWS, reads_values=True) for t in rows})
         self._known = self._follow(losses, given)
@@ -189,7 +190,8 @@ class Totals:
             self.has_statistics = True
         growth = _combined(op, Form.ROWS, inputs)
         rows = [t for t, each in zip(op.inputs, inputs) if each.form is Form.ROWS]
-        loses_rows = op.type in _REDUCE and _is_static(tensor) and not all(map(_is_static, rows))
+        had_rows = not all(map(_is_static, rows)) or self._reduces_fixed_rows(op)
+        loses_rows = op.type in _REDUCE and _is_static(tensor) and had_rows
         if not (loses_rows or (tensor.shape.rank == 0 and not _is_list(tensor))):
             return growth
         powers = frozenset(power + (op.type in _ADD_UP) for power in growth.powers)
@@ -202,6 +204,14 @@ class Totals:
             return dataclasses.replace(growth, obstacle=growth.obstacle or op)
         self._note(self.means if op.type == "Mean" else self.sums, tensor)
         return growth
+
+    def _reduces_fixed_rows(self, op: tf.Operation) -> bool:
+        if op.type not in ("Mean", "Sum") or not op.inputs[0].shape.rank:
+            return False
+        axes, shape = tf.get_static_value(op.inputs[1]), op.inputs[0].shape.as_list()
+        return (
+            shape[0] in self._fixed_rows and axes is not None and 0 in np.ravel(axes) % len(shape)
+        )
 
     def _count(self, tensor: tf.Tensor, growth: Growth) -> Growth:
         """One inside a call or a branch cannot be fetched, so nothing can allow for it."""

@@ -48,17 +48,14 @@ class Averaging:
         batches = listed if isinstance(listed, Batches) else Batches(listed)
         if batches.weights is not None:
             return
-        totals, counts, values = self._study_of(next(self._each(batches, is_shared), ({}, 0))[0])
+        first = next(self._each(batches, is_shared), ({}, 0))[0]
+        totals, counts, values = self._study_of(first)
         if batches.reduction == "sum":
             return _check_sum(totals)
         _check_mean(totals, self._losses)
         by_values = [each for each in counts if each.reads_values or totals.selects_rows]
-        if is_shared and by_values:
-            raise InputError(
-                f"The loss uses {describe(by_values[0].op)}, which each worker would take over its "
-                "own rows. For a masked mean, pass hvp_tf.Batches([feed], weights=[count]), with "
-                "the count that this worker's mean divides by."
-            )
+        if is_shared:
+            _check_worker(by_values, totals, row_inputs(first))
         if by_values or (counts and not self._have_one_shape(batches)):
             rows, found = [], []
             for feed, weight in self._each(batches, is_shared):
@@ -133,6 +130,25 @@ def _check_mean(totals: Totals, losses: Sequence[tf.Tensor]) -> None:
                 f"The loss, {describe(loss.op)}, holds a sum over rows, and batches are averaged. "
                 f"{advice} {_AS_THEY_ARE}"
             )
+
+
+def _check_worker(by_values: Sequence[_Count], totals: Totals, inputs: Sequence[tf.Tensor]) -> None:
+    """It cannot see the others' batches, so nothing but the leading size may decide its counts."""
+    is_time_major = any(
+        t.shape[:1].is_fully_defined() and not t.shape.is_fully_defined() for t in inputs
+    )
+    suspects = [each.op for each in by_values]
+    for op in (tensor.op for tensor in totals.means if tensor.op.type == "Mean"):
+        shape = op.inputs[0].shape
+        if is_time_major or (shape.rank and shape.as_list().count(None) > 1):
+            suspects.append(op)
+    if suspects:
+        raise InputError(
+            f"Workers count for their feeds' leading size, but {describe(suspects[0])} may count "
+            "something else, as a masked or time-major mean does. Pass "
+            "hvp_tf.Batches([feed], weights=[count]), with the count that this worker's mean "
+            "divides by."
+        )
 
 
 def _check_count(count: _Count, values: np.ndarray, rows: np.ndarray) -> None:

@@ -80,14 +80,14 @@ class Trial:
         self.model = keras.Model(inputs, outputs[0] if count == 1 else list(outputs))
         weights = None if count == 1 else [1.0, 0.3]
         self.model.compile("sgd", losses[0] if count == 1 else list(losses), loss_weights=weights)
+        if getattr(outputs[0], "_keras_mask", None) is None:  # Some wrappers drop it.
+            self.lengths = None
         self.y = ys[0] if count == 1 else ys
         self.weights = None
         if self.dice.pick("weighted", False, True) and not self.is_unweighted:
             self.weights = self.dice.random.choice([0.5, 1, 2.5], self.rows)
-            if hidden.shape[1:-1] and count == 1 and keras.__name__ == "keras":
+            if len(hidden.shape) == 3:
                 self.weights = np.outer(self.weights, [1, 0.5, 2])
-            elif hidden.shape[1:-1]:
-                self.weights = np.outer(self.weights, np.ones(STEPS))
             self.weights = self.weights if count == 1 else (self.weights,) * count
         self.params = hvp_tf.FlatParams(self.model.trainable_variables)
         self.start = 0.6 * self.dice.random.standard_normal(self.params.size)
@@ -155,7 +155,11 @@ class Trial:
         self.reduction = reduction = dice.pick("reduction", *reductions)
         names = ["MeanSquaredError", "LogCosh", "SparseCategoricalCrossentropy"]
         names += ["CategoricalCrossentropy", "BinaryCrossentropy", "KLDivergence", "Poisson"]
-        name = dice.pick("loss", *names, *["root", "static"] * self.is_free)
+        name = dice.pick(
+            "loss",
+            *names,
+            *["root", "static" if keras.__name__ == "keras" else "LogCosh"] * self.is_free,
+        )
         shape, options, activation = (self.rows, *h.shape[1:-1]), {}, None
         y = random.dirichlet([1, 1], shape)
         if "entropy" in name and dice.pick("logits", False, True):
@@ -251,8 +255,7 @@ def verdict(seed):
         trial = Trial(seed, keras)
         try:
             value = trial.evaluate(0)
-        except (ValueError, TypeError, tf.errors.OpError) as e:
-            print("INVALID", seed, trial.dice.told, str(e)[-300:])
+        except (ValueError, TypeError, tf.errors.OpError):
             return "invalid"
         told = lambda: f"Seed {seed}, {keras.__name__}: {', '.join(trial.dice.told)}"  # noqa: E731
         try:

@@ -23,6 +23,7 @@ _LIBRARIES = {"absl", "hvp_tf", "keras", "numpy", "pandas", "scipy", "tensorflow
 _LIBRARIES |= {"keras_hub", "sonnet", "tensorflow_probability", "transformers"}
 # Python calls these without naming them, and Keras keeps a layer's parts under the last two.
 _IMPLIED = ("__call__", "__getitem__", "call", "_layers", "_self_tracked_trackables")
+_TAKE_ALL = ("__dict__", "asdict", "vars")
 _PLAIN = (bool, int, float, complex, str, bytes, np.generic, type(None))
 _ABSENT = object()
 
@@ -68,7 +69,9 @@ class _Walk:
         while self._pending:  # New code names new attributes, also of what has been seen.
             while self._pending:
                 value = self._pending.pop()
-                if not isinstance(value, _PLAIN) and id(value) not in self._seen:
+                if isinstance(value, str):  # It may be for `getattr`.
+                    self._names.add(value)
+                elif not isinstance(value, _PLAIN) and id(value) not in self._seen:
                     self._seen[id(value)] = value
                     self._visit(value)
             for owner in self._owners:
@@ -117,6 +120,7 @@ class _Walk:
         for code in codes:
             codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
             self._names.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))
+            self._pending += map(sys.modules.get, code.co_names)  # It may import them.
             for name in scope.keys() & set(code.co_names):
                 self._watch(scope, ("global", name), functools.partial(scope.get, name, _ABSENT))
 
@@ -125,7 +129,8 @@ class _Walk:
         own, names = getattr(owner, "__dict__", {}), self._names
         if callable(owner) and not isinstance(owner, (type, types.FunctionType)):
             names = names | _arguments(kind) if own else names
-        for name in names.intersection(own):
+        takes_all = not (names.isdisjoint(_TAKE_ALL) or callable(owner) or inspect.ismodule(owner))
+        for name in list(own) if takes_all else names.intersection(own):
             self._watch(owner, name, functools.partial(own.get, name, _ABSENT))
         if isinstance(owner, (type, types.ModuleType, types.FunctionType)):
             return

@@ -11,11 +11,9 @@ import hvp_tf
 from hvp_tf.cli import matching
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
-from hvp_tf.runtime.cutting import KEEP_BYTES, most_rows
+from hvp_tf.runtime.cutting import FEW_ROWS, KEEP_BYTES, most_rows
 from hvp_tf.runtime.feeds import Feed, beside, prepare
 from hvp_tf.runtime.shares import Shares
-
-_FEW_ROWS = 16
 
 
 def bound(
@@ -82,7 +80,7 @@ def _can_cut(
         feed = {**arrays, **{tensor: arrays[tensor][start:stop] for tensor in inputs}}
         return {**prepare(feed, session.graph), **constants}
 
-    count = min(len(arrays[inputs[0]]), _FEW_ROWS)
+    count = min(len(arrays[inputs[0]]), FEW_ROWS)
     first = max(count // 3, 1)
     parts = [rows(0, first), rows(first, count)]
     return shares.is_true_to(rows(0, count), parts, [first, count - first], session)

@@ -14,6 +14,7 @@ from hvp_tf.cli import sources
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, cause
 from hvp_tf.export.loading import UNREADABLE
+from hvp_tf.runtime.cutting import FEW_ROWS
 from hvp_tf.runtime.feeds import checked_array
 
 NAME_A_LOSS = "Name one of Keras's, as in --loss=sparse_categorical_crossentropy."
@@ -82,7 +83,9 @@ def loss_of(
         raise InputError(f"The signature {signature} uses no trainable variable.")
     x = {n: checked_array(data[names[n]], n, specs[n].dtype, tf.TensorShape(None)) for n in specs}
     if compare:
-        few = {n: tf.constant(x[n][:16] if x[n].ndim else x[n], specs[n].dtype) for n in specs}
+        few = {
+            n: tf.constant(x[n][:FEW_ROWS] if x[n].ndim else x[n], specs[n].dtype) for n in specs
+        }
         with contextlib.suppress(tf.errors.OpError, TypeError):  # Its use will tell.
             check_outputs(name, model.signatures[signature](**few)[output].numpy())
     return loss, variables, (x, data["y"] if compare else None), used

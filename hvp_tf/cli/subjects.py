@@ -24,6 +24,7 @@ from hvp_tf.keras import batch as one
 from hvp_tf.keras.binding import ModelCurvature, check_built
 from hvp_tf.keras.data import Given, ModelData
 from hvp_tf.keras.models import Weights
+from hvp_tf.runtime.cutting import FEW_ROWS
 
 Arrays = Dict[str, np.ndarray]
 
@@ -77,7 +78,7 @@ def _of_signature(options: argparse.Namespace, source: sources.Source, data: Arr
     arrays, eager = _used(options, data, used), _Hessian(loss, variables)
     chosen = _starting_with(options.variables, dict(zip(eager.params.names, eager.params)))
     members = one.members(whole)
-    few = one.take(whole, 0, 16) if one.rows_of(whole) else whole
+    few = one.take(whole, 0, FEW_ROWS) if one.rows_of(whole) else whole
     assert eager.recipe
     with eager.recipe.on(None, few) as (hessian, session, feed):
         twins = dict(zip(map(id, eager.params), hessian.params))

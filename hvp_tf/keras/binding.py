@@ -12,10 +12,12 @@ from scipy.sparse.linalg import LinearOperator
 from hvp_tf import compat
 from hvp_tf.errors import InputError
 from hvp_tf.keras import batch as one
+from hvp_tf.keras.comparing import OtherLossError
 from hvp_tf.keras.data import Given, ModelData
 from hvp_tf.keras.losses import ModelLoss
 from hvp_tf.keras.models import Weights, check_model, fixed_rows
 from hvp_tf.keras.traced import TracedModel
+from hvp_tf.runtime.cutting import FEW_ROWS
 from hvp_tf.runtime.eager.captures import Captures
 from hvp_tf.runtime.params import FlatParams
 
@@ -85,11 +87,15 @@ class ModelCurvature:
 
     def _traced(self, params: FlatParams) -> TracedModel:
         losses, errors = ModelLoss(self._model, self._loss), []
+        trace = functools.partial(TracedModel, losses, params, self._data, **self._options)
         for size in self._sizes():
             try:
-                return TracedModel(losses, params, self._data, size, **self._options)
+                return trace(size)
             except InputError as error:
                 errors.append(error)
+            if size is None and isinstance(errors[0], OtherLossError):
+                # Unless a known number of rows mends it, there is no need to try a large one.
+                trace(min(FEW_ROWS, next(filter(None, self._data.rows))))
         raise errors[0]
 
     def _sizes(self) -> list[int | None]:

@@ -26,6 +26,10 @@ _WAY_OUT = (
 )
 
 
+class OtherLossError(InputError):
+    """Both losses run, and they differ."""
+
+
 class Evaluation:
     """The model's own figures, after which all is put back."""
 
@@ -51,7 +55,7 @@ class Evaluation:
             raise InputError(f"The loss does not run on these data: {cause(error)}.") from error
         expected = self.other_than(measure, loss, rows, count)
         if expected is not None:
-            raise InputError(
+            raise OtherLossError(
                 f"On {sum(sizes)} rows, the model's evaluate gives a loss of {expected:.6g}, but "
                 f"its call and compute_loss give {found:.6g}. {_WAY_OUT}"
             )

@@ -22,13 +22,12 @@ from hvp_tf.keras.losses import ModelLoss
 from hvp_tf.keras.outputs import network_outputs
 from hvp_tf.runtime import cutting, sessions
 from hvp_tf.runtime.agreement import Shake
+from hvp_tf.runtime.cutting import FEW_ROWS
 from hvp_tf.runtime.eager.stage import Stage
 from hvp_tf.runtime.feeds import Batches, Mapped, beside
 from hvp_tf.runtime.holding import Watched
 from hvp_tf.runtime.params import FlatParams
 from hvp_tf.runtime.shares import Shares
-
-_FEW_ROWS = 16
 
 
 class TracedModel:
@@ -49,7 +48,7 @@ class TracedModel:
         self.stage = stage = Stage([function], _with_rows(data.form, size), [params])
         (self._loss, self._predicted), self._params = stage.results[function], stage.twins(params)
         self._evaluation = Evaluation(losses, data, stage, training=training)
-        self._evaluation.require_same(self._loss, size or _FEW_ROWS, 2 if stage.state else 1)
+        self._evaluation.require_same(self._loss, size or FEW_ROWS, 2 if stage.state else 1)
         inputs = one.members(tf.nest.flatten(stage.inputs, expand_composites=True))
         lazy = functools.partial(Lazy, stage.session.graph, "model")
         self._shares = Once(lambda: Shares(self._loss, inputs, self._params))
@@ -84,7 +83,7 @@ class TracedModel:
         return self._shared() if is_shared else self._plain(), batches
 
     def some_outputs(self) -> Any:
-        (batch,), _ = self._data.sample(self._size or _FEW_ROWS)
+        (batch,), _ = self._data.sample(self._size or FEW_ROWS)
         return sessions.run(self.stage.session, self._predicted, feed_of(self.stage, batch))
 
     @property
@@ -128,7 +127,7 @@ class TracedModel:
     def _can_cut(self) -> bool:
         """Whether a few rows give the same loss in pieces as they do together."""
         shares, session, size = self._shares(), self.stage.session, self._size
-        (whole,), _ = self._data.sample(2 * size if size else _FEW_ROWS)
+        (whole,), _ = self._data.sample(2 * size if size else FEW_ROWS)
         count = one.rows_of(whole)
         if count < 2 * (size or 1):
             return True

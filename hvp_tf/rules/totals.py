@@ -190,6 +190,8 @@ class Totals:
             self.has_statistics = True
         growth = _combined(op, Form.ROWS, inputs)
         rows = [t for t, each in zip(op.inputs, inputs) if each.form is Form.ROWS]
+        if growth.moves and _pairs_rows(tensor, rows):
+            growth = dataclasses.replace(growth, obstacle=growth.obstacle or op)
         had_rows = not all(map(_is_static, rows)) or self._reduces_fixed_rows(op)
         loses_rows = op.type in _REDUCE and _is_static(tensor) and had_rows
         if not (loses_rows or (tensor.shape.rank == 0 and not _is_list(tensor))):
@@ -257,6 +259,12 @@ def _merged(form: Form, parts: Sequence[Growth]) -> Growth:
 
 def _moving_totals(inputs: Sequence[Growth]) -> list[int]:
     return [i for i, each in enumerate(inputs) if each.form is Form.TOTAL and each.moves]
+
+
+def _pairs_rows(tensor: tf.Tensor, rows: Sequence[tf.Tensor]) -> bool:
+    """Whether each row of one input meets each row of another, as in a contrastive loss."""
+    free = [t.shape.as_list().count(None) if t.shape.rank else 0 for t in (tensor, *rows)]
+    return free == [2, 1, 1] and tensor.op.type not in (*_PICK, *_REARRANGE, "Tile", "BroadcastTo")
 
 
 def _divides_by(op: tf.Operation, sizes: frozenset[int]) -> bool:

@@ -16,6 +16,8 @@ _BATCH_BYTES = 2**27
 _LEAST_ROWS = 8
 # A 16-bit sum of more rows loses the later ones in its rounding.
 _HALF_ROWS = 64
+# On which a loss is compared with another way to compute it.
+FEW_ROWS = 16
 # What may be kept between products, of batches that the user did not ask for.
 KEEP_BYTES = 2**30
 

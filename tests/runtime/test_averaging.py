@@ -64,6 +64,8 @@ OTHERS = {
     "largest": lambda e, m, w: tf.reduce_max(e),
     "centred": lambda e, m, w: mean(e * (m - mean(m))[:, None]),
     "variance": lambda e, m, w: mean((e - mean(e)) ** 2),
+    "pairs": lambda e, m, w: mean(tf.matmul(e, e, transpose_b=True)),
+    "distances": lambda e, m, w: mean((e[:, None] - e[None]) ** 2),
     "sum and mean": lambda e, m, w: total(e) + mean(e),
     "accumulated": lambda e, m, w: tf.foldl(lambda a, row: a + total(row), e, 0 * w),
     "hidden mask": lambda e, m, w: in_a_branch(lambda e: total(e) / total(m), e),

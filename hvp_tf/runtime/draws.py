@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 import zlib
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
@@ -58,12 +58,19 @@ def may_change(op: tf.Operation) -> bool:
 
 
 def is_piped(draw: tf.Tensor) -> bool:
-    """Whether one of the `draws` comes from an input pipeline, as each member of a batch does."""
+    """Whether a draw comes from an input pipeline, as each member of a batch does."""
     ops = post_order([draw.op], lambda op: [t.op for t in op.inputs if not can_pin(t)])
     return any(map(effects.consumes_input, ops))
 
 
-def draws(tensors: Sequence[Any], inputs: Sequence[Any], leaves: Sequence[Any]) -> list[tf.Tensor]:
+class Changes(NamedTuple):
+    """The tensors to pin, and the model's own ops that have state and no seed, such as py_funcs."""
+
+    draws: list[tf.Tensor]
+    doubtful: list[tf.Operation]
+
+
+def changes_in(tensors: Sequence[Any], inputs: Sequence[Any], leaves: Sequence[Any]) -> Changes:
     """What to pin, for `tensors` to be the same in each run that has the same `inputs`.
 
     A result that cannot be pinned gives way to what is computed from it. That must end before the
@@ -72,11 +79,7 @@ def draws(tensors: Sequence[Any], inputs: Sequence[Any], leaves: Sequence[Any]) 
     reader = Reader()
     plan = Plan(tensors, set(map(key, inputs)), reader)
     moving = descendants([source.op for source in (*inputs, *leaves)], plan.ops)
-
-    def changes(op: tf.Operation) -> bool:  # A py_func may load data, unless it is in the model.
-        return may_change(op) if op not in moving else is_random(op) or effects.consumes_input(op)
-
-    found: list[tf.Tensor] = []
+    found = Changes([], [])
     # What changes and is not pinned, with the op that makes it change.
     loose: dict[Key, tf.Operation] = {}
     for step in plan.steps:
@@ -90,17 +93,32 @@ def draws(tensors: Sequence[Any], inputs: Sequence[Any], leaves: Sequence[Any]) 
                 "the model reads it as a list or a handle. Make that a tensor first, with "
                 "TensorArray.stack for example, and pass the tensor to the model."
             )
-        # The model's loops and branches have seeds, or `Point.require_repeatable` refuses them.
-        if cause is None and not (is_model and len(inside) > 1):
-            cause = next(filter(changes, inside), None)
+        changing = list(filter(may_change, inside))
+        if is_model:
+            drawing = [op for op in changing if is_random(op) or effects.consumes_input(op)]
+            found.doubtful.extend(op for op in changing if op not in drawing)
+            # Draws in its loops have seeds, or `Point.require_repeatable` refuses them.
+            changing = [op for op in drawing if op is step]
+        cause = cause or next(iter(changing), None)
         for tensor in results if cause is not None else ():
             if tf.get_static_value(tensor) is not None:
                 continue
             if can_pin(tensor):
-                found.append(tensor)
+                found.draws.append(tensor)
             else:
                 loose[key(tensor)] = cause
     return found
+
+
+def require_repeated(first: Sequence[Any], second: Sequence[Any], cause: tf.Operation) -> None:
+    """Raises unless two runs that were fed the same differ by no more than rounding."""
+    for a, b in zip(first, second):
+        if np.abs(a - b).max(initial=0) > np.finfo(a.dtype).eps ** 0.5 * np.abs(a).max(initial=0):
+            raise UnsupportedOpError(
+                f"Two runs on the same data differ, and {describe(cause)} may be the cause. It is "
+                "part of the model, so its result cannot be fixed. Draw outside the model, or with "
+                "tf.random, and pass the numbers in."
+            )
 
 
 def _contents(step: Step, reader: Reader) -> list[tf.Operation]:

@@ -14,7 +14,7 @@ from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.stand_ins import detached
 from hvp_tf.graph.walk import Key, ancestors, descendants, distinct, frontier, key, values_behind
-from hvp_tf.runtime.draws import can_pin, draws, may_change
+from hvp_tf.runtime.draws import can_pin, changes_in, may_change
 from hvp_tf.runtime.relay import relay_loop
 
 
@@ -23,7 +23,8 @@ class Program:
 
     Whatever runs it must fetch a batch's `draws` once, and feed them to all later runs. To save
     work, it may do the same with the `residuals`, which do not depend on the inputs. Where
-    `is_valid` is false for a batch, it must run the `fallback` instead.
+    `is_valid` is false for a batch, it must run the `fallback` instead. If it has `doubtful` ops,
+    which nothing can pin, two runs must be compared.
 
     One that is `frozen` uses variables only through its `reads`, so that feeding those fixes them.
     """
@@ -45,7 +46,9 @@ class Program:
         self._results = results
         self.ops = ops = ancestors(results)
         is_steady = not any(may_change(op) or compat.function_names(op) for op in ops)
-        self.draws = [] if is_steady else draws(results, inputs, point.leaves)
+        self.draws, self.doubtful = (
+            ([], []) if is_steady else changes_in(results, inputs, point.leaves)
+        )
         # A draw that another was computed from must keep its very numbers.
         self.behind_draws = values_behind(tensor.op for tensor in self.draws)
         self._draws_by_fed: dict[frozenset[Key], list[tf.Tensor]] = {frozenset(): self.draws}

@@ -16,7 +16,7 @@ from hvp_tf.graph.walk import distinct, key
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.averaging import Averaging
 from hvp_tf.runtime.callables import aligned
-from hvp_tf.runtime.draws import Noise, compact
+from hvp_tf.runtime.draws import Noise, compact, require_repeated
 from hvp_tf.runtime.feeds import CHANGED, Feed, Feeds, as_batches, is_empty, is_single, weighted
 from hvp_tf.runtime.holding import held
 from hvp_tf.runtime.program import Program
@@ -83,6 +83,7 @@ class Runner:
         self._kept: dict[int, Feed] = collections.defaultdict(dict)
         # What stands for a program on a batch, and all that it is fed besides its inputs.
         self._ready: dict[tuple[Program, int], tuple[Program, Feed]] = {}
+        self._repeated: set[Program] = set()
         self._room = self._batches.keep_bytes
         self._lock = threading.RLock()
 
@@ -137,7 +138,10 @@ class Runner:
         if self.is_idle:
             values = [_zeros(tensor, inputs) for tensor in program.outputs]
         else:
-            values = self.first(program, *inputs) if self._is_single else self._sum(program, inputs)
+            values = self._own_total(program, inputs)
+            if program.doubtful and program not in self._repeated and any(map(np.any, inputs)):
+                require_repeated(values, self._own_total(program, inputs), program.doubtful[0])
+                self._repeated.add(program)
         return self.combined(values, inputs, name)
 
     def combined(self, values: list[Any], inputs: Sequence[Any], name: str) -> list[np.ndarray]:
@@ -155,6 +159,9 @@ class Runner:
         weight = float(not self.is_idle) if self._weight is None else self._weight
         result = np.asarray(function(argument) if weight else argument, argument.dtype)
         return self._team.combine(result, weight, "average a result", [argument])
+
+    def _own_total(self, program: Program, inputs: Sequence[Any]) -> list[np.ndarray]:
+        return self.first(program, *inputs) if self._is_single else self._sum(program, inputs)
 
     def _sum(self, program: Program, inputs: Sequence[Any]) -> list[np.ndarray]:
         totals: list[Any] = [0.0] * len(program.outputs)

@@ -72,11 +72,20 @@ def quadratic(change):
     return w, loss, hvp_tf.Batches([{x: ROWS}, {x: ROWS[::-1]}], keep_bytes=0)
 
 
-USUAL = ("map_fn", "py_func in map_fn", "branch", "branch after a lookup", "sparse member")
+USUAL = {
+    "v1": ["map_fn", "py_func in map_fn"],
+    "v2": ["branch", "branch after a lookup", "sparse member"],
+}
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.thorough(name not in USUAL)) for name in CHANGES]
+    ("control_flow", "name"),
+    [
+        pytest.param(version, name, marks=pytest.mark.thorough(name not in usual))
+        for version, usual in USUAL.items()
+        for name in CHANGES
+    ],
+    indirect=["control_flow"],
 )
 def test_one_draw_serves_a_whole_bind_and_a_whole_step(session, control_flow, name):
     w, loss, feeds = quadratic(CHANGES[name])
@@ -121,6 +130,24 @@ def test_a_draw_stays_the_one_from_which_another_was_computed(session):
     loss = tf.reduce_mean(tf.square(w * (noisy - added))) / 2
     bound = hvp_tf.Hessian(loss, [w]).bind([{x: np.full([4, 40], 3.0)}] * 2)
     assert_close(bound @ np.ones(1), [9], 1e-12)
+
+
+@pytest.mark.parametrize("is_random", [True, False])
+def test_python_in_a_cell_must_give_the_same_twice(session, is_random):
+    def double(x):
+        return tf.reshape(tf.py_func(lambda a: 2 * a, [x], x.dtype), [3])
+
+    w, change = variable(np.ones(3)), from_python if is_random else double
+    last = tf.foldl(lambda h, x: h + w * change(x), ROWS, np.zeros(3))
+    loss = tf.reduce_sum(last**2) / 2
+    initialize()
+    bound, region = hvp_tf.Hessian(loss, [w]).bind(), hvp_tf.TrustRegion(loss, loss, [w])
+    if is_random:
+        for call in (lambda: bound @ np.ones(3), region.step):
+            with pytest.raises(hvp_tf.UnsupportedOpError, match=r"Two runs .* PyFunc"):
+                call()
+    else:
+        assert_close(bound @ np.ones(3), (2 * ROWS.sum(0)) ** 2)
 
 
 def test_a_list_of_draws_that_the_model_reads_is_refused(session):

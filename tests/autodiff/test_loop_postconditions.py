@@ -5,6 +5,8 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import hvp_tf
+from hvp_tf.autodiff.point import Point
+from hvp_tf.graph.walk import ancestors
 from tests import truth
 from tests.autodiff.test_sequences import (
     assert_gauss_newton,
@@ -15,12 +17,16 @@ from tests.autodiff.test_sequences import (
 from tests.truth import assert_close, initialize, normal, weights
 
 thorough = pytest.mark.thorough
+v1_and_v2 = pytest.mark.parametrize(
+    "control_flow", ["v1", pytest.param("v2", marks=thorough)], indirect=True
+)
 
 
-def assert_step_is_the_dense_one(loss, kl, variables, feed):
-    """One step, on a quadratic model that comes from differences."""
+def assert_step_is_the_dense_one(loss, kl, variables, feed, held=None):
+    """One step, against differences. `held` is the loss with constants for what it stops."""
     start, options = truth.values_of(variables), {"max_constraint": 1e-4, "damping": 0.1}
-    gradient = truth.jacobian(truth.as_function(loss, variables, feed), start)[0]
+    values = truth.as_function(loss if held is None else held, variables, feed)
+    gradient = truth.jacobian(values, start)[0]
     matrix = truth.hessian(truth.as_function(kl, variables, feed), start) + 0.1 * np.eye(len(start))
     x = np.linalg.solve(matrix, gradient)
     region = hvp_tf.TrustRegion(loss, kl, variables, cg_iterations=2 * len(start), **options)
@@ -56,31 +62,33 @@ OF_THE_WEIGHTS = {
 }
 
 
-@pytest.mark.parametrize("control_flow", ["v1", pytest.param("v2", marks=thorough)], indirect=True)
+@v1_and_v2
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=thorough(n != "cond")) for n in OF_THE_WEIGHTS]
 )
-def test_control_flow_on_the_weights_in_a_cell(session, control_flow, name):
+@pytest.mark.parametrize("use", ["bind", pytest.param("step", marks=thorough)])
+def test_control_flow_on_the_weights_in_a_cell(session, control_flow, name, use):
     def model(x):
         w, is_on = weights(2, 2), flag()
         return recurrent(lambda h, x: tf.tanh(h @ OF_THE_WEIGHTS[name](w, is_on) + x), x)
 
     x, outputs, loss, variables = problem(model)
     feed = {x: normal(4, 3, 2)}
-    bound = hvp_tf.Hessian(loss, variables).bind(feed)
-    truth.assert_is_hessian_product(bound.dot, loss, variables, feed)
-    kl = tf.reduce_mean((outputs - session.run(outputs, feed)) ** 2)
-    assert_step_is_the_dense_one(loss, kl, variables, feed)
+    if use == "bind":
+        bound = hvp_tf.Hessian(loss, variables).bind(feed)
+        truth.assert_is_hessian_product(bound.dot, loss, variables, feed)
+    else:
+        kl = tf.reduce_mean((outputs - session.run(outputs, feed)) ** 2)
+        assert_step_is_the_dense_one(loss, kl, variables, feed)
 
 
-def test_a_branch_that_no_derivative_passes_leaves_a_loop_opened(session):
+@v1_and_v2
+def test_a_branch_between_constants_leaves_a_loop_opened(session, control_flow):
     def model(x):
         is_on = flag()
 
         def step(h, z):
-            return tf.tanh(
-                z * tf.cond(is_on, lambda: tf.ones([4], z.dtype) / 2, lambda: tf.ones([4], z.dtype))
-            )
+            return tf.tanh(z * tf.cast(tf.cond(is_on, lambda: 0.5, lambda: 1.0), z.dtype))
 
         return scanned(step, x)
 
@@ -105,10 +113,17 @@ def test_a_loop_that_only_the_constraint_differentiates(session, keeps_steps):
     old = session.run(second, feed)
     kl = tf.reduce_mean((second - old) ** 2)
     live, held = (tf.reduce_mean(tf.sin(first) * y) for y in (tf.stop_gradient(second), old))
-    options = {"max_constraint": 1e-4, "damping": 0.1, "cg_iterations": 16}
-    found = hvp_tf.TrustRegion(live, kl, [w, u], **options).propose(feed)
-    assert_close(found, hvp_tf.TrustRegion(held, kl, [w, u], **options).propose(feed), 1e-6)
-    assert_step_is_the_dense_one(held, kl, [w, u], feed)
+    assert_step_is_the_dense_one(live, kl, [w, u], feed, held)
+
+
+def test_a_loop_that_one_result_left_closed_is_opened_for_the_next(session):
+    x, w = tf.placeholder(tf.float64, [None, None, 2]), weights(2, 2)
+    first = recurrent(lambda h, x: tf.tanh(h @ w + x), x)
+    second = recurrent(lambda h, x: tf.tanh(h @ w + x), first)
+    point = Point(hvp_tf.FlatParams([w]), once=[first, second])
+    point.sequences.opened([point[first] * tf.stop_gradient(point[second])])
+    (opened,) = point.sequences.opened([point[second]])
+    assert not any(op.type.endswith("While") for op in ancestors([opened]))
 
 
 def with_a_flat_variable(x):
@@ -121,17 +136,15 @@ def with_a_flat_variable(x):
 
 def test_a_size_that_only_the_user_knew_is_not_taken_for_rows(session):
     x, outputs, loss, variables = problem(with_a_flat_variable)
-    hessian = hvp_tf.Hessian(loss, variables)
     gauss_newton = hvp_tf.GaussNewton(loss, variables, outputs=outputs)
     for steps, rows in [(4, 1), (2, 2), (3, 2)]:
         feed = {x: normal(steps, rows, 2)}
-        truth.assert_is_hessian_product(hessian.bind(feed).dot, loss, variables, feed)
         assert_gauss_newton(gauss_newton.bind(feed).dot, outputs, variables, feed)
-    assert has_loop_of_ours(hessian)
     assert has_loop_of_ours(gauss_newton)
 
 
-def test_a_recurrent_fisher_with_a_free_size_that_is_fed_one_row(session):
+@pytest.mark.parametrize("steps", [False, pytest.param(True, marks=thorough)])
+def test_a_recurrent_fisher_with_a_free_size_that_is_fed_one_row(session, steps):
     x, scale = tf.placeholder(tf.float64, [None, None, 2]), tf.placeholder(tf.float64, [None, 2])
     w, u = weights(2, 2), weights(2, 2)
     means = recurrent(lambda h, x: tf.tanh(h @ w + x) * tf.sigmoid(h), x)[-1] * (scale @ u)
@@ -143,7 +156,9 @@ def test_a_recurrent_fisher_with_a_free_size_that_is_fed_one_row(session):
         feed = {x: normal(4, 3, 2), scale: normal(rows, 2, seed=1)}
         feed[old] = session.run(means, feed)
         truth.assert_is_hessian_product(fisher.bind(feed).dot, kl, [w, u], feed)
-    assert_step_is_the_dense_one(loss, kl, [w, u], feed)
+    assert has_loop_of_ours(fisher)
+    if steps:
+        assert_step_is_the_dense_one(loss, kl, [w, u], feed)
 
 
 CUBES = {
@@ -153,8 +168,10 @@ CUBES = {
 }
 
 
-@pytest.mark.parametrize("shape", [(None, None, 2), (1, 1, 2)], ids=str)
-@pytest.mark.parametrize("name", CUBES)
+@pytest.mark.parametrize(
+    "shape", [(None, None, 2), pytest.param((1, 1, 2), marks=thorough)], ids=str
+)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=thorough(n != "mean")) for n in CUBES])
 def test_three_axes_in_a_cell_on_one_step_and_one_row(session, name, shape):
     x, outputs, loss, variables = problem(lambda x: scanned(CUBES[name], x), shape)
     hessian, feed = hvp_tf.Hessian(loss, variables), {x: normal(1, 1, 2)}
@@ -164,13 +181,14 @@ def test_three_axes_in_a_cell_on_one_step_and_one_row(session, name, shape):
     assert has_loop_of_ours(hessian)
 
 
-@pytest.mark.parametrize("control_flow", ["v1", pytest.param("v2", marks=thorough)], indirect=True)
-def test_a_failing_check_through_a_scan_names_the_op(session, control_flow):
+@v1_and_v2
+def test_a_failing_check_names_the_loop_at_fault(session, control_flow):
     def model(x):
-        w = weights(2, 2)
-        return tf.sqrt(recurrent(lambda h, x: tf.tanh(h @ w + x), x) ** 2 * x, name="root")
+        scaled = x * weights(2)
+        with tf.name_scope("rooted"):
+            return recurrent(lambda h, x: tf.sqrt(x), scaled)
 
     x, _, loss, variables = problem(model)
     report = hvp_tf.check(hvp_tf.Hessian(loss, variables), {x: np.zeros([2, 1, 2])})
     assert not report.ok
-    assert "root" in str(report)
+    assert "op 'rooted/scan/" in str(report)

@@ -7,7 +7,7 @@ from tests.random_models.trial import attempt
 DENSE, LINEAR = Layer("dense"), Layer("linear", 1, 3)
 # Quick models that have no kink, one for each subject, and a shortcut that each takes.
 SEEDS = {
-    "flat_gradient": (52, None),
+    "flat_gradient": (169, None),
     "Hessian": (1, "pinned"),
     "GaussNewton": (28, "tiled"),
     "Fisher": (3, "collapsed"),

@@ -35,15 +35,21 @@ def _axes(directions: list[Direction]) -> list[np.ndarray] | None:
     """Two orthonormal ones under A, with zeros for any that is missing. None if A is indefinite."""
     if not all(each.curvature > 0 for each in directions):
         return None
-    axes = [each.solution.x.astype(np.float64) / math.sqrt(each.curvature) for each in directions]
+    axes, images = [], []
+    for each in directions:
+        length = math.sqrt(each.curvature)
+        axes.append(each.solution.x.astype(np.float64) / length)
+        images.append((each.gradient.astype(np.float64) - each.residual) / length)
     if len(axes) == 2:
-        first = directions[0]
-        cosine = dot(first.gradient - first.residual, axes[1]) / math.sqrt(first.curvature)
-        rounding = 1000 * float(np.finfo(first.parameters.dtype).eps)
-        if 1 - cosine**2 < -math.sqrt(rounding):
+        cosine, rounding = dot(images[0], axes[1]), np.finfo(directions[0].parameters.dtype).eps
+        across = axes[1] - cosine * axes[0]
+        # The sine's square. As 1 − cosine², it would lose half of a small angle's digits.
+        square = dot(images[1] - cosine * images[0], across)
+        if square < -math.sqrt(1000 * rounding):
             return None
-        is_apart = 1 - cosine**2 > rounding
-        axes[1:] = [(axes[1] - cosine * axes[0]) / math.sqrt(1 - cosine**2)] if is_apart else []
+        # A is symmetric, so the two cosines differ by the solves' own errors.
+        noise = 16 * (4 * rounding + abs(cosine - dot(images[1], axes[0])))
+        axes[1:] = [across / math.sqrt(square)] if square > noise**2 else []
     return [*axes, np.zeros(1), np.zeros(1)][:2]
 
 

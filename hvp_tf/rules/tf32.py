@@ -15,7 +15,8 @@ _WIDER = {tf.float32: tf.float64, tf.complex64: tf.complex128}
 
 
 def is_rounded(op: tf.Operation) -> bool:
-    return op.type.startswith(_KINDS) and op.outputs[0].dtype in _WIDER and compat.uses_tf32()
+    is_candidate = op.type.startswith(_KINDS) and op.outputs[0].dtype in _WIDER
+    return is_candidate and compat.uses_tf32() and not compat.hides_gpus(op.graph)
 
 
 def rounding(ops: Iterable[tf.Operation]) -> float:

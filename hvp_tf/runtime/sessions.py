@@ -42,6 +42,8 @@ def resolve(session: Any, graph: tf.Graph | None = None) -> Any:
             "The session runs another graph than the one that holds these tensors. "
             "Open it with tf.Session(graph=tensor.graph)."
         )
+    if graph is not None:
+        compat.note_session(graph, session)
     return session
 
 

@@ -8,6 +8,7 @@ import contextlib
 import math
 import os
 import re
+import sys
 from typing import Any, Iterator, Sequence
 
 from hvp_tf import compat
@@ -16,13 +17,23 @@ from hvp_tf.errors import HvpError, UnsupportedOpError, cause
 from hvp_tf.graph.marks import Mark, has_mark, mark
 
 _MARK = "hvp_tf: "
-_LIBRARIES = re.compile("hvp_tf|(tf_)?keras|tensorflow(_core|_probability)?|tf_slim")
+_LIBRARIES = """
+    hvp_tf keras keras_hub legacy_compat optree tensorflow tensorflow_core tensorflow_probability
+    tf_keras tf_slim tree wrapt
+"""
+
+
+def _folder(file: str) -> str:
+    return os.path.dirname(file) + os.sep
 
 
 def _is_library(path: str) -> bool:
-    folders = os.path.dirname(path).split(os.sep)
-    depths = (depth for depth, name in enumerate(folders, 1) if _LIBRARIES.fullmatch(name))
-    return any(os.path.exists(os.sep.join([*folders[:depth], "__init__.py"])) for depth in depths)
+    python = _folder(contextlib.__file__)
+    is_pythons = path.startswith(python) and "-packages" not in path[len(python) :]
+    if is_pythons or path.startswith("<frozen") or "__autograph_generated" in path:
+        return True
+    files = [getattr(sys.modules.get(name), "__file__", None) or "" for name in _LIBRARIES.split()]
+    return any(path.startswith(_folder(each)) for each in files if each.endswith("__init__.py"))
 
 
 def describe(op: tf.Operation, site: tf.Operation | None = None) -> str:

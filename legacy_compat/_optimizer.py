@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import re
-from typing import Any, Iterable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -15,23 +15,38 @@ from hvp_tf import Reason, StepReport
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import check_scalar
-from hvp_tf.graph.scopes import Once
 from hvp_tf.graph.settings import check_count, check_number, check_setting
 from hvp_tf.optimize.direction import Direction
 from hvp_tf.optimize.line_search import LineSearch
 from hvp_tf.optimize.programs import Problem
 from hvp_tf.optimize.step import Step
 from legacy_compat._cg import logger, old_stopping
-from legacy_compat._products import WAY_OUT, HessianVectorProduct, PearlmutterHVP
+from legacy_compat._products import WAY_OUT, HessianVectorProduct, PearlmutterHVP, is_plain
 from legacy_compat._shared import Reusable, alias, call_target
 from legacy_compat._tensors import LazyDict, as_tuple, row_count, sliced_fun, slices
+
+_IN_THE_STEP = frozenset(["f_grad", "f_loss", "f_loss_constraint"])
+_NEEDS_DEFAULT = '"kfac" needs the default hvp_approach, unchanged. It is exact for loops too.'
+
+
+@dataclasses.dataclass(frozen=True)
+class _Search(LineSearch):
+    bound: float | None = None
+
+    def along(self, direction: Direction, *arguments: Any) -> Any:
+        return super().along(_bounded(direction, self.bound), *arguments)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Setup:
     inputs: tuple[tf.Tensor, ...]
     extra_inputs: tuple[tf.Tensor, ...]
-    step: Once[Step]
+    # For a count of iterations, and a damping; or None, where the approach gives the products.
+    step: Callable[[int, Any], Step]
+    bound: Any
+    damping: float
+    # The functions that the step does the work of, as set-up left them.
+    functions: LazyDict
 
     def batches(self, values: Sequence[Any], extras: Sequence[Any], count: int) -> hvp_tf.Batches:
         for kind, tensors, given in (
@@ -81,7 +96,7 @@ class ConjugateGradientOptimizer(Reusable):
         if preconditioner not in (None, "kfac"):
             raise InputError(f'preconditioner must be None or "kfac", got {preconditioner!r}.')
         if preconditioner and type(hvp_approach) not in (PearlmutterHVP, type(None)):
-            raise InputError('"kfac" needs the default hvp_approach, which is exact for loops too.')
+            raise InputError(_NEEDS_DEFAULT)
         self._preconditioner = preconditioner
         check_count(cg_iters, "cg_iterations", least=1)
         check_number(reg_coeff, "reg_coeff")
@@ -123,15 +138,15 @@ class ConjugateGradientOptimizer(Reusable):
         compiled = functools.partial(hvp_tf.compile_function, inputs + extra_inputs)
         self._set_up_approach(constraint, target, inputs, extra_inputs, constraint_name)
 
-        def new_step() -> Step:
-            # A subclass may compute something else, so only the class itself is bypassed.
-            is_ours = type(self._hvp_approach) is PearlmutterHVP
+        @functools.lru_cache(maxsize=None)
+        def new_step(iterations: int, damping: Any) -> Step:
+            check_count(iterations, "cg_iterations", least=1)
             problem = Problem(
                 params,
                 loss,
-                curvature=hvp_tf.Fisher(constraint, params) if is_ours else None,
-                damping=self._reg_coeff,
-                stopping=old_stopping(self._cg_iters),
+                curvature=None if damping is None else hvp_tf.Fisher(constraint, params),
+                damping=damping or 0.0,
+                stopping=old_stopping(iterations),
                 preconditioner=self._preconditioner,
                 way_out=WAY_OUT,
                 constraint=constraint,
@@ -140,7 +155,6 @@ class ConjugateGradientOptimizer(Reusable):
             label = name or type(self).__name__
             return Step(label, problem, _old_scale, self._search(), write=self._write)
 
-        self._problem = _Setup(inputs, extra_inputs, Once(new_step))
         self._target = target
         self._max_constraint_val = bound
         self._constraint_name = constraint_name
@@ -150,10 +164,13 @@ class ConjugateGradientOptimizer(Reusable):
             f_constraint=lambda: compiled(constraint),
             f_loss_constraint=lambda: compiled([loss, constraint]),
         )
+        self._problem = _Setup(
+            inputs, extra_inputs, new_step, bound, self._reg_coeff, self._opt_fun
+        )
 
     def build(self) -> ConjugateGradientOptimizer:
         """Adds the ops that `optimize` needs."""
-        step = self._require(self._problem, "update_opt").step()
+        step = self._step(self._require(self._problem, "update_opt"))
         step.build()
         if not step.problem.curvature and isinstance(self._hvp_approach, HessianVectorProduct):
             (self._hvp_approach.opt_fun or {}).get("f_hx_plain")
@@ -178,8 +195,12 @@ class ConjugateGradientOptimizer(Reusable):
         setup, approach = self._require(self._problem, "update_opt"), self._hvp_approach
         inputs, extras = tuple(inputs), as_tuple(extra_inputs)
         batches = setup.batches(inputs, extras, self._num_slices)
-        step, sample = setup.step(), self._subsample(inputs, subsample_grouped_inputs)
-        step.search = self._search()  # A schedule may have changed it.
+        step, sample = self._step(setup), self._subsample(inputs, subsample_grouped_inputs)
+        # A schedule may have changed any setting.
+        bound = None if self._max_constraint_val is setup.bound else self._max_constraint_val
+        if bound is not None:
+            check_number(bound, "A new _max_constraint_val")
+        step.scale, step.search = functools.partial(_old_scale, bound=bound), self._search(bound)
         curvature_feeds = multiply = None
         if not step.problem.curvature:
             multiply = approach.build_eval(sample + extras)
@@ -188,10 +209,24 @@ class ConjugateGradientOptimizer(Reusable):
         direction, report = step.take(batches, None, curvature_feeds, multiply=multiply)
         self.last_report = report
         log = logger.info if report.reason is Reason.ACCEPTED else logger.warning
-        log("%s (Constraint %r, bound %g.)", report, self._constraint_name, direction.bound)
+        bound = _bounded(direction, bound).bound
+        log("%s (Constraint %r, bound %g.)", report, self._constraint_name, bound)
 
-    def _search(self) -> LineSearch:
-        return LineSearch(self._backtrack_ratio, self._max_backtracks, self._accept_violation)
+    def _step(self, setup: _Setup) -> Step:
+        """The one that suits the present settings."""
+        if self._opt_fun is not setup.functions or setup.functions.replaced & _IN_THE_STEP:
+            raise InputError(
+                f"optimize would not call your own {sorted(_IN_THE_STEP)} in _opt_fun. Give "
+                "update_opt the loss and the constraint that you mean."
+            )
+        if is_plain(self._hvp_approach):
+            return setup.step(self._cg_iters, setup.damping)
+        if self._preconditioner:
+            raise InputError(_NEEDS_DEFAULT)
+        return setup.step(self._cg_iters, None)
+
+    def _search(self, bound: float | None = None) -> LineSearch:
+        return _Search(self._backtrack_ratio, self._max_backtracks, self._accept_violation, bound)
 
     def _write(self, parameters: np.ndarray) -> None:
         call_target(self._target, "set_param_values", parameters)
@@ -240,7 +275,13 @@ class ConjugateGradientOptimizer(Reusable):
         return sliced_fun(function, self._num_slices)(inputs, extra_inputs)
 
 
-def _old_scale(direction: Direction) -> np.ndarray | Reason:
+def _bounded(direction: Direction, bound: float | None) -> Direction:
+    """With a `bound` that has taken the place of the graph's."""
+    return direction if bound is None else dataclasses.replace(direction, bound=float(bound))
+
+
+def _old_scale(direction: Direction, bound: float | None = None) -> np.ndarray | Reason:
+    direction = _bounded(direction, bound)
     if direction.obstacle:
         return direction.obstacle
     curvature = direction.curvature + 1e-8

@@ -29,7 +29,9 @@ class HessianVectorProduct(Reusable):
     returns the flat, undamped product.
     """
 
-    _GRAPH_STATE = ("_target", "_hvp_fun")
+    _GRAPH_STATE = ("_target", "_hvp_fun", "_set_up")
+    # The functions and the damping, as our own `update_hvp` left them.
+    _set_up: Any = None
     # How many of the last inputs are an optimizer's extra inputs, which have no rows to slice.
     _extra_count = 0
 
@@ -65,6 +67,7 @@ class HessianVectorProduct(Reusable):
         product = Lazy(f.graph, name or type(self).__name__, compile_product)
         self._target, self._reg_coeff = target, reg_coeff
         self._hvp_fun = LazyDict(f_hx_plain=product, f_Hx_plain=product)
+        self._set_up = self._hvp_fun, reg_coeff
 
     def update_opt(
         self,
@@ -100,6 +103,15 @@ class PearlmutterHVP(HessianVectorProduct):
 
     def _operator(self, f: tf.Tensor, variables: list[tf.Variable]) -> Operator:
         return _Fisher(f, variables)
+
+
+def is_plain(approach: Any) -> bool:
+    """Whether it is the exact product as it was set up. Anything else may compute another."""
+    if type(approach) is not PearlmutterHVP or "build_eval" in vars(approach):
+        return False
+    functions = approach._hvp_fun
+    is_same = approach._set_up == (functions, approach._reg_coeff)
+    return is_same and functions is not None and not functions.replaced
 
 
 class _Fisher(hvp_tf.Fisher):

@@ -59,6 +59,7 @@ class LazyDict:
     def __init__(self, **thunks: Callable[[], Any]) -> None:
         self._thunks = thunks
         self._values: dict[str, Any] = {}
+        self.replaced: frozenset[str] = frozenset()
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._values:
@@ -72,6 +73,7 @@ class LazyDict:
         return self[key] if key in self._thunks else default
 
     def set(self, key: str, value: Callable[[], Any]) -> None:
+        self.replaced |= frozenset(self._thunks.keys() & {key})
         self._thunks[key] = value
         self._values.pop(key, None)
 

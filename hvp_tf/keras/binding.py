@@ -87,7 +87,10 @@ class ModelCurvature:
 
     def _traced(self, params: FlatParams) -> TracedModel:
         losses, errors = ModelLoss(self._model, self._loss), []
-        trace = functools.partial(TracedModel, losses, params, self._data, **self._options)
+
+        def trace(size: int | None) -> TracedModel:
+            return TracedModel(losses, params, self._data, size, **self._options)
+
         for size in self._sizes():
             try:
                 return trace(size)

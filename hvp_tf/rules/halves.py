@@ -32,5 +32,7 @@ def repeats_halves(node: PathNode) -> bool:
 def in_float32(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     name = "Tparams" if op.type == "GatherV2" else "T"
     wide = [tf.cast(x, tf.float32) if x.dtype in _HALVES else x for x in inputs]
+    if op.type == "GatherV2":  # Its gradient is slices, which a reshape's adds up and a cast's not.
+        wide[0] = tf.reshape(wide[0], tf.shape(wide[0]))
     (result,) = clone(op, wide, **{name: tf.AttrValue(type=tf.float32.as_datatype_enum)})
     return [tf.cast(result, op.outputs[0].dtype)]

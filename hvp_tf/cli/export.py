@@ -33,6 +33,7 @@ def run(options: argparse.Namespace) -> int:
     samples = arrays.read_arrays(options.samples) if options.samples else None
     ends = _named(options.input), _named(options.output)
     source = sources.open_source(options.checkpoint, options.meta_graph)
+    source.check_spared(options.path)
     constants = _resolve(source.meta_graph, ends, constants)
     wanted = [*constants, *ends[0].values(), *ends[1].values()]
     with source.session(wanted) as session:

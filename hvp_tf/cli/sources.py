@@ -31,6 +31,26 @@ class Source:
     meta_graph: tf.MetaGraphDef
     prefix: str | None = None
 
+    def check_spared(self, target: str) -> None:
+        """Raises if writing `target` would change this source, by whatever path."""
+        written = pathlib.Path(target).expanduser()
+        own = [self.file]
+        if self.prefix:
+            prefix = pathlib.Path(self.prefix)
+            stems = (each for each in prefix.parent.iterdir() if each.name.startswith(prefix.name))
+            own += [each for each in stems if _PARTS.sub("", each.name) == prefix.name]
+            own += [prefix.parent / "checkpoint"]
+        # A SavedModel is written to that file, and takes the place of those variables.
+        places = [written, written / loading.SAVED_MODEL]
+        if written.name == loading.SAVED_MODEL:
+            written = written.parent
+        places += (written / "variables").iterdir() if (written / "variables").is_dir() else ()
+        if any(a.exists() and b.exists() and a.samefile(b) for a in places for b in own):
+            raise InputError(
+                f"Writing {target} would destroy the {self.kind} that it is made from. Choose "
+                "another path."
+            )
+
     def imported(self, wanted: Iterable[str] | None = None) -> tuple[tf.Graph, tf.train.Saver]:
         """The part that the `wanted` tensors need, or all that can run here."""
         names = [node.name for node in self.meta_graph.graph_def.node]

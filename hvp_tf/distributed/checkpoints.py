@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import posixpath
-from typing import Any, Sequence
+import re
+from typing import Any, Iterable, Mapping, Sequence
 
 from hvp_tf import checkpoint_files as files
 from hvp_tf import compat
@@ -15,9 +17,11 @@ from hvp_tf.errors import InputError
 from hvp_tf.graph.walk import ancestors
 from hvp_tf.runtime import initialize
 from hvp_tf.runtime.initialize import Initializer
-from hvp_tf.runtime.memo import Memo
+from hvp_tf.runtime.memo import Memo, is_memo
 
 _WAY_OUT = "Choose another checkpoint_dir, or name an older checkpoint in its file `checkpoint`."
+# The counters of Adam, which belong to no one variable.
+_POWERS = re.compile(r"beta[12]_power(_\d+)?$")
 
 
 class Checkpoints:
@@ -29,8 +33,9 @@ class Checkpoints:
         variables: Sequence[tf.Variable],
         saver: tf.train.Saver | None,
         memos: Sequence[Memo],
+        max_to_keep: int | None,
     ) -> None:
-        self._folder = os.fspath(folder)
+        self._folder, self._max_to_keep = os.fspath(folder), max_to_keep
         self._variables, self._memos = variables, memos
         self._graph = graph = tf.get_default_graph()
         self._global_step = tf.train.get_global_step(graph)
@@ -43,6 +48,9 @@ class Checkpoints:
             graph.add_to_collection(tf.GraphKeys.SAVERS, self._restorer)
         if memos and not saver:
             self._saver = self._new_saver([*variables, *(memo.variable for memo in memos)])
+
+        self._names = _saved_names(self._saver) if variables or self._tables else set()
+        self._may_delete = functools.lru_cache(maxsize=64)(self._holds_only_ours)
 
         # The model may have grown since the checkpoint that training starts from.
         self._first = self.latest()
@@ -114,9 +122,22 @@ class Checkpoints:
             with tf.io.gfile.GFile(f"{path}.meta.draft", "wb") as file:
                 file.write(self._meta_graph)
             tf.io.gfile.rename(f"{path}.meta.draft", f"{path}.meta", overwrite=True)
-            self._saver.recover_last_checkpoints([posixpath.join(folder, each) for each in kept])
+            ours = filter(self._may_delete, kept)
+            self._saver.recover_last_checkpoints([posixpath.join(folder, each) for each in ours])
             self._saver.save(session, path, write_meta_graph=False)
         return posixpath.join(self._folder, name)
+
+    def _holds_only_ours(self, name: str) -> bool:
+        """One with further variables may be the only copy of those."""
+        try:
+            with files.plain_prefix(posixpath.join(self._folder, name)) as plain:
+                held = tf.train.load_checkpoint(plain).get_variable_to_shape_map()
+        except (tf.errors.OpError, ValueError):
+            return True
+        return not self._foreign(held)
+
+    def _foreign(self, names: Iterable[str]) -> list[str]:
+        return sorted(name for name in names if name not in self._names and not is_memo(name))
 
     def _new_name(self, session: tf.Session, taken: list[str]) -> str:
         if self._global_step is not None:
@@ -131,7 +152,10 @@ class Checkpoints:
     def _new_saver(self, variables: Sequence[tf.Variable]) -> tf.train.Saver:
         # Unsharded, the files are written here, so the servers need no common file system.
         return tf.train.Saver(
-            [*variables, *self._tables], allow_empty=True, save_relative_paths=True
+            [*variables, *self._tables],
+            max_to_keep=self._max_to_keep,
+            allow_empty=True,
+            save_relative_paths=True,
         )
 
     def _lacking(self, path: str) -> list[tf.Variable]:
@@ -155,7 +179,36 @@ class Checkpoints:
             raise InputError(
                 f"{path} has none of this model's variables. Choose another checkpoint_dir."
             )
+        self._check_not_renamed(path, lacking, shapes)
         return lacking
+
+    def _check_not_renamed(
+        self, path: str, lacking: Sequence[tf.Variable], shapes: Mapping[str, list[int]]
+    ) -> None:
+        """Another optimizer's slots, which are named after their variables, are no sign of that."""
+        present = {compat.checkpoint_entry(v)[0] for v in self._graph.get_collection("variables")}
+        trainable = set(map(id, self._graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)))
+
+        def is_slot(name: str) -> bool:
+            return name.rpartition("/")[0] in shapes or bool(_POWERS.search(name))
+
+        left = [name for name in self._foreign(shapes) if not (name in present or is_slot(name))]
+        for variable in lacking:
+            name, shape = compat.checkpoint_entry(variable)
+            rivals = [each for each in left if shapes[each] == shape]
+            rivals = rivals or [each for each in left if shapes[each] and id(variable) in trainable]
+            if rivals and not is_slot(name):
+                raise InputError(
+                    f"{path} has {rivals[0]} and no {name}, so it seems to be of another model, or "
+                    "a variable was renamed. Restore the old name. Or choose another "
+                    "checkpoint_dir, and load what you want to keep in a scaffold's init_fn."
+                )
+
+
+def _saved_names(saver: tf.train.Saver) -> set[str]:
+    saving = tf.get_default_graph().as_graph_element(saver.as_saver_def().save_tensor_name)
+    lists = [op.inputs[1] for op in ancestors([saving]) if op.type in ("SaveV2", "SaveSlices")]
+    return {name.decode() for each in lists for name in tf.get_static_value(each)}
 
 
 def _check_covers(saver: tf.train.Saver, variables: Sequence[tf.Variable]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 from typing import Any, Iterable
 
@@ -9,6 +10,7 @@ from hvp_tf.compat import tf
 from hvp_tf.distributed.checkpoints import Checkpoints
 from hvp_tf.distributed.creator import NEW, NO_CHECKPOINT, PREPARING, RESUMED, Creator
 from hvp_tf.distributed.faults import ClusterError, logger
+from hvp_tf.distributed.folder_lock import FolderLock
 from hvp_tf.graph.layout import plain_variables
 from hvp_tf.runtime import initialize
 from hvp_tf.runtime.initialize import Initializer
@@ -42,14 +44,22 @@ class ChiefSessionCreator(Creator):
         self._may_be_torn = False
         # Set by a cluster. A checkpoint may lack them, so they first start as unsaved variables do.
         self._memos: list[Memo] = []
+        # Set by a cluster, which is what saves.
+        self._is_saved_to = False
+        self._max_to_keep: int | None = 5
+        self._lock: FolderLock | None = None
 
     def _add_ops(self) -> None:
         super()._add_ops()
         self._transient = Initializer(self._unsaved).build()
         self._checkpoints = None
         if self._checkpoint_dir:
+            if self._is_saved_to and not self._lock:
+                self._lock = FolderLock(os.fspath(self._checkpoint_dir))
             saver = getattr(self._scaffold, "saver", None)
-            self._checkpoints = Checkpoints(self._checkpoint_dir, self._saved, saver, self._memos)
+            self._checkpoints = Checkpoints(
+                self._checkpoint_dir, self._saved, saver, self._memos, self._max_to_keep
+            )
 
     def _prepare_shared(self, session: tf.Session) -> None:
         (signal,) = self._signal.get(session, [0])

@@ -24,7 +24,7 @@ from hvp_tf.distributed.server import await_workers, start_server
 from hvp_tf.distributed.session import ClusterSession
 from hvp_tf.distributed.worker_creator import WorkerSessionCreator
 from hvp_tf.errors import InputError
-from hvp_tf.graph.settings import check_number
+from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.runtime.memo import memos_of
 from hvp_tf.runtime.team import SERVER_JOB
 
@@ -98,6 +98,7 @@ class Cluster:
         checkpoint_dir: Any = None,
         hooks: Iterable[Any] = (),
         save_seconds: float = 60.0,
+        max_to_keep: int | None = 5,
         variables: Declaration | None = None,
         reset_op: Any = None,
         state_fn: Callable[[tf.Session], Any] | None = None,
@@ -116,6 +117,8 @@ class Cluster:
                 "A worker has one session: closing it lets the servers exit. Do all in the first."
             )
         check_number(save_seconds, "save_seconds")
+        if max_to_keep is not None:
+            check_count(max_to_keep, "max_to_keep", least=1)
         if variables is None:
             variables = accounting.infer(tasks, self._placement, graph)
         else:
@@ -132,7 +135,7 @@ class Cluster:
             options.update(checkpoint_dir=checkpoint_dir, reset_op=reset_op)
             options["unsaved_vars"] = [*variables.unsaved, *(memo.variable for memo in memos)]
             creator = ChiefSessionCreator(variables.saved, variables.local, **options)
-            creator._memos = memos
+            creator._memos, creator._max_to_keep, creator._is_saved_to = memos, max_to_keep, True
         else:
             shared = [*variables.saved, *variables.unsaved]
             creator = WorkerSessionCreator(shared, variables.local, **options)

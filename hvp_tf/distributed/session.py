@@ -188,6 +188,8 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
 
     def _leave(self, failure: type[BaseException] | None) -> None:
         """After any error but the cluster's own, the servers wait for this task to restart."""
+        if isinstance(self._creator, ChiefSessionCreator) and self._creator._lock:
+            self._creator._lock.release()
         gave_up = failure is not None and issubclass(failure, ClusterError)
         gave_up |= self.team.has_refused
         word = FINISHED if failure is None else GAVE_UP if gave_up else b""

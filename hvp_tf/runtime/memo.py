@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from typing import Any, Sequence
 
@@ -46,6 +47,11 @@ class Memo:
             self._value = self.variable.read_value()
             self._new = tf.placeholder(tf.float64, [self._size])
             self._assignment = self.variable.assign(self._new, read_value=False)
+
+
+def is_memo(name: str) -> bool:
+    """Whether a checkpoint's entry is one."""
+    return bool(re.search(r"_memo_[0-9a-f]{8}(_\d+)?$", name))
 
 
 def memos_of(graph: tf.Graph, saved: Sequence[tf.Variable]) -> list[Memo]:

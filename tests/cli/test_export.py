@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+import tensorflow.compat.v1 as tf
 
 from hvp_tf import export
 
@@ -71,3 +72,24 @@ def test_tensorflow_adds_nothing_to_the_line(checkpoint):
     # No setting silences oneDNN's notice, on the processors where that is on.
     lines = [n for n in result.stderr.splitlines() if not re.search(b"oneDNN|InitializeLog", n)]
     assert (result.returncode, len(lines)) == (1, 1), result.stderr
+
+
+def test_no_export_writes_over_its_source(command, checkpoint, tmp_path):
+    trained, frozen = tmp_path / "trained", tmp_path / "a.pb"
+    with tf.Graph().as_default(), tf.Session() as session:
+        x, w = tf.placeholder(tf.float32, [None]), tf.Variable(2.0)
+        session.run(w.initializer)
+        tf.saved_model.simple_save(session, str(trained), {"x": x}, {"y": w * x})
+    command("export", trained, frozen)
+    (tmp_path / "link").symlink_to(trained)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    for source, target, *options in [
+        (trained, f"{trained}/"),
+        (trained, tmp_path / "link"),
+        (trained / "saved_model.pb", trained / "variables" / ".." / "saved_model.pb"),
+        (frozen, frozen, "--output=y"),
+        (checkpoint, checkpoint / "model-7.index", "--format=frozen", *ENDS),
+    ]:
+        assert "would destroy" in command("export", source, target, *options, fails=True)
+    assert before == {path: path.read_bytes() for path in before}
+    command("export", checkpoint, checkpoint / "model-7.pb", *ENDS)

@@ -1,6 +1,8 @@
 """The session with no cluster: checkpoints, hooks and scaffolds."""
 
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -59,7 +61,7 @@ def save_plainly(folder, steps):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
 
 
 @pytest.mark.parametrize("original_goes_on", [False, True])
@@ -213,3 +215,49 @@ def test_a_checkpoint_without_its_values_says_so(tmp_path):
     next(tmp_path.glob("*.data*")).unlink()
     with pytest.raises(distributed.ClusterError, match="has no .data file"):
         train(tmp_path, 2, {"w": 2})
+
+
+@pytest.mark.parametrize("size", [4, 6])
+def test_a_renamed_variable_is_refused(tmp_path, size):
+    train(tmp_path, 3, {"kept": 2, "old": 4})
+    before = contents(tmp_path)
+    with pytest.raises(HvpError, match="has old and no new"):
+        train(tmp_path, 20, {"kept": 2, "new": size}, save_seconds=0)
+    assert contents(tmp_path) == before
+
+
+def test_another_optimizer_is_no_other_model(tmp_path):
+    for until, optimizer in enumerate([tf.train.AdamOptimizer(), tf.train.RMSPropOptimizer(1)], 1):
+        with tf.Graph().as_default():
+            step, w = tf.train.get_or_create_global_step(), tf.get_variable("w", [2])
+            update = optimizer.minimize(tf.reduce_sum(w**2))
+            with distributed.Cluster().session(checkpoint_dir=tmp_path) as session:
+                assert session.run(step) == until - 1
+                session.repeat(lambda _, run=session.run, op=update: run(op), until=until)
+
+
+def test_rotation_spares_variables_that_the_model_has_lost(tmp_path):
+    train(tmp_path, 3, {"kept": 2, "head": 4})
+    train(tmp_path, 12, {"kept": 2}, save_seconds=0, max_to_keep=2)
+    steps = [int(path.stem.rpartition("-")[2]) for path in tmp_path.glob("*.index")]
+    assert {0, 3} <= set(steps)
+    assert len([step for step in steps if step > 3]) == 2
+    assert tf.train.load_variable(str(tmp_path / "model.ckpt-3"), "head").tolist() == [4] * 4
+    train(tmp_path, 20, {"kept": 2}, save_seconds=0, max_to_keep=None)
+    assert len(list(tmp_path.glob("*.index"))) >= len(steps) + 8
+
+
+def test_one_job_holds_a_folder_until_it_ends_or_is_killed(tmp_path):
+    with tf.Graph().as_default():
+        tf.train.get_or_create_global_step()
+        with distributed.Cluster().session(checkpoint_dir=tmp_path):  # noqa: SIM117
+            with pytest.raises(HvpError, match="Another job"):
+                train(tmp_path / ".", 1, {"w": 2})
+    holding = "import fcntl, sys; f = open(sys.argv[1], 'a'); fcntl.lockf(f, 2); print(); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-uc", holding, f"{tmp_path}/.lock"], **pipes) as other:
+        other.stdout.readline()
+        with pytest.raises(HvpError, match="Another job"):
+            train(tmp_path, 1, {"w": 2})
+        other.kill()
+    assert train(tmp_path, 1, {"w": 2})["w"] == 2

@@ -79,7 +79,7 @@ class Lineages:
         # Each kink's bit, which it shares with the same kink on other rows; and those in bodies.
         self.kink_bits: dict[Key, int] = {}
         self._inner = 0
-        for name in post_order(map(key, ends), self._parents):
+        for name in post_order([*map(key, ends), *kinks], self._parents):
             if name not in self._known:
                 self._known[name] = self._visit(name[0].outputs[name[1]])
 
@@ -165,7 +165,6 @@ class Lineages:
             is_weight=False,
             # The two ends of a clip never meet.
             bias=parts[0].bias if kind == "Minimum" and len(parts) == 1 else 0,
-            mirror=Mirror.NONE,
             form=hash((kind, found.form)),
         )
 
@@ -201,7 +200,7 @@ class Lineages:
         first = next(filter(self.carries, op.inputs))
         if is_weighed and (op.type.startswith(_LAYERS) or _is_widened(first, op)):
             found = found._replace(mirror=Mirror.IN_OPS)
-        elif op.type == "Sub" and pairs and _pairs_both_ways(op):
+        elif op.type == "Sub" and pairs and pairs_both_ways(op):
             found = found._replace(mirror=max(found.mirror, Mirror.IN_DATA))
         if is_linear:
             is_sum = pairs or op.type in ("Mean", "Sum", "AvgPool") or op.type.startswith(_LAYERS)
@@ -220,9 +219,14 @@ def _is_widened(tensor: tf.Tensor, op: tf.Operation) -> bool:
     return any(size == 1 != whole for size, whole in zip(sizes, result.as_list()))
 
 
-def _pairs_both_ways(op: tf.Operation) -> bool:
-    """Whether a difference of two forms of one tensor may hold both a − b and b − a."""
-    return any(_is_widened(x, op) or x.op.type in _SHUFFLES for x in op.inputs)
+def pairs_both_ways(op: tf.Operation) -> bool:
+    """Whether an op on two forms of one tensor may meet both (a, b) and (b, a)."""
+    return any(_is_widened(x, op) or _shuffles(x.op) for x in op.inputs)
+
+
+def _shuffles(op: tf.Operation) -> bool:
+    strides = tf.get_static_value(op.inputs[3]) if op.type == "StridedSlice" else None
+    return op.type in _SHUFFLES or (strides is not None and bool((strides < 0).any()))
 
 
 def _is_linear(op: tf.Operation) -> bool:

@@ -93,6 +93,8 @@ class Rule:
     is_flat: bool = False
     # The inputs that carry no derivative, and give at most a decision.
     decides: Sequence[int] | range = ()
+    # For differences of gradients: a form like a repair's, which picks one side by such an input.
+    decided: Callable[..., Sequence[tf.Tensor]] | None = None
     kinks: Callable[[tf.Operation], Sequence[Kink]] = lambda op: ()
     # Takes the op, and the places of its inputs that move with the variables.
     seam: Callable[[tf.Operation, Sequence[int]], Seam | None] = lambda op, live: None

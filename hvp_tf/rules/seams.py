@@ -12,8 +12,8 @@ import itertools
 from typing import Hashable, NamedTuple, Sequence
 
 from hvp_tf.compat import tf
-from hvp_tf.graph.walk import ancestors, key
-from hvp_tf.rules.lineage import Bend, Lineage, Lineages, Mirror
+from hvp_tf.graph.walk import key, post_order, producers
+from hvp_tf.rules.lineage import Bend, Lineage, Lineages, Mirror, pairs_both_ways
 from hvp_tf.rules.rule import Seam, SeamKind, number
 
 # Where squares, cosines and divergences have their extremes.
@@ -43,11 +43,17 @@ def doubts(result: tf.Tensor, leaves: Sequence[tf.Tensor], sites: Sequence[Site]
     """Among the `sites` that `result` is computed from."""
     graphs = dict.fromkeys(site.result.graph for site in sites)
     ends = [*(t for graph in graphs if graph is not result.graph for t in graph.outputs), result]
-    ops = set(ancestors(ends, set(map(key, leaves)), lambda _: ())) if sites else set()
+    given = set(map(key, leaves))
+
+    def parents(op: tf.Operation) -> list[tf.Operation]:
+        return [] if op.type == "StopGradient" else producers(op.inputs, given)
+
+    ops = set(post_order(producers(ends, given), parents)) if sites else set()
     sites = [site for site in sites if site.result.op in ops]
     if not sites:
         return []
-    lineages = Lineages(leaves, {key(site.result): site.op.type for site in sites}, ends)
+    kinds = {key(site.result): site.op.type for site in sites}
+    lineages = Lineages(leaves, kinds, ends)
     kinks = [_Kink(site, lineages, site.result.graph is not result.graph) for site in sites]
     found: list[Doubt] = [[kink.site] for kink in kinks if kink.is_doubtful()]
     families = collections.defaultdict(list)
@@ -73,7 +79,8 @@ class _Kink:
         self._is_biased = bool(self.argument.bias) and self._kind is SeamKind.SIDES
 
     def is_doubtful(self) -> bool:
-        if self._kind is SeamKind.GAP:
+        # A lone sign gives neither side's slope to a product such as sign(x)·x.
+        if self._kind is SeamKind.GAP or (self.site.op.type == "Sign" and not self.site.is_settled):
             return True
         if self._kind is SeamKind.ROOT:  # A sum of norms has a true kink.
             return bool(self._lineages.before_curves & self._bit)
@@ -95,9 +102,15 @@ class _Kink:
 
     def _meets_its_mirror(self) -> bool:
         """Two of its own entries may tie at once, from opposite sides."""
-        if self.argument.mirror is Mirror.IN_DATA:
-            return not (self._is_hidden or self.site.is_settled) and self._lies_at([0])
-        return self.argument.mirror is Mirror.IN_OPS
+        mirror, inputs = self.argument.mirror, self.site.inputs
+        if self._is_between and pairs_both_ways(self.site.op):
+            is_one_tensor = len({self._lineages.joined([x]).variables for x in inputs}) == 1
+            mirror = max(mirror, Mirror(is_one_tensor))
+        if mirror is not Mirror.IN_DATA:
+            return mirror is Mirror.IN_OPS
+        # One test that chooses for several ops, as in a sigmoid's cross-entropy, hides no kink.
+        is_idle = self.site.is_settled and self.site.result.dtype.is_bool
+        return not (self._is_hidden or is_idle) and self._lies_at([0])
 
     def _may_only_touch(self) -> bool:
         """Its argument may never reach TensorFlow's side, as in relu(1 − cos x)."""

@@ -134,7 +134,7 @@ class Ties:
     def _name(self, kink: Kink) -> Hashable:
         """Kinks of one name agree as they are."""
         level = number(kink.b)
-        b = ("tensor", self._number(kink.b)) if level is None else level
+        b = ("tensor", self._number(kink.b)) if level is None else float(level)
         return self._number(kink.a), b, kink.side, kink.side or kink.pieces
 
     def _places(self, kink: Kink) -> tuple[Hashable, set[Any]]:

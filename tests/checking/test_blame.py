@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 
 import hvp_tf
 from hvp_tf import compat
+from hvp_tf.autodiff import smoothness
 from hvp_tf.compat import list_ops
 from hvp_tf.rules.table import RULES
 from tests.truth import IS_TF1, initialize, normal, variable
@@ -127,6 +128,8 @@ CASES = {
     "Atan2": Case(lambda x: tf.atan2(x[0, :1], x[1]), ANY, is_needed=IS_TF1),
     "Softsign": Case(tf.nn.softsign, ANY, is_needed=IS_TF1),
     "Abs": Case(lambda x: tf.cos(tf.abs(x)), ZEROS, "Cos"),
+    "BesselI0e": Case(lambda x: tf.exp(abs(x)) * tf.math.bessel_i0e(x), ZEROS, "Mul"),
+    "BesselI1e": Case(lambda x: tf.exp(abs(x)) * tf.math.bessel_i1e(x), ZEROS, "Mul"),
     "Relu": Case(lambda x: tf.nn.relu(x * x), ZEROS),
     "Maximum": Case(lambda x: tf.maximum(0.0, x * x), ZEROS),
     "Cumprod": Case(tf.cumprod, [0, 0, 3]),
@@ -196,6 +199,7 @@ def test_check_names_the_op_whose_repair_is_off(name, session, monkeypatch):
     for kind in [name, *case.also.split()]:
         rule = dataclasses.replace(RULES[kind], repairs=(), rewrite=None, is_flat=False)
         monkeypatch.setitem(RULES, kind, rule)
+    monkeypatch.setattr(smoothness, "factor", lambda *_: None)  # It would refuse at a kink.
     report = checked(case)
     assert report.ok != case.is_needed, str(report)
     if case.is_needed:

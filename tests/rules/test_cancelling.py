@@ -89,6 +89,14 @@ SMOOTH = {
     "broadcast": (lambda w: relu(w[:, None] * like(w, [1, -1])) ** 2, ZEROS, 2 * EYE),
     "opposite_rows": (lambda w: relu(like(w, np.r_[A, -A]) @ w[:, None]) ** 2, ZEROS, 2 * A.T @ A),
     "pairs": (lambda w: relu(w[:, None] - w) ** 2, TIE, [[2, -2], [-2, 2]]),
+    "reversed": (lambda w: relu(w - w[::-1]) ** 2, TIE, [[2, -2], [-2, 2]]),
+    "clipped": (lambda w: tf.clip_by_value(tf.concat([w, -w], 0), 0, 1) ** 2, ZEROS, 2 * EYE),
+    "a_lone_sign": (lambda w: (tf.sign(w) * w) ** 2, ZEROS, 2 * EYE),
+    "a_number_and_a_tensor": (
+        lambda w: (relu(w) + tf.maximum(w, 0 * w)) * w**2 + w**2,
+        ZEROS,
+        2 * EYE,
+    ),
     "reshaped": (lambda w: (relu(w) - relu(-w[::-1])[::-1]) ** 2, ZEROS, 2 * EYE),
     "calls": (in_calls, ZEROS, 2 * EYE),
     "cancelling_in_a_loop": (in_a_loop(lambda w: halves(w) ** 2), ZEROS, 12 * EYE),
@@ -169,9 +177,36 @@ def test_every_route(name, session):
     assert_right_or_refused(lambda: route(halves(w), [w]), expected)
 
 
-def test_differences_take_one_side_of_abs(session):
-    operator = hvp_tf.FiniteDifference(*problem(lambda w: tf.cos(abs(w)), ZEROS))
-    assert_close(operator.bind() @ EYE, -EYE)
+def stepped(places):
+    return lambda w: tf.gather(like(w, [1, 2, 3]), places(w)) * w**2
+
+
+# Each has a kink or a jump at the point, or much nearer to it than the differences' step.
+NEAR = [1 + 1e-9, 1 + 2e-9]
+DIFFERENCED = {
+    "abs": (lambda w: tf.cos(abs(w)), ZEROS, -EYE),
+    "bessel": (tf.math.bessel_i0, ZEROS, EYE / 2),
+    "sort": (lambda w: tf.sort(tf.stack([w, 2 * w])) ** 2 * [1, 2], NEAR, np.diag([10, 20])),
+    "order": (stepped(tf.argsort), NEAR, np.diag([2, 4])),
+    "cast": (stepped(lambda w: tf.cast(w, tf.int32)), NEAR, 4 * EYE),
+    "search": (stepped(lambda w: tf.searchsorted(like(w, [1]), w)), NEAR, 4 * EYE),
+    "remainder": (lambda w: (w % 1) ** 2, NEAR, 2 * EYE),
+    "selu": (lambda w: tf.nn.selu(w - 1) + w**2, NEAR, 2 * EYE),
+}
+
+
+@pytest.mark.parametrize("name", each(DIFFERENCED, ["abs", "sort", "selu"]))
+def test_differences_keep_to_one_side(name, session):
+    function, point, expected = DIFFERENCED[name]
+    bound = hvp_tf.FiniteDifference(*problem(function, point)).bind()
+    assert_close(np.stack([bound @ v for v in EYE]), expected)
+
+
+@pytest.mark.thorough
+def test_the_third_derivative_of_a_product_of_zeros(session):
+    product, params = problem(lambda w: tf.cumprod(w)[2], np.zeros(3))
+    third = hvp_tf.hvp(hvp_tf.flat_gradient(product, params)[0], params, [0, 1, 0])
+    assert_right_or_refused(lambda: run(third), [0, 0, 1])
 
 
 @pytest.mark.thorough

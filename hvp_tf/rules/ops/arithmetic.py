@@ -80,6 +80,11 @@ def _softsign(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor]:
     return [x / (1 + tf.abs(x))]
 
 
+def _selu(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor]:
+    left = 1.7580993408473768 * tf.expm1(tf.where_v2(x < 0, x, zero(x)))
+    return [tf.where_v2(x < 0, left, 1.0507009873554805 * x)]
+
+
 def _one_sided_bessel(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor]:
     """At 0, its factor exp(−|x|) takes the side of `abs`, with which 1.15's bessel_i0 cancels."""
     is_origin = tf.equal(x, 0)
@@ -147,10 +152,13 @@ RULES = by_type(
         "Asinh Atan Cos Cosh Erf Expm1 Log Log1p Reciprocal Rsqrt Sin Sinh Softplus Tan Tanh": Rule(
             is_elementwise=True, forward=diagonal
         ),
-        "Elu Selu": Rule(is_elementwise=True, forward=diagonal, seam=AT_ZERO),
+        "Elu": Rule(is_elementwise=True, forward=diagonal, seam=AT_ZERO),
+        "Selu": Rule(is_elementwise=True, forward=diagonal, decided=_selu, seam=AT_ZERO),
         "Sqrt": Rule(is_elementwise=True, forward=diagonal, seam=root_seam),
         "ComplexAbs": Rule(seam=root_seam),
-        "BesselI0e BesselI1e": Rule([Repair(2, _one_sided_bessel)], seam=AT_ZERO),
+        "BesselI0e BesselI1e": Rule(
+            [Repair(2, _one_sided_bessel)], decided=_one_sided_bessel, seam=AT_ZERO
+        ),
         "DivNoNan": Rule(seam=_FILLS_ZERO),
         "Cast": Rule(is_elementwise=True),
         "RealDiv": Rule(is_elementwise=True, forward=_quotient),

@@ -135,6 +135,7 @@ RULES = by_type(
             [Repair(2, _one_sided_abs, is_real)],
             rewrite=_idle,
             is_elementwise=True,
+            decided=_one_sided_abs,
             kinks=_at_zero(0, lambda x: (-x, x)),
             seam=AT_ZERO,
         ),
@@ -168,6 +169,8 @@ RULES = by_type(
             decides=(0,),
             seam=AT_ZERO,
         ),
+        "Bitcast Bucketize LowerBound UpperBound": Rule(decides=(0, 1)),
+        "FloorMod": Rule(decided=lambda op, x, y: [x - y * (x // y)]),
         "Ceil Floor FloorDiv Rint Round": Rule(is_flat=True, decides=(0, 1)),
     }
 )

@@ -89,6 +89,15 @@ def _sparse_segments(op: tf.Operation, data: tf.Tensor, *rest: tf.Tensor) -> lis
     return [reduce(tf.gather(data, indices), segments, count)]
 
 
+def _largest(op: tf.Operation, x: tf.Tensor, count: tf.Tensor) -> list[tf.Tensor]:
+    """The order is read from the bits, which are a decision."""
+    bits = tf.bitcast(x, tf.as_dtype(f"int{8 * x.dtype.size}"))
+    places = clone(op, [tf.bitcast(bits, x.dtype), count])[1]
+    width, shape = tf.shape(x)[-1], tf.shape(places)
+    starts = tf.reshape(tf.range(0, tf.size(x), width), tf.concat([shape[:-1], [1]], 0))
+    return [tf.gather(tf.reshape(x, [-1]), starts + tf.cast(places, tf.int32)), places]
+
+
 def _has_two_extremes(op: tf.Operation, x: tf.Tensor, *rest: tf.Tensor) -> tf.Tensor:
     if "Segment" in op.type:
         extremes = tf.gather(clone(op, [x, *rest])[0], tf.maximum(rest[0], 0))
@@ -120,7 +129,8 @@ RULES = by_type(
         "Cumprod": Rule([Repair(1, _product)]),
         "Max Min": Rule(seam=_extreme_seam),
         "ArgMax ArgMin": Rule(decides=(0,), seam=seam_at(SeamKind.POOL, _has_two_extremes)),
-        "NthElement TopKV2": Rule(seam=seam_at(SeamKind.POOL, _has_equals)),
+        "NthElement": Rule(seam=seam_at(SeamKind.POOL, _has_equals)),
+        "TopKV2": Rule(decided=_largest, seam=seam_at(SeamKind.POOL, _has_equals)),
         "SegmentMean": Rule([Repair(2, _segment_mean)]),
         "SegmentMax SegmentMin UnsortedSegmentMax UnsortedSegmentMin": Rule(
             [Repair(2, _segment_mean)], seam=_extreme_seam

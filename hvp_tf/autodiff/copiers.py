@@ -9,7 +9,7 @@ from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.marks import Mark, has_mark
 from hvp_tf.graph.refusal import is_gate
 from hvp_tf.graph.replay import Replay
-from hvp_tf.graph.walk import PathNode
+from hvp_tf.graph.walk import PathNode, can_vary
 from hvp_tf.rules import tf32
 from hvp_tf.rules.ops.sampling import is_random
 from hvp_tf.rules.table import passes_derivatives, rule_for
@@ -52,7 +52,10 @@ class Moving(Repeating):
     def held_inputs(self, op: tf.Operation) -> Container[int]:
         if op.type == "StatelessMultinomial" or (self._stops and is_held(op)):
             return (0,)
-        decides = rule_for(op).decides if self._differenced else ()
+        if not self._differenced:
+            return ()
+        is_rounding = op.type == "Cast" and not can_vary(op.outputs[0])
+        decides = (0,) if is_rounding else rule_for(op).decides
         return [i for i, t in enumerate(op.inputs) if i in decides and t.dtype.is_floating]
 
     def copy(self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Any) -> list[tf.Tensor]:

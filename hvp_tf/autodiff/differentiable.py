@@ -21,9 +21,8 @@ from hvp_tf.graph.scopes import Once
 from hvp_tf.graph.walk import Key, PathNode, key
 from hvp_tf.rules import halves
 from hvp_tf.rules.audit import missing_derivative
-from hvp_tf.rules.ops.kinks import AT_ZERO
 from hvp_tf.rules.ops.sampling import is_random
-from hvp_tf.rules.rule import Limit, is_inexact
+from hvp_tf.rules.rule import Limit, is_inexact, is_real
 from hvp_tf.rules.seams import Site
 from hvp_tf.rules.table import rule_for
 
@@ -83,7 +82,10 @@ class Differentiable(Repeating):
         is_plain = node.inputs and op not in survey.wrapped and op not in survey.wrappings
         seam = rule_for(op).seam(op, node.inputs) if is_plain else None
         if seam:
-            site = Site(op, frame.site, seam, inputs, results[0], *survey.ties.group_of(op))
+            used = (copy for t, copy in zip(op.outputs, results) if key(t) in frame.plan.used)
+            site = Site(
+                op, frame.site, seam, inputs, next(used, results[0]), *survey.ties.group_of(op)
+            )
             self.seams.append(site)
         return results
 
@@ -99,7 +101,7 @@ class Differentiable(Repeating):
             return self._copy_custom(survey.wrappings[op], inputs, frame)
         if op.type == "IdentityN":
             return list(inputs)
-        if not (node.inputs and survey.need(op)):
+        if not (node.inputs and (survey.need(op) or self._is_decided(op))):
             return clone(op, inputs)
         return self._copy_on_path(node, inputs, frame)
 
@@ -127,6 +129,10 @@ class Differentiable(Repeating):
             self._surveys[frame] = Survey(frame, demands, is_wrapped)
         return self._surveys[frame]
 
+    def _is_decided(self, op: tf.Operation) -> bool:
+        is_differenced = any(demand.is_differenced for demand in self._demands)
+        return bool(is_differenced and rule_for(op).decided and is_real(op))
+
     def _copy_stop(self, node: PathNode, x: tf.Tensor, survey: Survey) -> tf.Tensor:
         if node.op in survey.wrapped or has_mark(node.op, Mark.CUT):
             return cut(x)
@@ -150,9 +156,9 @@ class Differentiable(Repeating):
         settled = survey.ties.settle(op, inputs)
         if settled is not None:
             return [settled]
-        # Differences of gradients, too, need one side's slope of a kink such as that of abs.
-        is_sided = rule.seam is AT_ZERO and any(each.is_differenced for each in self._demands)
-        repair = rule.repair(op, 2 if is_sided else need.order)
+        if rule.decided and self._is_decided(op):
+            return list(rule.decided(op, *inputs))
+        repair = rule.repair(op, need.order)
         # A gradient may become part of a loss, so it too must be fit to differentiate.
         if not repair and rule.repair(op, 2) and missing_derivative(node, 2):
             repair = rule.repair(op, 2)

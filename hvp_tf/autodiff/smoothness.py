@@ -8,7 +8,7 @@ result keeps its side. If they all agree with each other and not with the result
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -22,9 +22,6 @@ from hvp_tf.graph.marks import cut
 from hvp_tf.graph.refusal import describe, gate
 from hvp_tf.graph.replay import Replay
 from hvp_tf.rules.seams import Doubt, Site
-
-if TYPE_CHECKING:
-    from hvp_tf.autodiff.point import Point
 
 # So many lines, each with two rays, must agree for a refusal. Most runs need only one or two.
 _LINES = 12
@@ -63,13 +60,13 @@ class _Beside(Moving):
 
 
 def factor(
-    point: Point,
+    point: Any,
     doubts: Sequence[Doubt],
     copy: tf.Tensor,
     layout: Layout,
     multiply: Callable[[tf.Tensor], tf.Tensor] | None = None,
 ) -> tf.Tensor | None:
-    """A gate for a product that `multiply` gives, or else for the gradient of `copy`."""
+    """A gate for a product that `multiply` gives, or else for the slope of a `Point`'s `copy`."""
     if not doubts:
         return None
     leaves, rounding = point.leaves_of(layout), point.rounding(copy)

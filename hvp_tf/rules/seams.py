@@ -14,6 +14,7 @@ from typing import Hashable, NamedTuple, Sequence
 from hvp_tf.compat import tf
 from hvp_tf.graph.walk import key, post_order, producers
 from hvp_tf.rules.lineage import Bend, Lineage, Lineages, Mirror, pairs_both_ways
+from hvp_tf.rules.ops.roots import is_never_negative
 from hvp_tf.rules.rule import Seam, SeamKind, number
 
 # Where squares, cosines and divergences have their extremes.
@@ -116,8 +117,12 @@ class _Kink:
         """Its argument may never reach TensorFlow's side, as in relu(1 − cos x)."""
         if self.argument.bend is not Bend.TURNING or self._kind is SeamKind.POOL:
             return False
+        op, is_floored = self.site.op, not self._lineages.carries(self.site.inputs[-1])
+        if op.type == "Maximum" and is_floored and is_never_negative(op.inputs[0]):
+            return False  # A floor under a sum of squares, as in l2_normalize. A tie takes the sum.
         if self.argument.is_after_layer:
-            return not (self._is_hidden or self._is_between) and self._lies_at(_EXTREMES)
+            has_level = self._kind is SeamKind.SIDES and not self._is_between
+            return has_level and not self._is_hidden and self._lies_at(_EXTREMES)
         return not self._is_between or self._lies_at(())
 
     def _lies_at(self, levels: Sequence[int]) -> bool:

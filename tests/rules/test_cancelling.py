@@ -330,6 +330,7 @@ ORDINARY = {
     "gated": gated,
     "unrolled": unrolled,
     "towers": towers,
+    "unit_weights": lambda x: x @ tf.nn.l2_normalize(weights(4, 3), 0),
     "lasso": lambda x: penalised(x, abs),
     "norms": lambda x: penalised(x, tf.norm),
 }

@@ -65,6 +65,21 @@ def take(batch: Any, start: int, stop: int) -> Any:
     return each(rows, batch)
 
 
+def take_at(batch: Any, places: np.ndarray) -> Any:
+    """The rows at `places`, which must be a run if there is a SparseTensor."""
+    if np.all(np.diff(places) == 1):
+        return take(batch, int(places[0]), int(places[-1]) + 1)
+
+    def rows(part: Any) -> Any:
+        if isinstance(part, (tf.Tensor, tf.RaggedTensor)):
+            return tf.gather(part, places)
+        return (part.tocsr() if scipy.sparse.issparse(part) else getattr(part, "iloc", part))[
+            places
+        ]
+
+    return each(rows, batch)
+
+
 def as_tensors(batch: Any) -> Any:
     def tensor(part: Any) -> Any:
         if isinstance(part, _COMPOSITE):

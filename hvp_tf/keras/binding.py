@@ -12,7 +12,7 @@ from scipy.sparse.linalg import LinearOperator
 from hvp_tf import compat
 from hvp_tf.errors import InputError
 from hvp_tf.keras import batch as one
-from hvp_tf.keras.comparing import OtherLossError
+from hvp_tf.keras.comparing import OtherLossError, reporting_data
 from hvp_tf.keras.data import Given, ModelData
 from hvp_tf.keras.losses import ModelLoss
 from hvp_tf.keras.models import Weights, check_model, fixed_rows
@@ -66,17 +66,18 @@ class ModelCurvature:
 
     def bind(self, variables: Iterable[Any] | None = None) -> LinearOperator:
         with _TURN, compat.outside_strategy():
-            if not self._known or self._known[0].have_changed():
+            if not self._known or self._known[0].changes()[0]:
                 captures = Captures([self._model, self._loss], _LOSS_NAMES)
                 params = Weights(self._model)
                 self._known = captures, params, self._traced(params)
                 captures.settle()
             _, params, traced = self._known
-            operator, batches = traced.on_data()
-            if variables is not None:
-                params = Weights(self._model, variables)
-                operator = operator.block(traced.stage.twins(params))
-            bound = operator.bind(batches, traced.stage.session)
+            with reporting_data():
+                operator, batches = traced.on_data()
+                if variables is not None:
+                    params = Weights(self._model, variables)
+                    operator = operator.block(traced.stage.twins(params))
+                bound = operator.bind(batches, traced.stage.session)
         bound.params = params
         return bound
 

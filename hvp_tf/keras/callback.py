@@ -12,10 +12,10 @@ import tensorflow.compat.v2 as tf2
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.errors import InputError, cause
 from hvp_tf.graph.settings import check_count
 from hvp_tf.keras import batch as one
 from hvp_tf.keras.binding import ModelCurvature, check_built, check_matrix
+from hvp_tf.keras.comparing import reporting_data
 from hvp_tf.keras.data import Given, ModelData
 from hvp_tf.keras.models import build, check_model
 from hvp_tf.spectrum.hook import FIGURES, measure, summary_of
@@ -68,11 +68,9 @@ class CurvatureCallback(_keras.callbacks.Callback):
             build(model, one.as_tensors(self._data.sample(self._given.batch_size or 32)[0][0][0]))
         check_built(model)
         self._curvature = ModelCurvature(model, self._data, **self._options)
-        try:
+        with reporting_data():
             bound = self._curvature.bind()
             bound @ np.ones(bound.shape[0])
-        except tf.errors.OpError as error:
-            raise InputError(f"The loss does not run on these data: {cause(error)}.") from error
         self._writer: Any = None
         self._epochs = 0
 

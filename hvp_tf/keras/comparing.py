@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -13,9 +14,16 @@ from hvp_tf.keras import batch as one
 from hvp_tf.keras.batch import Batch
 from hvp_tf.keras.data import ModelData, dataset_of
 from hvp_tf.keras.losses import ModelLoss
-from hvp_tf.keras.models import keras_of, overrides, stand_in, state_of
+from hvp_tf.keras.models import (
+    handles_of,
+    has_own_evaluate,
+    keras_of,
+    overrides,
+    stand_in,
+    state_of,
+)
 from hvp_tf.runtime import sessions
-from hvp_tf.runtime.agreement import Shake, agrees, rounding_of
+from hvp_tf.runtime.agreement import Shake, agrees, nudged, rounding_of
 from hvp_tf.runtime.eager.stage import Stage
 from hvp_tf.runtime.feeds import Feed
 
@@ -39,6 +47,16 @@ class Evaluation:
 
     def require_same(self, loss: tf.Tensor, rows: int, count: int) -> None:
         """Raises unless it gives our `loss`, on `count` batches of so many `rows`."""
+        self._compare(loss, rows, count, "")
+        model = self._losses.model
+        if self._losses.loss is None and overrides(model, "test_step"):
+            # A term of its own may be zero just here, as a penalty is at its anchor.
+            with self._stage.putting_back(handles_of(model.trainable_variables)):
+                for variable in model.trainable_variables:
+                    variable.assign(nudged(np.array(variable)))
+                self._compare(loss, rows, count, " and with the weights moved a little")
+
+    def _compare(self, loss: tf.Tensor, rows: int, count: int, where: str) -> None:
         stage, (batches, _) = self._stage, self._data.sample(rows, count)
         sizes = list(map(one.rows_of, batches))
 
@@ -49,15 +67,13 @@ class Evaluation:
             found = [sessions.run(stage.session, loss, {**a, **b}) for a, b in zip(feeds, states)]
             return np.average(np.array(found, float), weights=sizes)
 
-        try:
+        with reporting_data():
             found = measure(lambda feed: feed)
-        except tf.errors.OpError as error:
-            raise InputError(f"The loss does not run on these data: {cause(error)}.") from error
         expected = self.other_than(measure, loss, rows, count)
         if expected is not None:
             raise OtherLossError(
-                f"On {sum(sizes)} rows, the model's evaluate gives a loss of {expected:.6g}, but "
-                f"its call and compute_loss give {found:.6g}. {_WAY_OUT}"
+                f"On {sum(sizes)} rows{where}, the model's evaluate gives a loss of "
+                f"{expected:.6g}, but its call and compute_loss give {found:.6g}. {_WAY_OUT}"
             )
 
     def other_than(
@@ -86,13 +102,13 @@ class Evaluation:
     def _loss(self, rows: int, count: int, *, eagerly: bool) -> float:
         model, (batches, arguments) = self._losses.model, self._data.sample(rows, count)
         twin = stand_in(model, self._losses.loss, eagerly=eagerly)
-        evaluate, steps = twin.evaluate, []
+        base, steps = functools.partial(keras_of(model).Model.evaluate, twin), []
+        evaluate = twin.evaluate if has_own_evaluate(model) else base
         recorder = keras_of(model).callbacks.Callback()
         recorder.on_test_batch_end = lambda batch, logs=None: steps.append(dict(logs or {}))
         with self._putting_back():
             if self._data.is_prepared_at_random():
-                evaluate = functools.partial(keras_of(model).Model.evaluate, twin)
-                arguments = {"x": dataset_of(batches)}
+                evaluate, arguments = base, {"x": dataset_of(batches)}
             logs = evaluate(**arguments, verbose=0, return_dict=True, callbacks=[recorder])
         if len(steps) == 1:  # Keras 3 reports 0 for a step that returns its loss and tracks none.
             logs.update(steps[0])
@@ -121,6 +137,14 @@ def _hides_own_loss(model: Any, loss: Any) -> bool:
     is_older = "compiled_loss" in vars(model)
     has_own = loss is None and overrides(model, "compute_loss")
     return is_older and has_own and not overrides(model, "test_step")
+
+
+@contextlib.contextmanager
+def reporting_data() -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.InvalidArgumentError as error:
+        raise InputError(f"The loss does not run on these data: {cause(error)}.") from error
 
 
 def feed_of(stage: Stage, batch: Batch) -> Feed:

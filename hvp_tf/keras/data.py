@@ -15,7 +15,7 @@ from hvp_tf.errors import HvpError, InputError, cause
 from hvp_tf.graph.settings import check_count
 from hvp_tf.keras import batch as one
 from hvp_tf.keras.batch import Batch
-from hvp_tf.keras.models import keras_of, overrides, passed_on
+from hvp_tf.keras.models import has_own_evaluate, keras_of, passed_on
 from hvp_tf.runtime.eager.data import Limit, common_form
 from hvp_tf.runtime.feeds import CHANGED, Batches, Mapped
 from hvp_tf.runtime.holding import private
@@ -40,7 +40,7 @@ class Given:
                     "batch is a tuple (x, y) or (x, y, sample_weight)."
                 )
             return
-        self.arrays = one.each(_text_as_tensor, one.nested((x, y, sample_weight)))
+        self.arrays = one.each(_adaptable, one.nested((x, y, sample_weight)))
         if not one.rows_of(self.arrays):
             raise InputError("x, y and sample_weight have no rows. They need at least one.")
 
@@ -55,7 +55,7 @@ class ModelData:
         keeps = not given.settings or isinstance(source, Sequence)
         limit = Limit(source, keeps=keeps)
         # Its `evaluate` may preprocess the data, as KerasHub's do.
-        self._has_own = overrides(model, "evaluate")
+        self._has_own = has_own_evaluate(model)
         self._is_dataset = hasattr(source, "element_spec")
         self._source = self._own({"x": source}) if self._has_own and self._is_dataset else source
         # The first two, as the user gave them and as the model sees them.
@@ -90,19 +90,24 @@ class ModelData:
     def sample(self, rows: int, count: int = 1) -> tuple[list[Batch], dict[str, Any]]:
         """Up to `count` batches of up to so many `rows`, and `evaluate`'s arguments for them."""
         spans = [
-            (pair, start, min(start + rows, one.rows_of(pair[1])))
+            (pair, np.arange(start, min(start + rows, one.rows_of(pair[1]))))
             for pair in self._first
             for start in range(0, min(one.rows_of(pair[1]), count * rows), rows)
         ][:count]
-        given = [one.take(_as_given(self.given, pair[0]), a, b) for pair, a, b in spans]
-        batches = [one.take(pair[1], a, b) for pair, a, b in spans]
+        pair, places = spans[0]
+        is_sparse = any(isinstance(part, tf.SparseTensor) for part in one.members(pair))
+        if count == 1 and not is_sparse:  # The data may be sorted.
+            choice = np.random.RandomState(0).choice(one.rows_of(pair[1]), len(places), False)
+            spans = [(pair, np.sort(choice))]
+        given = [one.take_at(_as_given(self.given, pair[0]), places) for pair, places in spans]
+        batches = [one.take_at(pair[1], places) for pair, places in spans]
         if self._has_own and self._is_dataset:  # It may have been shuffled since.
             batches = list(map(self._read, self._own({"x": dataset_of(given)})))
         if self.given.class_weight is not None:
             given = [(x, y, batch[2]) for (x, y, _), batch in zip(given, batches)]
         if self.given.arrays is None:
             return batches, {"x": dataset_of(given)}
-        x, y, weights = one.take(self.given.arrays, 0, spans[-1][2])
+        x, y, weights = one.take_at(self.given.arrays, np.hstack([places for _, places in spans]))
         if self.given.class_weight is not None:
             weights = np.concatenate([batch[2] for batch in batches])
         return batches, {"x": x, "y": y, "sample_weight": weights, "batch_size": rows}
@@ -194,9 +199,12 @@ def _gives_batches(x: Any) -> bool:
     return is_loader or (isinstance(x, Iterable) and not is_array)
 
 
-def _text_as_tensor(part: Any) -> Any:
+def _adaptable(part: Any) -> Any:
+    """Keras's adapter takes neither NumPy's text nor the dtypes that pandas adds."""
+    if hasattr(part, "iloc") and part.ndim == 1 and not isinstance(part.dtype, np.dtype):
+        part = np.array(part.tolist())[:, None]
     is_text = isinstance(part, np.ndarray) and part.dtype.kind in "SU"
-    return tf.constant(part) if is_text else part
+    return tf.convert_to_tensor(part) if is_text or isinstance(part, compat.Variable) else part
 
 
 def _longest(batch: Batch) -> int:

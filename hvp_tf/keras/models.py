@@ -13,6 +13,7 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import numbered
+from hvp_tf.runtime.eager.captures import Captures
 from hvp_tf.runtime.params import FlatParams
 
 _CACHES = (
@@ -31,6 +32,17 @@ def keras_of(model: Any) -> Any:
 
 def overrides(model: Any, method: str) -> bool:
     return getattr(type(model), method) is not getattr(keras_of(model).Model, method)
+
+
+def has_own_evaluate(model: Any) -> bool:
+    """One with other arguments only shares the name."""
+    try:
+        inspect.signature(model.evaluate).bind(
+            x=None, y=None, verbose=0, return_dict=True, callbacks=[]
+        )
+    except TypeError:
+        return False
+    return overrides(model, "evaluate")
 
 
 def check_model(model: Any) -> None:
@@ -103,11 +115,19 @@ def passed_on(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
 
 def state_of(model: Any) -> list[tf.Tensor]:
     """The handles of all that an `evaluate` may write."""
-    owners = [*model.metrics, getattr(model, "preprocessor", None)]
+    reached = Captures([model], ["test_step"]).values if overrides(model, "test_step") else []
+    metrics = [each for each in reached if isinstance(each, keras_of(model).metrics.Metric)]
+    owners = [*model.metrics, *metrics, getattr(model, "preprocessor", None)]
     variables = [
         *model.non_trainable_variables,
+        *(each for each in reached if isinstance(each, compat.Variable)),
         *(v for o in owners for v in getattr(o, "variables", ())),
     ]
+    return handles_of(variables)
+
+
+def handles_of(variables: Iterable[Any]) -> list[tf.Tensor]:
+    """Of each of their copies, where a strategy has made several."""
     parts = [compat.variable_parts(variable)[0] for variable in variables]
     copies = (each for part in parts for each in getattr(part, "values", [part]))
     return [each.handle for each in copies if hasattr(each, "handle")]

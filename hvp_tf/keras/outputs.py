@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import Any, Container, Iterable, Sequence
+
+import numpy as np
 
 from hvp_tf.compat import tf
 from hvp_tf.errors import UnsupportedOpError
@@ -18,77 +20,111 @@ from hvp_tf.graph.walk import (
     post_order,
 )
 
-_SQUASH = ("LogSoftmax", "Sigmoid", "Softmax")
 _PASS_ON = (
     *("Cast", "ClipByValue", "ConcatV2", "EnsureShape", "ExpandDims", "GatherV2", "Identity"),
-    *("IdentityN", "Maximum", "Minimum", "Mul", "Pack", "Reshape", "Select", "SelectV2", "Slice"),
+    *("IdentityN", "Maximum", "Minimum", "Pack", "Reshape", "Select", "SelectV2", "Slice"),
     *("Split", "SplitV", "Squeeze", "StridedSlice", "Transpose", "Unpack"),
 )
+# With one operand that moves, these only shift or scale it.
+_AFFINE = ("Add", "AddV2", "Mul", "Neg", "RealDiv", "Sub")
 
 
 def network_outputs(loss: tf.Tensor, predicted: Any) -> list[tf.Tensor]:
     ends = [t for t in tf.nest.flatten(predicted, expand_composites=True) if t is not None]
     ends = list(filter(can_vary, ends))
-    network, ops = set(ancestors(ends)), ancestors([loss])
+    network, ops = set(ancestors(ends)), ancestors([loss, *ends])
     read = set(map(key, frontier([loss], lambda tensor: tensor.op in network)))
-    chosen = []
+    finder, chosen = _Finder(ops), []
     for end in ends:
-        makers = _makers(end)
-        logits = [tensor for op in makers for tensor in _logits(op)]
-        is_logarithm = any(op.type == "LogSoftmax" for op in makers)
-        if is_logarithm or read.intersection(map(key, logits)) or _is_cross_entropy(end, ops):
-            for op in makers:
-                _check_seen(op)
+        logarithms, logits = finder.log_logits(end), finder.logits(end)
+        if logarithms:
+            chosen += logarithms
+        elif read.intersection(map(key, logits)) or finder.is_cross_entropy(end):
+            finder.check_seen(end)
             chosen += logits or [end]
         elif key(end) in read:
             chosen.append(end)
-    used = set(ops)
+    used = set(ancestors([loss]))
     return distinct(tensor for tensor in chosen if tensor.op in used) or ends
 
 
-def _makers(tensor: tf.Tensor, through: tuple[str, ...] = _PASS_ON) -> list[tf.Operation]:
-    """The last ops before `tensor` that do more than move, clip or mask its numbers."""
+class _Finder:
+    """Reads softmaxes and sigmoids among `ops`, as one op or written out."""
 
-    def before(op: tf.Operation) -> list[tf.Operation]:
-        return [t.op for t in op.inputs if can_vary(t)] if op.type in through else []
+    def __init__(self, ops: Sequence[tf.Operation], arguments: Sequence[tf.Tensor] = ()) -> None:
+        self._ops, self._reader = ops, Reader()
+        sources = [t for op in ops if not op.inputs for t in op.outputs if t.dtype == tf.resource]
+        self._moving = computed_from(set(map(key, [*sources, *arguments])), ops)
 
-    return [op for op in post_order([tensor.op], before) if op.type not in through]
+    def logits(self, tensor: tf.Tensor) -> list[tf.Tensor]:
+        """Empty unless all its numbers are probabilities."""
+        return _all_of(map(self._squashed, self._makers(tensor)))
+
+    def log_logits(self, tensor: tf.Tensor) -> list[tf.Tensor]:
+        """Empty unless all its numbers are the logarithms of probabilities."""
+        return _all_of(map(self._log_squashed, self._makers(tensor)))
+
+    def is_cross_entropy(self, end: tf.Tensor) -> bool:
+        """Whether the loss takes its logarithm, and does not square a difference of those."""
+        after = computed_from({key(end)}, self._ops)
+        squares = (op for op in after if op.type in ("Square", "SquaredDifference"))
+        squared = {m for op in squares for t in op.inputs for m in self._makers(t, ("Sub",))}
+        inside = (inner for op in after - squared for inner in self._reader.nested_ops(op))
+        return any(op.type in ("Log", "Xlogy") for op in inside)
+
+    def check_seen(self, end: tf.Tensor) -> None:
+        for op in self._makers(end):
+            for body in self._reader.functions(op):
+                finder = _Finder(body.get_operations(), body.inputs)
+                if any(map(finder.logits, filter(can_vary, body.outputs))):
+                    raise UnsupportedOpError(
+                        "The Gauss-Newton matrix is taken at the logits, and those are hidden in "
+                        f"{describe(op)}. Apply the softmax or sigmoid in a layer after that."
+                    )
+
+    def _squashed(self, op: tf.Operation) -> list[tf.Tensor]:
+        is_halved = op.type == "Tanh" and any(r.type in _AFFINE for r in op.outputs[0].consumers())
+        if op.type in ("Sigmoid", "Softmax") or is_halved:
+            return [op.inputs[0]]
+        if op.type == "Exp":
+            return self.log_logits(op.inputs[0])
+        is_inverse = op.type == "Pow" and np.all(tf.get_static_value(op.inputs[1]) == -1)
+        if not (is_inverse or op.type in ("DivNoNan", "RealDiv", "Reciprocal")):
+            return []
+        below = self._makers(op.inputs[0 if is_inverse else -1], ("Sum",))
+        return _all_of([each.inputs[0]] if each.type == "Exp" else [] for each in below)
+
+    def _log_squashed(self, op: tf.Operation) -> list[tf.Tensor]:
+        if op.type == "Log":
+            return self.logits(op.inputs[0])
+        is_negated = op.type == "Softplus" and any(
+            r.type == "Neg" for r in op.outputs[0].consumers()
+        )
+        if op.type == "LogSoftmax" or is_negated or (op.type == "Sub" and _is_log_sum(*op.inputs)):
+            return [op.inputs[0]]
+        return []
+
+    def _makers(self, tensor: tf.Tensor, also: Container[str] = ()) -> list[tf.Operation]:
+        """The last ops before `tensor` that do more than move, scale, clip or mask its numbers."""
+
+        def before(op: tf.Operation) -> list[tf.Operation]:
+            moving = [t.op for t in op.inputs if can_vary(t) and t.op in self._moving]
+            is_divisor = op.type == "RealDiv" and op.inputs[1].op in moving
+            is_affine = op.type in _AFFINE and len(moving) == 1 and not is_divisor
+            is_listed = op.type.startswith(("TensorListSetItem", "TensorListStack"))
+            return (
+                moving if op.type in _PASS_ON or op.type in also or is_affine or is_listed else []
+            )
+
+        found = post_order([tensor.op], before)
+        return [op for op in found if not before(op) and op.type not in _PASS_ON]
 
 
-def _logits(op: tf.Operation) -> Iterator[tf.Tensor]:
-    """Of a softmax or a sigmoid, as one op or written out."""
-    if op.type in _SQUASH:
-        yield op.inputs[0]
-    elif op.type in ("RealDiv", "DivNoNan", "Reciprocal"):
-        below = _makers(op.inputs[-1], (*_PASS_ON, "Add", "AddV2", "Sum"))
-        yield from (each.inputs[0] for each in below if each.type == "Exp")
-    elif op.type == "Exp":
-        for maker in _makers(op.inputs[0]):
-            is_shifted = maker.type == "Sub" and _is_log_sum(*maker.inputs)
-            yield from maker.inputs[:1] if is_shifted or maker.type == "LogSoftmax" else ()
+def _all_of(lists: Iterable[list[tf.Tensor]]) -> list[tf.Tensor]:
+    found = list(lists)
+    return [tensor for each in found for tensor in each] if all(found) else []
 
 
 def _is_log_sum(logits: tf.Tensor, shift: tf.Tensor) -> bool:
     between = computed_from({key(logits)}, ancestors([shift], {key(logits)}))
     return {"Exp", "Sum", "Log"} <= {op.type for op in between}
-
-
-def _is_cross_entropy(end: tf.Tensor, ops: list[tf.Operation]) -> bool:
-    """Whether the loss takes its logarithm, and does not square that."""
-    after = computed_from({key(end)}, ops)
-    logarithms = {key(op.outputs[0]) for op in after if op.type in ("Log", "Log1p", "Xlogy")}
-    later = {op.type for op in computed_from(logarithms, ops)}
-    return bool(logarithms) and later.isdisjoint(("Square", "SquaredDifference"))
-
-
-def _check_seen(op: tf.Operation) -> None:
-    for body in Reader().functions(op):
-        last = [maker for result in body.outputs for maker in _makers(result)]
-        last += [
-            maker for o in last if o.type == "TensorListSetItem" for maker in _makers(o.inputs[2])
-        ]
-        if any(any(True for _ in _logits(maker)) for maker in last):
-            raise UnsupportedOpError(
-                f"The Gauss-Newton matrix is taken at the logits, and those are hidden in "
-                f"{describe(op)}. Apply the softmax or sigmoid after that, in a layer of its own."
-            )

@@ -99,9 +99,8 @@ class TracedModel:
         data, usual = self._data, Batches([]).keep_bytes
         given, is_fisher = max(data.rows), self._matrix == "empirical_fisher"
         asked = self._size or min(given, data.given.batch_size or given)
-        most = (
-            asked if self._size else min(asked, cutting.most_rows(self._loss, given, data.longest))
-        )
+        is_free = not (self._size or data.given.batch_size)
+        most = cutting.most_rows(self._loss, given, data.longest) if is_free else asked
         is_theirs = self._is_weighted or self.stage.state
         if not is_fisher and (is_theirs or most == sum(data.rows)):
             return asked, False, usual
@@ -113,8 +112,9 @@ class TracedModel:
             )
         has_statistics = self._training and shares.totals.has_statistics
         if is_theirs or has_statistics or shares.obstacle or not self._can_cut():
-            if asked < given and not (is_theirs or (has_statistics and not shares.obstacle)):
-                raise InputError(self._cannot_cut(shares.obstacle, given))
+            is_exempt = is_theirs or (has_statistics and not shares.obstacle)
+            if asked < sum(data.rows) and not is_exempt:
+                raise InputError(self._cannot_cut(shares.obstacle))
             if is_fisher and asked > 1 and not shares.has_plain_rows:
                 raise InputError(_NO_ROWS)
             return asked, is_fisher or (has_statistics and not shares.obstacle), usual
@@ -135,7 +135,7 @@ class TracedModel:
         rows = [first, count - first]
         parts = self._feeds([one.take(whole, 0, first), one.take(whole, first, count)])
         if not size:
-            return shares.is_true_to(feed_of(self.stage, whole), parts, rows, session)
+            return self._holds(feed_of(self.stage, whole), parts, rows, session)
 
         def measure(shake: Shake) -> Any:
             shaken = list(map(shake, parts))
@@ -157,17 +157,22 @@ class TracedModel:
         feed, session = feed_of(self.stage, whole), self.stage.session
         is_dense = all(isinstance(part, np.ndarray) for part in one.members(whole[1:]))
         is_regular = shares.has_plain_rows and is_dense and not shares.totals.selects_rows
-        return is_regular and shares.is_true_to(feed, parts, [1] * count, session, self._each_row())
+        return is_regular and self._holds(feed, parts, [1] * count, session, self._each_row())
 
-    def _cannot_cut(self, obstacle: str | None, rows: int) -> str:
+    def _holds(self, *arguments: Any) -> bool:
+        """`Shares.is_true_to`, at other weights and then at the present ones."""
+        verdicts = []
+        for nudge in (True, False):
+            self.stage.load(nudge=nudge)
+            verdicts.append(self._shares().is_true_to(*arguments))
+        return all(verdicts)
+
+    def _cannot_cut(self, obstacle: str | None) -> str:
         reason = f"because of {obstacle}" if obstacle else "since its rows interact"
-        if self._data.given.arrays is None:
-            return (
-                f"The loss needs batches of one size, and cannot be cut, {reason}. Drop the last."
-            )
         return (
-            f"Cutting the rows into batches would change the loss, {reason}. Pass "
-            f"batch_size={rows}, or, for the mean of each batch's own loss, a dataset of batches."
+            f"Cutting the rows into batches may change the loss, {reason}. Pass them as arrays, "
+            f"with batch_size={sum(self._data.rows)}. Or, for the mean of each batch's own loss, "
+            "pass hvp_tf.Batches(dataset, weights=...), with each batch's rows as its weight."
         )
 
     def _feeds(self, batches: Iterable[Batch]) -> Any:

@@ -29,7 +29,7 @@ class EagerStep:
 
         for name in arguments.keys() & {"curvature", "preconditioner"}:
             arguments[name] = _matrix(arguments[name], name, params)
-        self._recipe, self._draws = Recipe(graph_form, params, **arguments), itertools.count()
+        self._recipe, self._steps = Recipe(graph_form, params, **arguments), itertools.count()
 
     def build(self) -> None:
         """There is no graph that the user could finalise."""
@@ -37,7 +37,7 @@ class EagerStep:
     def take(
         self, feeds: Feeds, session: Any, curvature_feeds: Feeds = None, *, moves: bool = True
     ) -> tuple[Direction, StepReport]:
-        staged = self._recipe.on(session, feeds, curvature_feeds, draw=next(self._draws))
+        staged = self._recipe.on(session, feeds, curvature_feeds, step=next(self._steps))
         with staged as (step, session, feeds, sample):
             return step.take(feeds, session, sample, moves=moves)
 

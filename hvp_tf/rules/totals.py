@@ -5,21 +5,21 @@ That decides how the losses of several batches combine into the loss of all thei
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import re
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Container, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.graph.constructs import Construct, Loop, Reader
+from hvp_tf.graph.constructs import Branch, Construct, Loop, Reader
 from hvp_tf.graph.plan import Plan
-from hvp_tf.graph.walk import Key, can_vary, key, post_order
+from hvp_tf.graph.walk import Key, ancestors, can_vary, key, post_order
+from hvp_tf.rules import row_axes
 
 _ADD_UP = ("Sum", "L2Loss", "MatMul", "Einsum", "BiasAddGrad", "Conv2DBackpropFilter")
-_REDUCE = (*_ADD_UP, "Mean", "Max", "Min", "Prod", "EuclideanNorm", "All", "Any")
+_SEGMENTS = re.compile("(Unsorted)?Segment|(Dense)?Bincount|ScatterNd")
 _DIVIDE = ("Div", "DivNoNan", "RealDiv", "Xdivy")
 _MULTIPLY = ("Mul", "MulNoNan")
 _REARRANGE = ("Cast", "ConcatV2", "EnsureShape", "ExpandDims", "Identity", "IdentityN", "Pack")
@@ -39,8 +39,7 @@ class Form(enum.Enum):
     TOTAL = enum.auto()
 
 
-@dataclasses.dataclass(frozen=True)
-class Growth:
+class Growth(NamedTuple):
     """How a tensor depends on the batch."""
 
     form: Form = Form.FIXED
@@ -56,6 +55,10 @@ class Growth:
     reads_values: bool = False
     # Of a sum over a fixed number of rows: that number, and that of its terms.
     sizes: frozenset[int] = frozenset()
+    # Whether it is a total that batch norm has made of a variance.
+    normalises: bool = False
+    # Of the rows, in the tensor or in the one whose shape it is.
+    axis: int | None = None
 
 
 class Totals:
@@ -64,7 +67,6 @@ class Totals:
     def __init__(
         self, losses: Sequence[tf.Tensor], rows: Sequence[tf.Tensor], sources: Iterable[tf.Tensor]
     ) -> None:
-        self._reader = Reader()
         # Where the rows are reduced to something that moves.
         self.sums: list[tf.Tensor] = []
         self.means: list[tf.Tensor] = []
@@ -72,21 +74,26 @@ class Totals:
         self.divisions: list[tf.Tensor] = []
         # Totals that do not move, such as the number of rows or a mask's sum.
         self.counts: list[tf.Tensor] = []
-        # Whether rows meet in more than a scalar, as under batch norm in training.
+        # Whether there is batch norm in training.
         self.has_statistics = False
         self.selects_rows = False
-        self._depth = 0
+        self._reader, self._depth = Reader(), 0
+        self._before_variances: set[tf.Operation] = set()
+        self._statistics: list[Key] = []
+        self._moving: set[Key] = set()
         self._fixed_rows = {t.shape.as_list()[0] for t in rows if t.shape.rank and _is_static(t)}
         given = {key(t): Growth(moves=True) for t in sources}
-        given.update({key(t): Growth(Form.ROWS, reads_values=True) for t in rows})
+        for tensor in rows:
+            axis = 0 if 0 in row_axes.free_axes(tensor) else None
+            given[key(tensor)] = Growth(Form.ROWS, reads_values=True, axis=axis)
         self._known = self._follow(losses, given)
         self.losses = [self[loss] for loss in losses]
-        tail = set(post_order(map(key, losses), self._totals_before))
-        self.sums, self.means = (
-            [t for t in ts if key(t) in tail] for ts in (self.sums, self.means)
-        )
-        self.counts = [t for t in self.counts if t.shape.rank == 0 or key(t) in tail]
         self.obstacle = next(filter(None, (each.obstacle for each in self.losses)), None)
+        tail = set(post_order(map(key, losses), self._totals_before))
+        self.sums = [tensor for tensor in self.sums if key(tensor) in tail]
+        self.means = [tensor for tensor in self.means if key(tensor) in tail]
+        statistics = set(post_order(self._statistics, self._totals_before))
+        self.counts = [t for t in self.counts if key(t) not in statistics and self._is_used(t)]
 
     def __getitem__(self, tensor: tf.Tensor) -> Growth:
         return self._known.get(key(tensor), Growth())
@@ -94,10 +101,22 @@ class Totals:
     def _totals_before(self, name: Key) -> list[Key]:
         return [key(tensor) for tensor in name[0].inputs if self[tensor].form is Form.TOTAL]
 
+    def _is_used(self, count: tf.Tensor) -> bool:
+        """As a number. An integer may serve only for a shape."""
+
+        def readers(op: tf.Operation) -> list[tf.Operation]:
+            totals = (t for t in op.outputs if self[t].form is Form.TOTAL and not can_vary(t))
+            return [reader for tensor in totals for reader in tensor.consumers()]
+
+        results = (t for op in post_order([count.op], readers) for t in op.outputs)
+        return any(can_vary(tensor) and self[tensor].form is Form.TOTAL for tensor in results)
+
     def _follow(
         self, results: Sequence[tf.Tensor], given: Mapping[Key, Growth]
     ) -> dict[Key, Growth]:
         known, plan = dict(given), Plan(results, given, self._reader, lambda assertion: False)
+        roots = [op.inputs[0] for op in plan.ops if _is_deviation(op)]
+        self._before_variances.update(ancestors(roots, given))
         for step in plan.steps:
             if not isinstance(step, Construct) and compat.function_names(step):
                 step = self._reader.functional(step, plan.used)
@@ -107,37 +126,38 @@ class Totals:
                 is_stopped = getattr(step, "type", "") == "StopGradient"
                 moves = any(each.moves for each in inputs) and not is_stopped
                 found = [Growth(moves=moves and can_vary(tensor)) for tensor in outputs]
+            elif isinstance(step, Loop):
+                found = [_after_loop(step, inputs, tensor) for tensor in outputs]
             elif isinstance(step, Construct):
                 found = self._through(step, inputs, outputs)
             else:
                 found = [self._of(tensor, inputs) for tensor in outputs]
             for tensor, growth in zip(outputs, found):
                 known.setdefault(key(tensor), growth)
+                self._moving.update([key(tensor)] if growth.moves else ())
         return known
 
     def _through(
         self, construct: Construct, inputs: list[Growth], outputs: list[tf.Tensor]
     ) -> list[Growth]:
-        moves = any(each.moves for each in inputs)
-        if isinstance(construct, Loop):  # Nothing tells whether its steps are the rows.
-            rows = Growth(Form.ROWS, moves, reads_values=True)
-            total = dataclasses.replace(rows, form=Form.TOTAL, obstacle=construct.op)
-            return [total if _is_number(tensor) else rows for tensor in outputs]
         self._depth += 1
         choices = []
         for body in construct.bodies:
             known = self._follow(body.results, {k: inputs[i] for k, i in body.arguments.items()})
             choices.append([known.get(key(tensor), Growth()) for tensor in body.results])
         self._depth -= 1
+        by_values = inputs[0].reads_values or (
+            self.selects_rows and inputs[0].form is not Form.FIXED
+        )
         found = []
         for tensor, options in zip(outputs, zip(*choices)):
             form = max((each.form for each in options), key=lambda each: each.value)
-            growth = _merged(form, options)
+            growth = _merged(form, options)._replace(axis=options[0].axis)
+            if isinstance(construct, Branch) and by_values:  # Each batch would choose for itself.
+                growth = _blocked(growth, construct.op)
             if form is Form.TOTAL and growth.moves and not _moving_totals(inputs):
-                if growth.powers == {1} and not growth.has_prior:
-                    self._note(self.sums, tensor)
-                elif growth.powers == {0}:
-                    self._note(self.means, tensor)
+                is_sum = growth.powers == {1} and not growth.has_prior
+                self._note(self.sums if is_sum else self.means, tensor)
             found.append(growth)
         return found
 
@@ -145,101 +165,132 @@ class Totals:
         op, forms = tensor.op, {each.form for each in inputs}
         self.selects_rows |= op.type in _SELECT
         if op.type in ("Rank", "Shape", "ShapeN", "Size"):
-            index = tensor.value_index
-            is_free = (
-                op.type != "Rank"
-                and inputs[index].form is Form.ROWS
-                and not _is_static(op.inputs[index])
-            )
-            return Growth(Form.SHAPE, powers=frozenset([1])) if is_free else Growth()
+            source = inputs[tensor.value_index]
+            is_free = source.form is Form.ROWS and not _is_static(op.inputs[tensor.value_index])
+            shape = Growth(Form.SHAPE, powers=frozenset([1]), axis=source.axis)
+            return shape if is_free and op.type != "Rank" else Growth()
         if op.type in ("OnesLike", "ZerosLike"):
-            return Growth(Form.ROWS) if forms == {Form.ROWS} else Growth()
+            return Growth(Form.ROWS, axis=inputs[0].axis) if forms == {Form.ROWS} else Growth()
         if op.type == "IdentityN":
             return inputs[tensor.value_index]
-        if forms <= {Form.SHAPE, Form.FIXED} and _leaves_out_rows(tensor):
+        if forms <= {Form.SHAPE, Form.FIXED} and row_axes.leaves_out(tensor, inputs[0].axis or 0):
             return Growth()
         is_spread = not _is_static(tensor) and op.type not in (*_REARRANGE, *_PICK)
         if Form.ROWS in forms or (Form.SHAPE in forms and is_spread) or _is_list(tensor):
             growth = self._of_rows(tensor, inputs)
         elif Form.TOTAL in forms or _is_number(tensor):
-            growth = _combined(op, Form.TOTAL, inputs)
-            pairs = zip(op.inputs, inputs)
-            is_first = not any(each.form is Form.TOTAL and can_vary(t) for t, each in pairs)
-            if is_first and _is_number(tensor) and not growth.moves:
-                growth = self._count(tensor, growth)
-            elif growth.powers == {1} and _divides_by(op, growth.sizes):
-                self._note(self.divisions, tensor)
-                growth = dataclasses.replace(growth, powers=frozenset([0]))
+            growth = self._of_totals(tensor, inputs)
         else:
             growth = _combined(op, Form.SHAPE, inputs)
+            growth = growth._replace(
+                axis=inputs[0].axis if op.type in ("Cast", "Identity") else None
+            )
+            if op.type in ("Add", "AddV2", "Maximum", "Minimum", "Sub") and Form.FIXED in forms:
+                growth = growth._replace(obstacle=op)  # Batches' sizes no longer add up.
         if op.type == "StopGradient" or not can_vary(tensor):
-            return dataclasses.replace(growth, moves=False, has_prior=False)
+            return growth._replace(moves=False, has_prior=False)
+        return growth
+
+    def _of_totals(self, tensor: tf.Tensor, inputs: list[Growth]) -> Growth:
+        op, growth = tensor.op, _combined(tensor.op, Form.TOTAL, inputs)
+        if _is_deviation(op) and (growth.moves or tensor.shape.num_elements() != 1):
+            return growth._replace(normalises=True)
+        if all(each.form is not Form.TOTAL for each in inputs):
+            return self._count(tensor, growth)
+        if growth.powers == {1} and _divides_by(op, growth.sizes):
+            self._note(self.divisions, tensor)
+            return growth._replace(powers=frozenset([0]))
         return growth
 
     def _of_rows(self, tensor: tf.Tensor, inputs: list[Growth]) -> Growth:
-        op, inputs = tensor.op, list(inputs)
-        for index, (each, growth) in enumerate(zip(op.inputs, inputs)):
-            if growth.form is Form.TOTAL and each.shape.rank != 0 and can_vary(each):
-                self.has_statistics = True
-                inputs[index] = Growth(moves=growth.moves)
-            elif growth.form is Form.TOTAL and growth.moves:
-                inputs[index] = dataclasses.replace(growth, obstacle=growth.obstacle or each.op)
-            elif growth.form is Form.SHAPE:
-                inputs[index] = Growth()
-        if op.type.startswith("FusedBatchNorm") and op.get_attr("is_training"):
-            self.has_statistics = True
-        growth = _combined(op, Form.ROWS, inputs)
+        op = tensor.op
+        inputs = [self._beside_rows(*pair) for pair in zip(op.inputs, inputs)]
+        self.has_statistics |= op.type.startswith("FusedBatchNorm") and op.get_attr("is_training")
+        growth, axis = _combined(op, Form.ROWS, inputs), inputs[0].axis
         rows = [t for t, each in zip(op.inputs, inputs) if each.form is Form.ROWS]
-        if growth.moves and _pairs_rows(tensor, rows):
-            growth = dataclasses.replace(growth, obstacle=growth.obstacle or op)
-        had_rows = not all(map(_is_static, rows)) or self._reduces_fixed_rows(op)
-        loses_rows = op.type in _REDUCE and _is_static(tensor) and had_rows
-        if not (loses_rows or (tensor.shape.rank == 0 and not _is_list(tensor))):
-            return growth
-        powers = frozenset(power + (op.type in _ADD_UP) for power in growth.powers)
+        if row_axes.mixes(op, axis) or row_axes.pairs(tensor, rows):
+            growth = _blocked(growth, op)
+        if not self._reduces(tensor, rows, axis):
+            return growth._replace(axis=row_axes.axis_of(tensor, [each.axis for each in inputs]))
+        adds_up = op.type in (*_ADD_UP, "UnsortedSegmentSum")
         shape = rows[0].shape if rows and rows[0].shape.rank and _is_static(rows[0]) else None
-        sizes = [shape.as_list()[0], shape.num_elements()] if shape else []
-        growth = dataclasses.replace(growth, form=Form.TOTAL, powers=powers, sizes=frozenset(sizes))
+        growth = growth._replace(
+            form=Form.TOTAL,
+            powers=frozenset(power + adds_up for power in growth.powers),
+            sizes=frozenset([shape.as_list()[0], shape.num_elements()] if shape else []),
+        )
         if not growth.moves:
-            return self._count(tensor, growth) if tensor.dtype.is_floating else growth
-        if op.type not in (*_ADD_UP, "Mean"):
-            return dataclasses.replace(growth, obstacle=growth.obstacle or op)
-        self._note(self.means if op.type == "Mean" else self.sums, tensor)
+            is_count = tensor.dtype.is_floating or (adds_up and tensor.dtype.is_integer)
+            return self._count(tensor, growth) if is_count else _blocked(growth, op)
+        if not (adds_up or op.type == "Mean") or (
+            self._depth and self.selects_rows and not adds_up
+        ):
+            return _blocked(growth, op)
+        self._note(self.sums if adds_up else self.means, tensor)
         return growth
 
-    def _reduces_fixed_rows(self, op: tf.Operation) -> bool:
-        if op.type not in ("Mean", "Sum") or not op.inputs[0].shape.rank:
-            return False
-        axes, shape = tf.get_static_value(op.inputs[1]), op.inputs[0].shape.as_list()
-        return (
-            shape[0] in self._fixed_rows and axes is not None and 0 in np.ravel(axes) % len(shape)
-        )
+    def _beside_rows(self, tensor: tf.Tensor, growth: Growth) -> Growth:
+        """An input of an op that gives rows."""
+        if growth.form is Form.SHAPE or (growth.form is Form.TOTAL and not can_vary(tensor)):
+            # A size, such as the longest sequence's, unless it is compared with the rows.
+            return Growth(obstacle=growth.obstacle if tensor.dtype.is_bool else None)
+        if growth.form is not Form.TOTAL:
+            return growth
+        is_own = growth.moves or tensor.shape.num_elements() != 1 or self._is_stopped(tensor)
+        if growth.normalises or (is_own and tensor.op in self._before_variances):
+            self.has_statistics = True
+            self._statistics.append(key(tensor))
+            return Growth(moves=growth.moves)
+        return _blocked(growth, tensor.op) if growth.moves else growth
+
+    def _is_stopped(self, tensor: tf.Tensor) -> bool:
+        return tensor.op.type == "StopGradient" and key(tensor.op.inputs[0]) in self._moving
+
+    def _reduces(self, tensor: tf.Tensor, rows: Sequence[tf.Tensor], axis: int | None) -> bool:
+        op = tensor.op
+        if tensor.shape.rank == 0 or row_axes.reduces(op, axis):
+            return not _is_list(tensor)
+        if all(map(_is_static, rows)):
+            leading = rows[0].shape.as_list()[:1] if rows else []
+            return not self._fixed_rows.isdisjoint(leading) and row_axes.reduces(op, 0)
+        may_reduce = op.type in (*_ADD_UP, *row_axes.REDUCTIONS) or _SEGMENTS.match(op.type)
+        return bool(may_reduce) and _is_static(tensor)
 
     def _count(self, tensor: tf.Tensor, growth: Growth) -> Growth:
         """One inside a call or a branch cannot be fetched, so nothing can allow for it."""
         self._note(self.counts, tensor)
-        is_hidden = self._depth and growth.reads_values and tensor.shape.rank == 0
-        return dataclasses.replace(growth, obstacle=tensor.op) if is_hidden else growth
+        is_hidden = self._depth and (growth.reads_values or self.selects_rows)
+        return _blocked(growth, tensor.op) if is_hidden else growth
 
     def _note(self, tensors: list[tf.Tensor], tensor: tf.Tensor) -> None:
         if not self._depth:
             tensors.append(tensor)
 
 
+def _after_loop(loop: Loop, inputs: Sequence[Growth], tensor: tf.Tensor) -> Growth:
+    """Nothing tells whether its steps are the rows, so a number that it gives may be anything."""
+    numbers = [each for t, each in zip(loop.inputs, inputs) if can_vary(t)]
+    growth = _merged(Form.ROWS, numbers)._replace(powers=frozenset([0]), reads_values=True)
+    if _is_number(tensor):
+        return _blocked(growth._replace(form=Form.TOTAL), loop.op)
+    return growth
+
+
 def _combined(op: tf.Operation, form: Form, inputs: Sequence[Growth]) -> Growth:
     numbers = [each for tensor, each in zip(op.inputs, inputs) if can_vary(tensor)] or inputs
-    growth = _merged(form, numbers)
-    growth = dataclasses.replace(growth, reads_values=any(each.reads_values for each in inputs))
+    every = _merged(form, inputs)
+    growth = _merged(form, numbers)._replace(
+        reads_values=every.reads_values, obstacle=every.obstacle
+    )
     totals = _moving_totals(inputs)
     is_linear = op.type in _LINEAR
     if op.type in (*_MULTIPLY, *_DIVIDE):
         sign = -1 if op.type in _DIVIDE else 1
         powers = frozenset(a + sign * b for a in inputs[0].powers for b in inputs[1].powers)
-        has_prior = any(each.has_prior for each in inputs)
-        growth = dataclasses.replace(growth, powers=powers, has_prior=has_prior)
+        growth = growth._replace(powers=powers, has_prior=any(each.has_prior for each in inputs))
         is_linear = totals == [0] or (totals == [1] and sign == 1)
-    if form is Form.TOTAL and totals and not is_linear and can_vary(op.outputs[0]):
-        return dataclasses.replace(growth, obstacle=growth.obstacle or op)
+    if form is Form.TOTAL and totals and not is_linear:
+        return _blocked(growth, op)
     return growth
 
 
@@ -254,51 +305,31 @@ def _merged(form: Form, parts: Sequence[Growth]) -> Growth:
         next(filter(None, (each.obstacle for each in parts)), None),
         any(each.reads_values for each in parts),
         frozenset(size for each in parts for size in each.sizes),
+        form is Form.TOTAL and any(each.normalises for each in parts),
     )
+
+
+def _blocked(growth: Growth, op: tf.Operation) -> Growth:
+    return growth._replace(obstacle=growth.obstacle or op)
 
 
 def _moving_totals(inputs: Sequence[Growth]) -> list[int]:
     return [i for i, each in enumerate(inputs) if each.form is Form.TOTAL and each.moves]
 
 
-def _pairs_rows(tensor: tf.Tensor, rows: Sequence[tf.Tensor]) -> bool:
-    """Whether each row of one input meets each row of another, as in a contrastive loss."""
-    free = [t.shape.as_list().count(None) if t.shape.rank else 0 for t in (tensor, *rows)]
-    return free == [2, 1, 1] and tensor.op.type not in (*_PICK, *_REARRANGE, "Tile", "BroadcastTo")
+def _is_deviation(op: tf.Operation) -> bool:
+    """Whether it is the root of a variance plus a small number, as batch norm has it."""
+    is_root = op.type in ("Rsqrt", "Sqrt") and op.inputs[0].op.type in ("Add", "AddV2")
+    return is_root and bool(op.outputs[0].shape.rank) and _is_static(op.outputs[0])
 
 
-def _divides_by(op: tf.Operation, sizes: frozenset[int]) -> bool:
+def _divides_by(op: tf.Operation, sizes: Container[int]) -> bool:
     if not sizes or op.type not in (*_DIVIDE, *_MULTIPLY):
         return False
-    values = list(map(_constant, op.inputs))
+    values = map(row_axes.constant, op.inputs)
     factors = [float(np.ravel(each)[0]) for each in values if np.size(each) == 1 and each]
     divisors = factors if op.type in _DIVIDE else [1 / each for each in factors if each != 1]
-    return any(np.isclose(divisor, size) for divisor in divisors for size in sizes)
-
-
-def _constant(tensor: tf.Tensor) -> Any:
-    """TensorFlow folds neither the product of a known shape nor a size picked from it."""
-    op = tensor.op
-    if op.type not in ("Cast", "Prod", "StridedSlice") or tensor.shape.rank != 0:
-        return tf.get_static_value(tensor)
-    sizes = _constant(op.inputs[0])
-    if op.type == "StridedSlice" and sizes is not None:
-        place = tf.get_static_value(op.inputs[1])
-        return None if place is None else sizes[tuple(place)]
-    return None if sizes is None else np.prod(sizes)
-
-
-def _leaves_out_rows(tensor: tf.Tensor) -> bool:
-    """Whether it is a part of a shape, without the first size."""
-    op = tensor.op
-    if op.type == "Unpack":
-        return bool(tensor.value_index)
-    if op.type not in ("GatherV2", "Slice", "StridedSlice"):
-        return False
-    if op.type == "StridedSlice" and op.get_attr("begin_mask"):
-        return False
-    start, rank = tf.get_static_value(op.inputs[1]), op.inputs[0].shape.num_elements()
-    return start is not None and bool(np.all(np.mod(start, rank) if rank else start))
+    return any(np.isclose(each, round(each)) and round(each) in sizes for each in divisors)
 
 
 def _is_static(tensor: tf.Tensor) -> bool:

@@ -44,6 +44,12 @@ def agrees(measure: Callable[[Shake], Any], expected: Any, rounding: float) -> b
         return gap <= 0 or any(3 * largest(measure(shake) - found) >= gap for _ in range(_SHAKES))
 
 
+def nudged(weights: np.ndarray) -> np.ndarray:
+    """Nearby weights, at which zeros and ties no longer make two losses look alike."""
+    noise = np.random.RandomState(weights.size).standard_normal(weights.shape)
+    return np.asarray(weights + 0.2 * (np.abs(weights).max(initial=0) or 1) * noise, weights.dtype)
+
+
 def rounding_of(tensors: Sequence[tf.Tensor]) -> float:
     """The epsilon of the coarsest arithmetic on the way to `tensors`."""
     ops = all_ops(tensors)

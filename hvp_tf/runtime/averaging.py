@@ -62,7 +62,9 @@ class Averaging:
                 rows.append(weight)
                 found.append(sessions.run(sessions.resolve(session, self._graph), values(), feed))
             for count, each in zip(counts, zip(*found)):
-                _check_count(count, np.reshape(each, (len(rows), -1)), np.c_[rows])
+                width = max(map(np.size, each))
+                table = np.array([np.resize(part, width) for part in each])
+                _check_count(count, table, np.c_[rows])
 
     def ignores_order(self, batches: Batches) -> bool:
         """Whether it is all the same which rows share a batch."""
@@ -164,6 +166,6 @@ def _check_count(count: _Count, values: np.ndarray, rows: np.ndarray) -> None:
     weights = np.array2string(values[:, 0], separator=", ", threshold=64, max_line_width=2**20)
     raise InputError(
         "Batches are averaged by their leading size, but the loss counts something else in "
-        f"{describe(count.op)}, as a masked or time-major mean does. If it divides by that count, "
-        f"pass hvp_tf.Batches(feeds, weights={weights})."
+        f"{describe(count.op)}, as a masked or time-major mean does. If all its terms divide by "
+        f"that count, pass hvp_tf.Batches(feeds, weights={weights}). If not, pass one batch."
     )

@@ -62,7 +62,7 @@ class Shares:
                 found = sessions.run(
                     session, counts, {**feed, **common, self._own: np.float64(size)}
                 )
-                totals = [total + np.float64(each) for total, each in zip(totals, found)]
+                totals = [total + np.asarray(each, float) for total, each in zip(totals, found)]
             common.update(
                 {t: np.asarray(v, t.dtype.as_numpy_dtype) for t, v in zip(places, totals)}
             )
@@ -124,6 +124,8 @@ class Shares:
                 expected = sessions.run(session, self._original, calmed(whole))
             else:
                 (expected,) = values([calmed(whole)], [sum(rows)])
+            if not np.isfinite(expected).all():  # These rows tell nothing.
+                return True
             return agrees(measure, expected, rounding_of([self._original]))
         except tf.errors.InvalidArgumentError:
             return False
@@ -149,12 +151,14 @@ class Shares:
                     new = self._summed(new, scale)
                 elif name in divisions:
                     new = new / tf.cast(scale, new.dtype)
-                elif name in means and op.type == "Mean":
+                elif name in means and op.type == "Mean" and original.shape.is_fully_defined():
                     total, size = _sum_and_size(new.op)
                     new = tf.cast(
                         self._summed(total, scale) / self._counted(size, depth), new.dtype
                     )
                 elif name in means:
+                    if totals[original].powers != {0}:  # A call's parts cannot be scaled apart.
+                        self.obstacle = self.obstacle or describe(op)
                     self._sums.append((new, None))
                 elif name in counts:
                     new = self._count(original, new, depth)
@@ -171,6 +175,9 @@ class Shares:
         return total * tf.cast(scale, total.dtype)
 
     def _count(self, original: tf.Tensor, own: tf.Tensor, depth: int) -> tf.Tensor:
+        if not own.shape.is_fully_defined():
+            self.obstacle = self.obstacle or describe(original.op)
+            return own
         if own.op.type == "Mean":
             total, size = (self._counted(each, depth) for each in _sum_and_size(own.op))
             return tf.cast(total / size, own.dtype)

@@ -170,3 +170,46 @@ def test_a_summed_loss_on_a_dataset():
     with pytest.raises(hvp_tf.HvpError, match='reduction="sum"'):
         hessian.bind(dataset)
     assert curvature(hessian, hvp_tf.Batches(dataset, reduction="sum")) == 60
+
+
+class Agent(tf.Module):
+    def __init__(me):
+        me.w, me.settings, me.rate, me.buffer = (
+            tf.Variable(1.0),
+            {"beta": 1.0, "step": 0},
+            None,
+            [0],
+        )
+        me.traces = 0
+
+    def __len__(me):
+        return len(me.buffer)
+
+    def loss(me, batch):
+        me.traces += not tf.executing_eagerly()
+        me.rate = me.rate or 1.0
+        scale = me.settings["beta"] * me.rate * len(me) * getattr(me, "extra", 1.0)
+        me.settings["last"] = 0.0
+        return scale * me.w**2 * tf.reduce_mean(batch["obs"])
+
+
+@pytest.mark.slow
+def test_steps_follow_an_agent_and_ignore_the_rest_of_it():
+    agent, batch = Agent(), {"obs": np.ones(2)}
+    newton = hvp_tf.HessianFree(agent.loss, [agent.w])
+
+    def loss():
+        agent.w.assign(1)
+        return newton.step(batch).loss_before
+
+    assert loss() == 1
+    agent.obs, agent.settings["step"] = 5, 1
+    assert (loss(), agent.traces) == (1, 1)
+    agent.settings["beta"] = 2.0
+    assert loss() == 2
+    agent.rate = 2.0
+    assert loss() == 4
+    agent.buffer.append(0)
+    assert loss() == 8
+    agent.extra = 2.0
+    assert loss() == 16

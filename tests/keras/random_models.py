@@ -197,8 +197,7 @@ class Trial:
     def bind(self):
         dice, size = self.dice, self.dice.pick("batch_size", None, 1, 2, 3, 4)
         forms = ["arrays"] * 2 + ["frame"] * (self.kind == "table")
-        if not self.mixes:  # A dataset of those would mean the batches' own losses.
-            forms += ["generator", "loader", *["dataset", "stream"] * (self.kind != "sparse")]
+        forms += ["generator", "loader", *["dataset", "stream"] * (self.kind != "sparse")]
         form, whole = dice.pick("form", *forms), self.part(slice(None))
         options = {"matrix": self.matrix}
         if form in ("arrays", "frame"):
@@ -262,7 +261,7 @@ def verdict(seed):
             bound, v = trial.bind(), trial.direction()
             found = v @ (bound @ v)
         except Exception as error:
-            if trial.mixes and "would change the loss" in str(error):
+            if trial.mixes and "may change the loss" in str(error):
                 return "refused"
             raise AssertionError(told()) from error
         expected = trial.truth(v)

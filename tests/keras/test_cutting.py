@@ -39,22 +39,37 @@ def test_masked_means(keras):
     "loss",
     [
         lambda y, p: tf.sqrt(tf.reduce_mean(p**4)),
-        lambda y, p: tf.reduce_max(p**2),
+        lambda y, p: tf.reduce_mean(tf.nn.top_k(p[:, 0] ** 2, tf.minimum(20, tf.size(p)))[0]),
         lambda y, p: tf.reduce_mean(tf.matmul(p, p, transpose_b=True), -1),
     ],
 )
-def test_a_loss_that_cannot_be_cut_is_cut_only_by_a_dataset(keras, loss, monkeypatch):
+def test_a_loss_that_cannot_be_cut_is_cut_only_with_weights(keras, loss, monkeypatch):
     model = line(keras, loss)
 
     def truth(x):
         return 2 * float(tf.reduce_mean(loss(None, tf.constant(x))))  # Each is c·w².
 
-    with pytest.raises(hvp_tf.HvpError, match="would change the loss.*batch_size=4"):
-        hvp_tf.keras.bind(model, X, Y, batch_size=2)
     dataset = tf.data.Dataset.from_tensor_slices((X, Y)).batch(2)
-    assert_close(matrix_of(model, dataset), (truth(X[:2]) + truth(X[2:])) / 2)
+    for arguments, size in [((X, Y), 2), ((dataset,), None)]:
+        with pytest.raises(hvp_tf.HvpError, match="may change the loss.*batch_size=4"):
+            hvp_tf.keras.bind(model, *arguments, batch_size=size)
+    found = matrix_of(model, hvp_tf.Batches(dataset, weights=[2, 2]))
+    assert_close(found, (truth(X[:2]) + truth(X[2:])) / 2)
     monkeypatch.setattr(cutting, "most_rows", lambda *_: 1)
     assert_close(matrix_of(model, X, Y), truth(X))
+
+
+def test_weights_and_counts_that_the_loss_takes_from_its_batch(keras):
+    def balanced(y, p):
+        hot = tf.one_hot(tf.cast(y[:, 0], tf.int32), 2)
+        positives = tf.cast(tf.maximum(tf.math.count_nonzero(y), 1), tf.float32)
+        return (
+            tf.reduce_sum(hot * p**2 / (1 + tf.reduce_sum(hot, 0)))
+            + tf.reduce_sum(y * p**2) / positives
+        )
+
+    x, y = np.ones((40, 1)), np.c_[np.arange(40) >= 36].astype(float)
+    assert_close(matrix_of(line(keras, balanced), x, y, batch_size=18), 2 * (36 / 37 + 4 / 5 + 1))
 
 
 def test_large_data_are_cut_unasked_except_under_batch_statistics(keras, monkeypatch):

@@ -108,6 +108,21 @@ def test_a_step_of_the_models_own_is_refused_and_the_way_out_works(keras):
     assert_close(matrix_of(model, one, one, loss="mse"), 2)
 
 
+def test_a_term_of_the_models_own_that_is_zero_for_now_is_refused(keras):
+    calls = tf.Variable(0)
+
+    class Anchored(keras.Model):
+        def test_step(self, data):
+            calls.assign_add(1)
+            pull = tf.reduce_sum((self.trainable_variables[0] - 1) ** 2)
+            return {"loss": tf.reduce_mean((self(data[0]) - data[1]) ** 2) + 9 * pull}
+
+    model = line(keras, kind=Anchored)
+    with pytest.raises(hvp_tf.HvpError, match="weights moved a little"):
+        hvp_tf.keras.bind(model, X, ZEROS)
+    assert (model.get_weights()[0].item(), calls.numpy()) == (1, 0)
+
+
 def test_the_comparison_leaves_no_trace(keras):
     class Noisy(keras.layers.Dropout):
         def call(self, x):
@@ -260,12 +275,15 @@ def test_a_saturated_softmax_is_read_at_its_logits(keras):
     assert_close(found, [[1, -1], [-1, 1]])
 
 
-@pytest.mark.parametrize("spelling", ["wrapped", "reshaped", "quotient", "exp", "shifted"])
+@pytest.mark.parametrize(
+    "spelling", ["wrapped", "reshaped", "quotient", "exp", "shifted", "padded"]
+)
 def test_gauss_newton_however_the_softmax_is_spelled(keras, spelling):
     layers = keras.layers
     dense = layers.Dense(2, "softmax" if spelling in ("wrapped", "reshaped") else None, False)
     written = {
         "quotient": lambda z: tf.exp(z) / tf.reduce_sum(tf.exp(z), -1, True),
+        "padded": lambda z: 1.0 * tf.nn.softmax(z) + 1e-9,
         "exp": lambda z: tf.exp(tf.nn.log_softmax(z)),
         "shifted": lambda z: tf.exp(z - tf.reduce_logsumexp(z, -1, True)),
     }

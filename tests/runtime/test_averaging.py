@@ -29,6 +29,10 @@ def rows(losses):
     return tf.cast(tf.shape(losses)[0], tf.float64)
 
 
+def standardised(x):
+    return tf.nn.batch_normalization(x, *tf.nn.moments(x, [0], keep_dims=True), 0, 1, 1e-8)
+
+
 def in_a_branch(function, losses):
     return tf.cond(tf.constant(1) > 0, lambda: function(losses), lambda: function(2 * losses))
 
@@ -42,6 +46,10 @@ MEANS = {
     "over the size": lambda e, m, w: total(e / tf.cast(tf.size(e), tf.float64)),
     "learnt scale": lambda e, m, w: tf.exp(-w) * mean(e * m[:, None]) + w,
     "tf.losses": lambda e, m, w: tf.cast(tf.losses.mean_squared_error(0 * e, e), tf.float64),
+    "time-major inside": lambda e, m, w: mean(total(tf.transpose(e), 0)) / rows(tf.transpose(e)),
+    "picked": lambda e, m, w: mean(
+        tf.gather_nd(e, tf.stack([tf.range(tf.size(m)), tf.cast(m, tf.int32)], 1))
+    ),
     "a loop": lambda e, m, w: mean(tf.map_fn(lambda row: total(row) ** 2, e)),
     "a branch": lambda e, m, w: in_a_branch(mean, e),
 }
@@ -64,6 +72,18 @@ OTHERS = {
     "largest": lambda e, m, w: tf.reduce_max(e),
     "centred": lambda e, m, w: mean(e * (m - mean(m))[:, None]),
     "variance": lambda e, m, w: mean((e - mean(e)) ** 2),
+    "standardised": lambda e, m, w: mean(e * standardised(m[:, None])),
+    "column means": lambda e, m, w: mean((e - mean(e, 0)) ** 2),
+    "softmax": lambda e, m, w: mean(tf.nn.softmax(m) * e[:, 0]),
+    "softmax of columns": lambda e, m, w: mean(tf.nn.softmax(e, 0) * e),
+    "worst": lambda e, m, w: mean(tf.nn.top_k(e[:, 0], 2)[0]),
+    "first row": lambda e, m, w: mean(e) + mean(e[0]),
+    "neighbours": lambda e, m, w: mean((e[1:] - e[:-1]) ** 2),
+    "running": lambda e, m, w: mean(tf.cumsum(e)),
+    "groups": lambda e, m, w: mean(tf.math.unsorted_segment_mean(e, tf.cast(m, tf.int32), 2)),
+    "chosen by the batch": lambda e, m, w: tf.cond(
+        tf.reduce_all(m > 0), lambda: mean(e), lambda: mean(2 * e)
+    ),
     "pairs": lambda e, m, w: mean(tf.matmul(e, e, transpose_b=True)),
     "distances": lambda e, m, w: mean((e[:, None] - e[None]) ** 2),
     "sum and mean": lambda e, m, w: total(e) + mean(e),
@@ -130,8 +150,8 @@ def test_a_fixed_number_of_rows_and_batch_statistics(session):
     with pytest.raises(hvp_tf.HvpError, match="sum over rows"):
         curvature(total((w * x) ** 2), w, feeds)
     x, w = line()
-    loss = mean((w * x - mean(w * x, 0)) ** 2)
-    assert_close(curvature(loss, w, [{x: X[:3]}, {x: X[3:]}]), np.mean(X[:3].var(0) + X[3:].var(0)))
+    loss, feeds = mean(standardised(tf.sin(w * x)) ** 3), [{x: X[:3]}, {x: X[3:]}]
+    assert_close(curvature(loss, w, feeds), np.mean([curvature(loss, w, feed) for feed in feeds]))
 
 
 def test_every_caller_refuses(session):

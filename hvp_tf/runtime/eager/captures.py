@@ -7,12 +7,15 @@ functions that lead on from there. A library's object is watched by its construc
 from __future__ import annotations
 
 import collections
+import dis
 import functools
 import inspect
 import os
 import sys
 import types
+import weakref
 import zlib
+from collections import abc
 from typing import Any, Callable, Hashable, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -21,9 +24,26 @@ from hvp_tf import compat
 
 _LIBRARIES = {"absl", "hvp_tf", "keras", "numpy", "pandas", "scipy", "tensorflow", "tf_keras"}
 _LIBRARIES |= {"keras_hub", "sonnet", "tensorflow_probability", "transformers"}
-# Python calls these without naming them, and Keras keeps a layer's parts under the last two.
-_IMPLIED = ("__call__", "__getitem__", "call", "_layers", "_self_tracked_trackables")
-_TAKE_ALL = ("__dict__", "asdict", "vars")
+# Python and Keras read these without the user's code naming them.
+_IMPLIED = (
+    *(
+        f"__{name}__"
+        for name in [
+            "bool",
+            "call",
+            "contains",
+            "float",
+            "getattr",
+            "getitem",
+            "index",
+            "int",
+            "iter",
+            "len",
+        ]
+    ),
+    *("call", "lookup_table", "_layers", "_self_tracked_trackables"),
+)
+_REFLECTION = {"__dict__", "__getattr__", "asdict", "attrgetter", "getattr", "hasattr", "vars"}
 _PLAIN = (bool, int, float, complex, str, bytes, np.generic, type(None))
 _ABSENT = object()
 
@@ -31,11 +51,12 @@ _ABSENT = object()
 class _Watch(NamedTuple):
     read: Callable[[], Any]
     value: Any
-    is_same: Callable[[Any, Any], bool]
+    # False if the code could read it only under a name that it computes.
+    is_named: bool
 
     def holds(self) -> bool:
         now = self.read()
-        return now is self.value or self.is_same(now, self.value)
+        return now is self.value or _is_equal(now, self.value)
 
 
 class Captures:
@@ -43,69 +64,93 @@ class Captures:
 
     def __init__(self, roots: Iterable[Any], names: Sequence[str] = ()) -> None:
         self._walk = functools.partial(_Walk, list(roots), names)
-        self._watches = self._walk().watches
+        # What the functions themselves keep changing, such as a counter or a log.
         self._own: set[Hashable] = set()
+        self.renew()
 
-    def have_changed(self) -> bool:
-        return not all(map(_Watch.holds, self._watches.values()))
+    def renew(self) -> None:
+        walk = self._walk()
+        self._watches, self.values = walk.watches, list(walk.seen.values())
+
+    def changes(self) -> tuple[bool, bool]:
+        """Whether a trace is out of date; and whether it may be, which a comparison must tell."""
+        changed = [(place, each) for place, each in self._watches.items() if not each.holds()]
+        return any(w.is_named and place not in self._own for place, w in changed), bool(changed)
 
     def settle(self) -> None:
-        """Follows a call of the functions. What that changed, such as a counter, is their own."""
-        self._own.update(place for place, watch in self._watches.items() if not watch.holds())
-        watches = self._walk(self._own).watches
-        self._watches = {place: each for place, each in watches.items() if place not in self._own}
+        """Follows a call of the functions. What they set for the first time is not their own."""
+        changed = ((place, each.value) for place, each in self._watches.items() if not each.holds())
+        self._own.update(p for p, value in changed if value is not None and p[1] != "present")
+        self.renew()
 
 
 class _Walk:
-    def __init__(
-        self, roots: Iterable[Any], names: Sequence[str], skipped: Iterable[Hashable] = ()
-    ) -> None:
-        self.watches: dict[Hashable, _Watch] = {}
-        self._skipped = set(skipped)
+    def __init__(self, roots: Sequence[Any], names: Sequence[str]) -> None:
+        self.watches: dict[Any, _Watch] = {}
+        self.seen: dict[int, Any] = {}
+        # Of attributes and globals that the code reads, and the texts that it could use as such.
         self._names = {*_IMPLIED, *names}
-        self._seen: dict[int, Any] = {}
+        self._globals: set[str] = set()
+        self._texts: set[str] = set()
         self._owners: list[Any] = []
         self._pending = list(roots)
+        # With the number of their first arguments that are not the batch's.
+        self._roots = {
+            getattr(f, "__func__", f): int(inspect.ismethod(f))
+            for f in roots
+            if inspect.isroutine(f)
+        }
         while self._pending:  # New code names new attributes, also of what has been seen.
             while self._pending:
                 value = self._pending.pop()
-                if isinstance(value, str):  # It may be for `getattr`.
-                    self._names.add(value)
-                elif not isinstance(value, _PLAIN) and id(value) not in self._seen:
-                    self._seen[id(value)] = value
+                if isinstance(value, str):
+                    self._texts.add(value)
+                elif not isinstance(value, _PLAIN) and id(value) not in self.seen:
+                    self.seen[id(value)] = value
                     self._visit(value)
+            if (
+                not self._names.isdisjoint(("environ", "getenv"))
+                and id(os.environ) not in self.seen
+            ):
+                self._pending.append(os.environ)
             for owner in self._owners:
                 self._attributes(owner)
+                if isinstance(owner, abc.Mapping):
+                    self._items(owner)
 
-    def _watch(self, owner: Any, name: Hashable, read: Callable[[], Any]) -> None:
-        if (id(owner), name) not in self.watches and (id(owner), name) not in self._skipped:
-            self.watches[id(owner), name] = watch = _Watch(read, read(), _is_equal)
-            self._pending.append(watch.value)
+    def _watch(
+        self, owner: Any, name: Hashable, read: Callable[[], Any], *, is_named: bool = True
+    ) -> None:
+        known = self.watches.get((id(owner), name))
+        if not known or is_named > known.is_named or name == "present":
+            self.watches[id(owner), name] = watch = _Watch(read, read(), is_named)
+            self._pending += [] if known or name == "present" else [watch.value]
 
     def _visit(self, value: Any) -> None:
         if compat.is_tensor(value) or value is _ABSENT or isinstance(value, types.CodeType):
             return
-        if isinstance(value, np.ndarray) or (_is_library(type(value)) and hasattr(value, "iloc")):
+        kind = type(value)
+        if isinstance(value, np.ndarray) or hasattr(kind, "iloc") or hasattr(kind, "tocoo"):
             self._watch(value, None, functools.partial(_checksum, value))
         elif isinstance(value, types.FunctionType):
             self._function(value)
-        elif isinstance(value, types.MethodType):
-            self._pending += [value.__self__, value.__func__]
+        elif isinstance(
+            value, (types.MethodType, types.BuiltinMethodType, classmethod, staticmethod)
+        ):
+            self._pending += [getattr(value, name, None) for name in ("__self__", "__func__")]
         elif isinstance(value, functools.partial):
             self._pending += [value.func, value.args, value.keywords]
-        elif isinstance(value, property):
-            self._pending.append(value.fget)
-        elif isinstance(value, (classmethod, staticmethod)):
-            self._pending.append(value.__func__)
-        elif isinstance(value, (tuple, frozenset)):
-            self._pending += [*value, type(value)]
-        elif isinstance(value, (list, set, dict, collections.deque)):
-            read = functools.partial(_members, value)
-            self.watches[id(value), None] = _Watch(read, read(), _are_equal)
-            self._pending += [*read(), type(value)]
+        elif isinstance(value, property) or kind.__name__ == "cached_property":
+            self._pending.append(getattr(value, "fget", None) or value.func)
+        elif isinstance(value, weakref.ref):
+            self._pending.append(value())
         elif not (isinstance(value, (type, types.ModuleType)) and _is_library(value)):
-            self._owners.append(value)
-            self._pending += value.__mro__ if isinstance(value, type) else [type(value)]
+            if isinstance(value, (list, set, collections.deque)):
+                self._watch(value, None, functools.partial(tuple, value))
+            self._pending += value if isinstance(value, (tuple, frozenset)) else ()
+            if kind not in (list, tuple):
+                self._owners.append(value)
+                self._pending += value.__mro__ if isinstance(value, type) else [kind]
 
     def _function(self, function: types.FunctionType) -> None:
         self._pending.append(getattr(function, "__wrapped__", None))
@@ -116,32 +161,75 @@ class _Walk:
         self._watch(function, "__code__", functools.partial(getattr, function, "__code__"))
         for cell in function.__closure__ or ():
             self._watch(cell, None, functools.partial(_contents, cell))
-        codes, scope = [function.__code__], function.__globals__
-        for code in codes:
-            codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-            self._names.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))
-            self._pending += map(sys.modules.get, code.co_names)  # It may import them.
-            for name in scope.keys() & set(code.co_names):
-                self._watch(scope, ("global", name), functools.partial(scope.get, name, _ABSENT))
+        code, scope = function.__code__, function.__globals__
+        last = code.co_argcount - len(function.__defaults__ or ())
+        batch = frozenset(code.co_varnames[self._roots.get(function, last) : last])
+        attributes, variables, modules, texts = _reads(code, batch)
+        self._names |= attributes
+        self._globals |= variables
+        self._pending += [*texts, *map(sys.modules.get, modules)]
+        for name in variables:
+            self._watch(scope, ("global", name), functools.partial(scope.get, name, _ABSENT))
+
+    def _items(self, mapping: Mapping[Any, Any]) -> None:
+        names = frozenset(self._texts | self._names)
+        self._watch(mapping, "present", lambda: tuple(filter(names.__contains__, mapping)))
+        self._watch(mapping, "size", mapping.__len__, is_named=False)
+        takes_all = not self._names.isdisjoint(("items", "values"))
+        for name in list(mapping):
+            is_named = takes_all or name in names or not isinstance(name, str)
+            read = functools.partial(_item, mapping, name)
+            self._watch(mapping, ("item", name), read, is_named=is_named)
 
     def _attributes(self, owner: Any) -> None:
         kind: Any = type(owner)
-        own, names = getattr(owner, "__dict__", {}), self._names
-        if callable(owner) and not isinstance(owner, (type, types.FunctionType)):
-            names = names | _arguments(kind) if own else names
-        takes_all = not (names.isdisjoint(_TAKE_ALL) or callable(owner) or inspect.ismodule(owner))
-        for name in list(own) if takes_all else names.intersection(own):
-            self._watch(owner, name, functools.partial(own.get, name, _ABSENT))
-        if isinstance(owner, (type, types.ModuleType, types.FunctionType)):
+        own: Any = getattr(owner, "__dict__", {})
+        is_instance = not isinstance(owner, (type, types.FunctionType, types.ModuleType))
+        reflects = not _REFLECTION.isdisjoint(self._globals) or "__dict__" in self._names
+        names = self._names | self._texts if reflects else self._names
+        if is_instance and own and callable(owner):
+            names = names | _arguments(kind)
+        if (
+            is_instance
+            and own is getattr(owner, "__dict__", None)
+            and not isinstance(owner, abc.Mapping)
+        ):
+            self._watch(owner, "present", functools.partial(_present, frozenset(names), own))
+        hidden = own if reflects and is_instance and not callable(owner) else ()
+        for name in names.intersection(own).union(hidden):
+            read = functools.partial(own.get, name, _ABSENT)
+            self._watch(owner, ("attribute", name), read, is_named=name in names)
+        if not is_instance:
             return
-        for name in names.intersection(_class_attributes(kind)).difference(own):
-            # It may be a slot, and otherwise the instance may come to hide the class's.
-            is_slot = isinstance(getattr(kind, name), types.MemberDescriptorType)
-            look = functools.partial(getattr, owner) if is_slot else own.get
-            self._watch(owner, name, functools.partial(look, name, _ABSENT))
-        if hasattr(kind, "__getattr__"):  # As absl's flags and configurations have.
+        for name in names.intersection(_class_attributes(kind)):
+            if isinstance(getattr(kind, name, None), types.MemberDescriptorType):  # A slot.
+                read = functools.partial(getattr, owner, name, _ABSENT)
+                self._watch(owner, ("attribute", name), read)
+        if hasattr(kind, "__getattr__") and _is_library(kind):  # As absl's flags have.
             for name in names.intersection(dir(owner)).difference(own, dir(kind)):
-                self._watch(owner, name, functools.partial(_plain_attribute, owner, name))
+                self._watch(
+                    owner, ("attribute", name), functools.partial(_plain_attribute, owner, name)
+                )
+
+
+@functools.lru_cache(maxsize=1024)
+def _reads(code: types.CodeType, batch: frozenset[str]) -> list[frozenset[str]]:
+    """The attributes, globals, modules and texts that it reads. The `batch`'s are left out."""
+    found: list[set[str]] = [set(), set(), set(), set()]
+    steps = list(dis.get_instructions(code))
+    for before, step in zip([steps[0], *steps], steps):
+        is_batch = before.opname.startswith("LOAD_FAST") and before.argval in batch
+        if step.opname in ("IMPORT_FROM", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+            found[0].update(() if is_batch else [step.argval])
+        elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "IMPORT_NAME"):
+            found[2 if step.opname == "IMPORT_NAME" else 1].add(step.argval)
+    for value in code.co_consts:
+        if isinstance(value, types.CodeType):
+            found = [a | b for a, b in zip(found, _reads(value, frozenset()))]
+        found[3].update(
+            v for v in (value if isinstance(value, tuple) else [value]) if isinstance(v, str)
+        )
+    return list(map(frozenset, found))
 
 
 @functools.lru_cache(maxsize=256)
@@ -183,22 +271,28 @@ def _plain_attribute(owner: Any, name: str) -> Any:
     return value if isinstance(value, _PLAIN) or value is getattr(owner, name) else _ABSENT
 
 
-def _members(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, Mapping) else [*container]
+def _present(names: frozenset[str], own: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(filter(names.__contains__, own))
+
+
+def _item(mapping: Mapping[Any, Any], name: Any) -> Any:
+    if name not in mapping:
+        return _ABSENT
+    value = mapping[name]
+    return value if isinstance(value, _PLAIN) or value is mapping[name] else _ABSENT  # Not a view.
 
 
 def _checksum(value: Any) -> str:
-    array = np.ascontiguousarray(value)
-    content = repr(array.tolist()).encode() if array.dtype.hasobject else array.view(np.uint8).data
+    array = np.ascontiguousarray(value.tocoo().data if hasattr(value, "tocoo") else value)
+    is_plain = array.dtype.kind in "biufc" and array.size
+    content = array.view(np.uint8).data if is_plain else repr(array.tolist()).encode()
     return f"{np.shape(value)} {zlib.crc32(content)}"
 
 
 def _is_equal(first: Any, second: Any) -> bool:
-    if type(first) is tuple and type(second) is tuple:
-        return _are_equal(first, second)
-    return type(first) is type(second) and isinstance(first, _PLAIN) and bool(first == second)
-
-
-def _are_equal(first: Any, second: Any) -> bool:
-    pairs = zip(first, second)
-    return len(first) == len(second) and all(a is b or _is_equal(a, b) for a, b in pairs)
+    if type(first) is not type(second):
+        return False
+    if type(first) is tuple:
+        pairs = zip(first, second)
+        return len(first) == len(second) and all(a is b or _is_equal(a, b) for a, b in pairs)
+    return isinstance(first, _PLAIN) and bool(first == second)

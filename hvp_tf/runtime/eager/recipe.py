@@ -56,21 +56,21 @@ class Recipe(Generic[_Made]):
 
     @contextlib.contextmanager
     def on(
-        self, session: Any, feeds: Any, *others: Any, draw: int = 0
+        self, session: Any, feeds: Any, *others: Any, step: int | None = None
     ) -> Iterator[tuple[Any, ...]]:
         """What was built, its session, and each of the feeds for it. Callers take turns.
 
-        Random layers that keep a seed start from it, or for another `draw` from one of their own.
+        An optimizer counts its `step`: each has its own seeds, and trusts an earlier comparison.
         """
         sessions.check_absent(session)
         if not tf.executing_eagerly():
             raise InputError(sessions.IN_FUNCTION)
         with self._lock, compat.outside_strategy():
-            stage, data = self._traces.stage_for(feeds, *others)
+            stage, data = self._traces.stage_for(feeds, *others, compares=step is None)
             if stage.made is None:
                 with stage.session.graph.as_default():
                     stage.made = self._made_in(stage)
-            stage.load(draw=draw)
+            stage.load(draw=step or 0)
             carried = stage.carried if stage.carries else None
             fed = (each and each.feeds(stage.inputs, carried) for each in data)
             yield (stage.made, stage.session, *fed)

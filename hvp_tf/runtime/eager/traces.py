@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import Any, Callable, Sequence
 
@@ -44,6 +45,10 @@ class Traced:
     watched: Any = None
 
 
+class _Differs(InputError):
+    """From the eager call."""
+
+
 class Traces:
     """A size that has changed is left open from then on, if the functions allow that."""
 
@@ -55,11 +60,25 @@ class Traces:
         self._may_open = True
         self._too_wide: list[Form] = []
 
-    def stage_for(self, *feeds: Any) -> tuple[Stage, list[Data | None]]:
-        """And the data. Only the first of the `feeds` counts if it is None."""
-        if self._captures is None or self._captures.have_changed():
-            self._captures = Captures(each.watched or each.own for each in self._functions)
-            self._stages, self._may_open, self._too_wide = {}, True, []
+    def stage_for(self, *feeds: Any, compares: bool) -> tuple[Stage, list[Data | None]]:
+        """And the data. Only the first of the `feeds` counts if it is None.
+
+        One that `compares` does so even if nothing seems to have changed.
+        """
+        self._captures = self._captures or Captures(f.watched or f.own for f in self._functions)
+        is_stale, is_doubtful = self._captures.changes()
+        if is_doubtful:
+            self._captures.renew()
+        if self._stages and not is_stale:
+            if not (compares or is_doubtful):
+                return self._stage_for(feeds)
+            self._stages = {stage: Sizes() for stage in self._stages}
+            with contextlib.suppress(_Differs):
+                return self._stage_for(feeds)
+        self._stages, self._may_open, self._too_wide = {}, True, []
+        return self._stage_for(feeds)
+
+    def _stage_for(self, feeds: Sequence[Any]) -> tuple[Stage, list[Data | None]]:
         data, form = self._read(feeds, narrow=False)
         if any(each and each.is_wide for each in data):
             try:
@@ -132,7 +151,7 @@ def _compare(stage: Stage, traced: Traced, given: Any, batch: Any) -> bool:
     if np.array_equal(found, expected) or agrees(measure, expected, rounding_of(tensors)):
         return True
     shown = (np.array2string(np.squeeze(each), threshold=6) for each in (expected, found))
-    raise InputError(
+    raise _Differs(
         "The {} is {} in an eager call, but {} when it is traced.".format(traced.name, *shown)
         + _WAYS_OUT
     )

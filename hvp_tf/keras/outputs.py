@@ -58,7 +58,11 @@ class _Finder:
 
     def logits(self, tensor: tf.Tensor) -> list[tf.Tensor]:
         """Empty unless all its numbers are probabilities."""
-        return _all_of(map(self._squashed, self._makers(tensor)))
+        is_scaled = tensor.op.type in _AFFINE  # As a sigmoid that is written with tanh is.
+        return _all_of(
+            [op.inputs[0]] if is_scaled and op.type == "Tanh" else self._squashed(op)
+            for op in self._makers(tensor)
+        )
 
     def log_logits(self, tensor: tf.Tensor) -> list[tf.Tensor]:
         """Empty unless all its numbers are the logarithms of probabilities."""
@@ -83,8 +87,7 @@ class _Finder:
                     )
 
     def _squashed(self, op: tf.Operation) -> list[tf.Tensor]:
-        is_halved = op.type == "Tanh" and any(r.type in _AFFINE for r in op.outputs[0].consumers())
-        if op.type in ("Sigmoid", "Softmax") or is_halved:
+        if op.type in ("Sigmoid", "Softmax"):
             return [op.inputs[0]]
         if op.type == "Exp":
             return self.log_logits(op.inputs[0])

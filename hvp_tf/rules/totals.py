@@ -89,6 +89,9 @@ class Totals:
         self._known = self._follow(losses, given)
         self.losses = [self[loss] for loss in losses]
         self.obstacle = next(filter(None, (each.obstacle for each in self.losses)), None)
+        for count in list(filter(self._is_term, self.counts)):
+            self.counts = [each for each in self.counts if each is not count]
+            (self.means if count.op.type == "Mean" else self.sums).append(count)
         tail = set(post_order(map(key, losses), self._totals_before))
         self.sums = [tensor for tensor in self.sums if key(tensor) in tail]
         self.means = [tensor for tensor in self.means if key(tensor) in tail]
@@ -100,6 +103,27 @@ class Totals:
 
     def _totals_before(self, name: Key) -> list[Key]:
         return [key(tensor) for tensor in name[0].inputs if self[tensor].form is Form.TOTAL]
+
+    def _is_term(self, count: tf.Tensor) -> bool:
+        """Whether the loss is linear in this total of the data, as in mean(x)·f(θ)."""
+
+        def readers(name: Key) -> list[Key]:
+            ops = name[0].outputs[name[1]].consumers()
+            return [key(t) for op in ops for t in op.outputs if self[t].form is not Form.FIXED]
+
+        def is_linear(op: tf.Operation) -> bool:
+            others = [self[t] for t in op.inputs if key(t) not in after]
+            is_plain = not any(each.reads_values for each in others)
+            is_scaled = op.type in _MULTIPLY or (op.type in _DIVIDE and key(op.inputs[0]) in after)
+            return op.type in _ADD or (
+                is_plain and (op.type in _LINEAR or (is_scaled and bool(others)))
+            )
+
+        if count.op.type not in ("Mean", "Sum") or not count.dtype.is_floating:
+            return False
+        after = set(post_order([key(count)], readers))
+        later = after - {key(count)}
+        return all(self._known[name].form is Form.TOTAL and is_linear(name[0]) for name in later)
 
     def _is_used(self, count: tf.Tensor) -> bool:
         """As a number. An integer may serve only for a shape."""
@@ -254,7 +278,12 @@ class Totals:
             leading = rows[0].shape.as_list()[:1] if rows else []
             return not self._fixed_rows.isdisjoint(leading) and row_axes.reduces(op, 0)
         may_reduce = op.type in (*_ADD_UP, *row_axes.REDUCTIONS) or _SEGMENTS.match(op.type)
-        return bool(may_reduce) and _is_static(tensor)
+        has_rows = (
+            _SEGMENTS.match(op.type)
+            and tensor.shape.rank
+            and tensor.shape.as_list()[0] in self._fixed_rows
+        )
+        return bool(may_reduce and _is_static(tensor) and not has_rows)
 
     def _count(self, tensor: tf.Tensor, growth: Growth) -> Growth:
         """One inside a call or a branch cannot be fetched, so nothing can allow for it."""

@@ -182,6 +182,7 @@ def test_three_axes_in_a_cell_on_one_step_and_one_row(session, name, shape):
 
 
 @v1_and_v2
+@pytest.mark.slow
 def test_a_failing_check_names_the_loop_at_fault(session, control_flow):
     def model(x):
         scaled = x * weights(2)

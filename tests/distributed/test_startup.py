@@ -37,6 +37,7 @@ def read(cluster):
         return session.run([shared, *own])
 
 
+@pytest.mark.slow
 def test_all_finish_and_the_servers_last():
     assert run(2, 2, read) == [[5, 10, 10, 5], [5, 11, 11, 5]]
 

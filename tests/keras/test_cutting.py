@@ -72,6 +72,7 @@ def test_weights_and_counts_that_the_loss_takes_from_its_batch(keras):
     assert_close(matrix_of(line(keras, balanced), x, y, batch_size=18), 2 * (36 / 37 + 4 / 5 + 1))
 
 
+@pytest.mark.slow
 def test_large_data_are_cut_unasked_except_under_batch_statistics(keras, monkeypatch):
     layers, x = keras.layers, normal(40, 2)
     stack = [layers.Dense(2, "tanh"), layers.BatchNormalization(), layers.Dense(1)]

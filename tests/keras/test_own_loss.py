@@ -225,6 +225,7 @@ def test_tables_of_two_kinds(keras):
 
 
 @pytest.mark.parametrize("keras", ["keras"], indirect=True)
+@pytest.mark.slow
 def test_recurrent_layers_where_keras_sees_a_gpu(keras, monkeypatch):
     model = keras.Sequential([keras.Input((2, 1)), keras.layers.GRU(1)])
     x = normal(2, 2, 1)
@@ -236,6 +237,7 @@ def test_recurrent_layers_where_keras_sees_a_gpu(keras, monkeypatch):
     assert model.layers[0].use_cudnn == "auto"
 
 
+@pytest.mark.slow
 def test_threads_that_bind_one_model(keras):
     model = line(keras, activity_regularizer=keras.regularizers.L2(2.0))
     with concurrent.futures.ThreadPoolExecutor(12) as pool:

@@ -104,7 +104,7 @@ def assert_as_if_apart(region, feeds, *, is_joined, **options):
 @pytest.mark.parametrize("name", [*MEANS, *NEAR_MISSES])
 def test_losses(session, name):
     region, feeds = region_and_feeds({**MEANS, **NEAR_MISSES}[name])
-    assert_as_if_apart(region, feeds, is_joined=name in MEANS)
+    assert_as_if_apart(region, feeds, is_joined=name in MEANS, weights=[2, 0, 3])
 
 
 def test_batches_that_differ_in_more_than_their_rows(session):

@@ -95,6 +95,7 @@ def test_an_exception_in_the_line_search_changes_nothing(session):
 
 
 @pytest.mark.parametrize("gaussian", [True, False])
+@pytest.mark.slow
 def test_is_the_dense_natural_gradient(gaussian, session):
     problem = trpo_problem(gaussian=gaussian)
     loss, kl = (

@@ -50,6 +50,7 @@ MEANS = {
     "picked": lambda e, m, w: mean(
         tf.gather_nd(e, tf.stack([tf.range(tf.size(m)), tf.cast(m, tf.int32)], 1))
     ),
+    "of the data alone": lambda e, m, w: mean(m) * w**3 + total(m) / rows(m) * w**4,
     "a loop": lambda e, m, w: mean(tf.map_fn(lambda row: total(row) ** 2, e)),
     "a branch": lambda e, m, w: in_a_branch(mean, e),
 }

@@ -69,7 +69,7 @@ def quadratic(change):
     x, w = tf.placeholder(tf.float64, [None, 3]), variable(np.ones(3))
     loss = tf.reduce_sum(tf.reduce_mean(tf.square(change(x) * w), 0)) / 2
     initialize()
-    return w, loss, hvp_tf.Batches([{x: ROWS}, {x: ROWS[::-1]}], keep_bytes=0)
+    return w, loss, hvp_tf.Batches([{x: ROWS}, {x: ROWS[::-1]}], weights=[1, 1], keep_bytes=0)
 
 
 USUAL = {

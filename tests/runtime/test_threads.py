@@ -31,6 +31,7 @@ def at_once(work, count):
         return list(pool.map(start, range(count)))
 
 
+@pytest.mark.slow
 def test_own_graphs_with_v2_loops():
     seen = set()
 

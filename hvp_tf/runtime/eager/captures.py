@@ -191,7 +191,7 @@ class _Walk:
             names = names | _arguments(kind)
         if (
             is_instance
-            and own is getattr(owner, "__dict__", None)
+            and id(own) == id(getattr(owner, "__dict__", None))
             and not isinstance(owner, abc.Mapping)
         ):
             self._watch(owner, "present", functools.partial(_present, frozenset(names), own))

@@ -37,7 +37,7 @@ def agrees(measure: Callable[[Shake], Any], expected: Any, rounding: float) -> b
         return False
 
     def largest(values: Any) -> float:
-        return float(np.nanmax(np.abs(np.where(is_finite, values, 0)), initial=0))
+        return float(np.fmax.reduce(np.abs(np.where(is_finite, values, 0)).ravel(), initial=0))
 
     with np.errstate(invalid="ignore"):
         gap = largest(found - expected) - max(4 * rounding, 2e-5) * largest(expected)

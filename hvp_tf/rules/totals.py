@@ -25,7 +25,8 @@ _MULTIPLY = ("Mul", "MulNoNan")
 _REARRANGE = ("Cast", "ConcatV2", "EnsureShape", "ExpandDims", "Identity", "IdentityN", "Pack")
 _PICK = ("GatherV2", "Reshape", "Slice", "Squeeze", "StridedSlice", "Unpack")
 _ADD = ("Add", "AddN", "AddV2", "Mean", "Neg", "Sub", "Sum")
-_LINEAR = (*_REARRANGE, *_PICK, *_ADD, "CheckNumerics", "Select", "SelectV2", "Switch", "Merge")
+_PASS = ("CheckNumerics", "Merge", "Select", "SelectV2", "StopGradient", "Switch")
+_LINEAR = (*_REARRANGE, *_PICK, *_ADD, *_PASS)
 # The size of what these give depends on the values in the batch.
 _SELECT = ("DynamicPartition", "RaggedRange", "Unique", "Where")
 
@@ -80,7 +81,6 @@ class Totals:
         self._reader, self._depth = Reader(), 0
         self._before_variances: set[tf.Operation] = set()
         self._statistics: list[Key] = []
-        self._moving: set[Key] = set()
         self._fixed_rows = {t.shape.as_list()[0] for t in rows if t.shape.rank and _is_static(t)}
         given = {key(t): Growth(moves=True) for t in sources}
         for tensor in rows:
@@ -158,7 +158,6 @@ class Totals:
                 found = [self._of(tensor, inputs) for tensor in outputs]
             for tensor, growth in zip(outputs, found):
                 known.setdefault(key(tensor), growth)
-                self._moving.update([key(tensor)] if growth.moves else ())
         return known
 
     def _through(
@@ -211,7 +210,8 @@ class Totals:
             )
             if op.type in ("Add", "AddV2", "Maximum", "Minimum", "Sub") and Form.FIXED in forms:
                 growth = growth._replace(obstacle=op)  # Batches' sizes no longer add up.
-        if op.type == "StopGradient" or not can_vary(tensor):
+        # A stopped total still has the value of one that moves.
+        if (op.type == "StopGradient" and growth.form is not Form.TOTAL) or not can_vary(tensor):
             return growth._replace(moves=False, has_prior=False)
         return growth
 
@@ -260,15 +260,12 @@ class Totals:
             return Growth(obstacle=growth.obstacle if tensor.dtype.is_bool else None)
         if growth.form is not Form.TOTAL:
             return growth
-        is_own = growth.moves or tensor.shape.num_elements() != 1 or self._is_stopped(tensor)
+        is_own = growth.moves or tensor.shape.num_elements() != 1
         if growth.normalises or (is_own and tensor.op in self._before_variances):
             self.has_statistics = True
             self._statistics.append(key(tensor))
             return Growth(moves=growth.moves)
         return _blocked(growth, tensor.op) if growth.moves else growth
-
-    def _is_stopped(self, tensor: tf.Tensor) -> bool:
-        return tensor.op.type == "StopGradient" and key(tensor.op.inputs[0]) in self._moving
 
     def _reduces(self, tensor: tf.Tensor, rows: Sequence[tf.Tensor], axis: int | None) -> bool:
         op = tensor.op

@@ -203,7 +203,7 @@ def test_steps_follow_an_agent_and_ignore_the_rest_of_it():
         return newton.step(batch).loss_before
 
     assert loss() == 1
-    agent.obs, agent.settings["step"] = 5, 1
+    agent.iteration, agent.settings["step"] = 5, 1
     assert (loss(), agent.traces) == (1, 1)
     agent.settings["beta"] = 2.0
     assert loss() == 2

@@ -51,6 +51,7 @@ MEANS = {
         tf.gather_nd(e, tf.stack([tf.range(tf.size(m)), tf.cast(m, tf.int32)], 1))
     ),
     "of the data alone": lambda e, m, w: mean(m) * w**3 + total(m) / rows(m) * w**4,
+    "less its own value": lambda e, m, w: mean(e) - tf.stop_gradient(mean(e)),
     "a loop": lambda e, m, w: mean(tf.map_fn(lambda row: total(row) ** 2, e)),
     "a branch": lambda e, m, w: in_a_branch(mean, e),
 }
@@ -70,6 +71,7 @@ MASKED = {
 }
 OTHERS = {
     "root": lambda e, m, w: tf.sqrt(mean(e)),
+    "over its own value": lambda e, m, w: mean(e) / tf.stop_gradient(mean(e)),
     "largest": lambda e, m, w: tf.reduce_max(e),
     "centred": lambda e, m, w: mean(e * (m - mean(m))[:, None]),
     "variance": lambda e, m, w: mean((e - mean(e)) ** 2),

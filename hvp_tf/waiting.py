@@ -18,6 +18,8 @@ from typing import Any, Callable, Iterator
 from tqdm import tqdm
 
 _QUIET_SECONDS = 2.0
+# Signals this close are one: it often comes from a scheduler, and again from a launcher.
+ECHO_SECONDS = 0.5
 
 
 class _Thread(threading.local):

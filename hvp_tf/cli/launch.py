@@ -11,9 +11,11 @@ import time
 from hvp_tf.cli import network
 from hvp_tf.cli.tasks import Task, say, stop, threads_each
 from hvp_tf.errors import InputError
+from hvp_tf.waiting import ECHO_SECONDS
 
 # A server that only joins never ends by itself.
 _SERVER_SECONDS = 15.0
+_STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 _EXPOSED = (
     b"Warning: this system gives no network namespace. TensorFlow's servers listen on every "
     b"interface, and run whatever they are sent. Use a firewall, or a network that you trust."
@@ -48,19 +50,19 @@ def run(options: argparse.Namespace) -> int:
                 f"--{n}={getattr(options, n)}" for n in ("ps_tasks", "worker_tasks", "restarts")
             ]
             again = [sys.executable, "-m", "hvp_tf", "launch", "--host_network", *counts]
-            os.execvp("unshare", network.confined([*again, options.script, "--", *flags]))
+            os.execv(sys.executable, network.confined([*again, options.script, "--", *flags]))
         say("launch", _EXPOSED)
 
-    received: list[int] = []
+    received: list[tuple[int, float]] = []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: received.append(number))
+        signal.signal(number, lambda number, _: received.append((number, time.monotonic())))
     tasks: list[Task] = []
     try:
         for name, command in _commands(options, flags).items():
             tasks.append(Task(name, command, threads_each(options.worker_tasks)))
         return _supervise(tasks, tasks[options.ps_tasks :], options.restarts, received)
     finally:
-        stop(tasks, received[0] if received else signal.SIGTERM)
+        stop(tasks)
 
 
 def _commands(options: argparse.Namespace, flags: list[str]) -> dict[str, list[str]]:
@@ -76,13 +78,26 @@ def _commands(options: argparse.Namespace, flags: list[str]) -> dict[str, list[s
     }
 
 
-def _supervise(tasks: list[Task], workers: list[Task], restarts: int, received: list[int]) -> int:
-    """Waits for the tasks, and returns the exit status that a shell would give."""
-    running, last_work = list(tasks), time.monotonic()
+def _supervise(
+    tasks: list[Task], workers: list[Task], restarts: int, received: list[tuple[int, float]]
+) -> int:
+    """Waits for the tasks, and returns the exit status that a shell would give.
+
+    A stopped job may take as long as it needs to save, unless a second signal comes.
+    """
+    running, last_work, stopped = list(tasks), time.monotonic(), 0
+    is_passed_on = False
     while running and time.monotonic() < last_work + _SERVER_SECONDS:
         time.sleep(0.05)
         if received:
-            return 128 + received[0]
+            number, moment = received[0]
+            stopped = 128 + number
+            if received[-1][1] > moment + ECHO_SECONDS:
+                break
+            if not is_passed_on:
+                is_passed_on = True
+                for task in running:
+                    task.ask_to_stop(signal.SIGTERM if number == signal.SIGHUP else number)
         if any(task in running for task in workers):
             last_work = time.monotonic()
         for task, status in [(task, task.status) for task in running]:
@@ -91,11 +106,13 @@ def _supervise(tasks: list[Task], workers: list[Task], restarts: int, received: 
             task.clear()
             ending = f"by signal {-status}" if status < 0 else f"with status {status}"
             say("launch", f"{task.name} ended {ending}.".encode())
-            if status == 0:
+            if status in _STOPPED:
+                stopped = stopped or status
+            if status == 0 or stopped:
                 running.remove(task)
             elif restarts:
                 restarts -= 1
                 task.start()
             else:
                 return status if status > 0 else 128 - status
-    return 0
+    return stopped

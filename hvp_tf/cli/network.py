@@ -1,12 +1,15 @@
 """A network namespace that has loopback and nothing else.
 
-Run as a script inside a new namespace, this file brings loopback up and becomes the command that
-its arguments name.
+Run as a script, this file enters a new one and becomes the command that its arguments name, as the
+same user and with no further rights.
 """
 
 from __future__ import annotations
 
+import ctypes
 import os
+import pathlib
+import re
 import socket
 import struct
 import subprocess
@@ -14,11 +17,13 @@ import sys
 from typing import Sequence
 
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
+_NEW_USERS, _NEW_NETWORK = 0x10000000, 0x40000000
+_DROP_CAPABILITY = 24
 
 
 def confined(command: Sequence[str]) -> list[str]:
     # By path, since the package may be importable only from here.
-    return ["unshare", "--map-root-user", "--net", sys.executable, "-I", __file__, *command]
+    return [sys.executable, "-I", __file__, *command]
 
 
 def can_confine() -> bool:
@@ -39,9 +44,25 @@ def free_ports(count: int) -> list[int]:
             each.close()
 
 
-if __name__ == "__main__":
+def _enter() -> None:
     import fcntl
 
+    me, libc = pathlib.Path("/proc/self"), ctypes.CDLL(None, use_errno=True)
+    user, group = os.geteuid(), os.getegid()
+    (held,) = re.findall(rb"CapEff:\s*(\w+)", (me / "status").read_bytes())
+    if libc.unshare(_NEW_USERS | _NEW_NETWORK):
+        raise OSError(ctypes.get_errno(), "No namespace")
+    (me / "setgroups").write_text("deny")
+    (me / "uid_map").write_text(f"{user} {user} 1")
+    (me / "gid_map").write_text(f"{group} {group} 1")
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+    # The namespace's maker has every capability in it, and root would keep them in its command.
+    for number in range(64):
+        if not int(held, 16) >> number & 1:
+            libc.prctl(_DROP_CAPABILITY, ctypes.c_ulong(number))
+
+
+if __name__ == "__main__":
+    _enter()
     os.execvp(sys.argv[1], sys.argv[1:])

@@ -19,8 +19,8 @@ _printing = threading.Lock()
 
 
 def say(name: str, line: bytes, stream: IO[str] | None = None) -> None:
-    # The reader may have gone, as with `| head`. The tasks go on.
-    with _printing, contextlib.suppress(BrokenPipeError):
+    # The reader may have gone, as with `| head` or a closed terminal. The tasks go on.
+    with _printing, contextlib.suppress(OSError):
         print(f"[{name}] {line.decode(errors='replace')}", file=stream or sys.stderr, flush=True)
 
 
@@ -58,6 +58,10 @@ class Task:
         """None while it runs; minus the signal if one ended it."""
         return self._process.poll()
 
+    def ask_to_stop(self, number: int) -> None:
+        """Its children are spared, since it needs its simulators to finish the iteration."""
+        self._process.send_signal(number)
+
     def send(self, number: int) -> None:
         if not self._is_cleared:
             with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -84,10 +88,10 @@ def threads_each(workers: int) -> int:
     return max(cores // workers, 1)
 
 
-def stop(tasks: Sequence[Task], number: int) -> None:
+def stop(tasks: Sequence[Task]) -> None:
     """Signals the tasks, and kills those that are not gone soon after."""
     for task in tasks:
-        task.send(number)
+        task.send(signal.SIGTERM)
     deadline = time.monotonic() + _GRACE_SECONDS
     while any(task.status is None for task in tasks) and time.monotonic() < deadline:
         time.sleep(0.05)

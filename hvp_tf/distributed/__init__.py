@@ -6,6 +6,7 @@ from hvp_tf.distributed.cluster import Cluster
 from hvp_tf.distributed.faults import ClusterError, Interrupted
 from hvp_tf.distributed.flags import define_flags
 from hvp_tf.distributed.session import ClusterSession
+from hvp_tf.distributed.signals import Stopped
 from hvp_tf.distributed.worker_creator import WorkerSessionCreator
 
 __all__ = [  # noqa: RUF022 (grouped by purpose)
@@ -19,4 +20,5 @@ __all__ = [  # noqa: RUF022 (grouped by purpose)
     # Errors
     "ClusterError",
     "Interrupted",
+    "Stopped",
 ]

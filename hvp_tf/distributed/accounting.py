@@ -8,8 +8,8 @@ from typing import Any, Iterable
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.distributed.flags import Tasks
 from hvp_tf.distributed.placement import Placement, task_of
+from hvp_tf.distributed.tasks import Tasks
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import collected_variables, plain_variables
 from hvp_tf.runtime.team import is_on_server

@@ -9,11 +9,14 @@ import posixpath
 import re
 from typing import Any, Iterable, Mapping, Sequence
 
+import numpy as np
+
 from hvp_tf import checkpoint_files as files
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.distributed.faults import ClusterError, logger
-from hvp_tf.errors import InputError
+from hvp_tf.distributed import embeddings
+from hvp_tf.distributed.faults import RECOVERABLE, ClusterError, logger
+from hvp_tf.errors import InputError, cause
 from hvp_tf.graph.walk import ancestors
 from hvp_tf.runtime import initialize
 from hvp_tf.runtime.initialize import Initializer
@@ -40,6 +43,7 @@ class Checkpoints:
         self._graph = graph = tf.get_default_graph()
         self._global_step = tf.train.get_global_step(graph)
         self._meta_graph: bytes | None = None
+        self.restored: str | None = None
         self._tables = graph.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS)
         self._saver = self._restorer = saver or self._new_saver(variables)
         if saver:
@@ -87,9 +91,12 @@ class Checkpoints:
         is_older = bool(self._added) and path == self._first
         try:
             with files.plain_prefix(path) as plain:
+                if not self.restored:
+                    embeddings.check_order(self._graph, path, plain)
                 (self._older_restorer if is_older else self._restorer).restore(session, plain)
         except (tf.errors.DataLossError, tf.errors.OutOfRangeError) as error:
             raise ClusterError(f"{path} is damaged. {_WAY_OUT}") from error
+        self.restored = path
         if is_older:
             initialize.reset(self._initializer, session, feed)
             names = ", ".join(variable.op.name for variable in self._added)
@@ -105,8 +112,30 @@ class Checkpoints:
                 if reader.has_tensor(name):
                     memo.write(session, reader.get_tensor(name))
 
+    def holds_present_values(self, session: tf.Session) -> bool:
+        """Whether the latest checkpoint is what `save` would write now."""
+        path = self.latest()
+        if not path or self._tables:
+            return False
+        with files.plain_prefix(path) as plain:
+            reader = tf.train.load_checkpoint(plain)
+            variables = [*self._variables, *(memo.variable for memo in self._memos)]
+            variables.sort(key=lambda each: each.shape.num_elements() or 0)
+            return all(_holds(reader, each, session.run(each)) for each in variables)
+
     def save(self, session: tf.Session) -> str:
         """Adds a checkpoint. The folder's `checkpoint` file names it only once it is whole."""
+        try:
+            return self._save(session)
+        except RECOVERABLE:
+            raise
+        except tf.errors.OpError as error:
+            raise ClusterError(
+                f"Cannot save in {self._folder}: {cause(error)}. Its earlier checkpoints are "
+                "whole. See that it is writable and has room, and start the job again."
+            ) from None
+
+    def _save(self, session: tf.Session) -> str:
         tf.io.gfile.makedirs(self._folder)
         # The saver deletes the oldest of these.
         named = files.named_checkpoints(self._folder)
@@ -203,6 +232,15 @@ class Checkpoints:
                     "a variable was renamed. Restore the old name. Or choose another "
                     "checkpoint_dir, and load what you want to keep in a scaffold's init_fn."
                 )
+
+
+def _holds(reader: Any, variable: tf.Variable, value: Any) -> bool:
+    name, _ = compat.checkpoint_entry(variable)
+    if not reader.has_tensor(name):
+        return False
+    offsets = variable.to_proto().save_slice_info_def.var_offset
+    part = tuple(slice(start, start + size) for start, size in zip(offsets, np.shape(value)))
+    return bool(np.array_equal(np.asarray(reader.get_tensor(name))[part], value))
 
 
 def _saved_names(saver: tf.train.Saver) -> set[str]:

@@ -40,8 +40,6 @@ class ChiefSessionCreator(Creator):
         super().__init__([*self._saved, *self._unsaved], local_vars, **options)
         self._checkpoint_dir = checkpoint_dir
         self._reset_op = [] if reset_op is None else reset_op
-        # Set by a cluster whose last chief was lost among synchronous steps.
-        self._may_be_torn = False
         # Set by a cluster. A checkpoint may lack them, so they first start as unsaved variables do.
         self._memos: list[Memo] = []
         # Set by a cluster, which is what saves.
@@ -95,10 +93,11 @@ class ChiefSessionCreator(Creator):
                 f"A parameter server was reset and has lost {', '.join(lost)}, and there is no "
                 f"checkpoint to restore. {NO_CHECKPOINT}"
             )
-        if self._may_be_torn:
+        if self._is_saved_to and not self._seen:
             raise ClusterError(
-                "The chief was lost, perhaps with a step half written, and there is no checkpoint "
-                f"to restore. {NO_CHECKPOINT}"
+                "The parameter servers hold an earlier chief's variables, and there is no "
+                "checkpoint to restore. Either they are left from another job, or the chief was "
+                f"lost, perhaps with a step half written. Stop every task. {NO_CHECKPOINT}"
             )
         logger.warning("There is no checkpoint. Going on from the servers' present values.")
         return not missing

@@ -11,17 +11,19 @@ from hvp_tf.compat import tf
 from hvp_tf.distributed import accounting
 from hvp_tf.distributed.accounting import Declaration
 from hvp_tf.distributed.chief_creator import ChiefSessionCreator
-from hvp_tf.distributed.flags import (
+from hvp_tf.distributed.evaluator import EvaluatorSession, await_checkpoint
+from hvp_tf.distributed.flags import read_flags
+from hvp_tf.distributed.placement import DeviceFunction, Placement, keep_ops_on
+from hvp_tf.distributed.server import await_workers, start_server
+from hvp_tf.distributed.session import ClusterSession
+from hvp_tf.distributed.tasks import (
+    EVALUATOR_JOB,
     START_TIMEOUT,
     TASK_TIMEOUT,
     WORKER_JOB,
     Tasks,
     host_list,
-    read_flags,
 )
-from hvp_tf.distributed.placement import DeviceFunction, Placement, keep_ops_on
-from hvp_tf.distributed.server import await_workers, start_server
-from hvp_tf.distributed.session import ClusterSession
 from hvp_tf.distributed.worker_creator import WorkerSessionCreator
 from hvp_tf.errors import InputError
 from hvp_tf.graph.settings import check_count, check_number
@@ -45,13 +47,16 @@ class Cluster:
         hosts = host_list(ps_hosts), host_list(worker_hosts)
         self._tasks = Tasks(*hosts, job_name, task_index, start_timeout, task_timeout)
         self._tasks.check()
+        self._task_index = task_index
+        if self.is_evaluator:  # It has no part in the cluster.
+            self._tasks = Tasks((), (), job_name, 0, start_timeout, task_timeout)
         self._placement = Placement(self._tasks)
         self._server: tf.train.Server | None = None
         self._has_opened = False
 
     @classmethod
     def from_flags(cls, flag_values: flags.FlagValues = flags.FLAGS) -> Cluster:
-        """From the flags of `define_flags`, or from TF_CONFIG if they name no hosts."""
+        """From the flags of `define_flags`, or from TF_CONFIG or Slurm if they name no hosts."""
         return cls(**read_flags(flag_values))
 
     @property
@@ -60,11 +65,15 @@ class Cluster:
 
     @property
     def is_chief(self) -> bool:
-        return not self.is_server and self._tasks.task_index == 0
+        return self._tasks.is_chief
+
+    @property
+    def is_evaluator(self) -> bool:
+        return self._tasks.job_name == EVALUATOR_JOB
 
     @property
     def task_index(self) -> int:
-        return self._tasks.task_index
+        return self._task_index
 
     @property
     def num_workers(self) -> int:
@@ -131,17 +140,21 @@ class Cluster:
         options: dict[str, Any] = {"scaffold": scaffold, "config": config, "state_fn": state_fn}
         options["master"] = self._server.target if self._server else ""
         creator: ChiefSessionCreator | WorkerSessionCreator
-        if self.is_chief:
+        if self.is_evaluator:
+            await_checkpoint(checkpoint_dir, tasks.start_timeout)
+        if self.is_chief or self.is_evaluator:
             options.update(checkpoint_dir=checkpoint_dir, reset_op=reset_op)
             options["unsaved_vars"] = [*variables.unsaved, *(memo.variable for memo in memos)]
             creator = ChiefSessionCreator(variables.saved, variables.local, **options)
-            creator._memos, creator._max_to_keep, creator._is_saved_to = memos, max_to_keep, True
+            creator._memos, creator._max_to_keep = memos, max_to_keep
+            creator._is_saved_to = self.is_chief
         else:
             shared = [*variables.saved, *variables.unsaved]
             creator = WorkerSessionCreator(shared, variables.local, **options)
         if tasks.ps_hosts:
             creator._place_ops = place
-        session = ClusterSession(tasks, creator, hooks, save_seconds)
+        kind: Any = EvaluatorSession if self.is_evaluator else ClusterSession
+        session: ClusterSession = kind(tasks, creator, hooks, save_seconds)
         self._has_opened = True
         return session
 

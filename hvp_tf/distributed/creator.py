@@ -10,9 +10,9 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.distributed import faults
 from hvp_tf.distributed.faults import ClusterError, GuardedSession
-from hvp_tf.distributed.flags import START_TIMEOUT
 from hvp_tf.distributed.placement import task_of
 from hvp_tf.distributed.store import Store
+from hvp_tf.distributed.tasks import START_TIMEOUT
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph import effects
 from hvp_tf.graph.layout import plain_variables

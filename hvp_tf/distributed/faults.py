@@ -68,6 +68,7 @@ class GuardedSession(tf.Session, TeamSession):
         check: Callable[[], None],
     ) -> None:
         self._is_open = False
+        self.closing: list[concurrent.futures.Future[None]] = []
         super().__init__(master, graph, config)
         self._is_open = True
         self._guard: Callable[..., Any] = functools.partial(call_while_alive, check=check)
@@ -84,7 +85,8 @@ class GuardedSession(tf.Session, TeamSession):
         # Closing talks to the servers, which may be gone.
         if self._is_open and not sys.is_finalizing():  # Then no thread can start.
             self._is_open = False
-            concurrent.futures.wait([in_background(super().close)], timeout=2)
+            self.closing.append(in_background(super().close))
+            concurrent.futures.wait(self.closing, timeout=2)
 
     def _run_and_diagnose(self, *arguments: Any, **options: Any) -> Any:
         try:

@@ -1,8 +1,7 @@
-"""Who is in the cluster and which task this is, from flags or from TF_CONFIG."""
+"""The arguments of `Cluster`, from flags, TF_CONFIG or Slurm."""
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 import re
@@ -11,71 +10,27 @@ from typing import Any
 
 from absl import flags
 
+from hvp_tf.distributed import slurm
+from hvp_tf.distributed.tasks import (
+    EVALUATOR_JOB,
+    START_TIMEOUT,
+    TASK_TIMEOUT,
+    WORKER_JOB,
+    host_list,
+)
 from hvp_tf.errors import InputError
-from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.runtime.team import SERVER_JOB
 
-WORKER_JOB = "worker"
-START_TIMEOUT = 600.0
-TASK_TIMEOUT = 300.0
-
 _FLAGS: tuple[tuple[Any, str, Any, str], ...] = (
-    (flags.DEFINE_string, "job_name", None, "This task's job: ps or worker."),
+    (flags.DEFINE_string, "job_name", None, "This task's job: ps, worker or evaluator."),
     (flags.DEFINE_integer, "task_index", 0, "Its place in the job. Worker 0 is the chief."),
     (flags.DEFINE_string, "ps_hosts", "", "HOST:PORT of each parameter server, with commas."),
     (flags.DEFINE_string, "worker_hosts", "", "HOST:PORT of each worker, with commas."),
-    (flags.DEFINE_integer, "ps_tasks", 0, "If not 0, how many servers --ps_hosts must list."),
+    (flags.DEFINE_integer, "ps_tasks", 0, "How many tasks are servers, in a Slurm step."),
+    (flags.DEFINE_integer, "slurm_port", 0, "Each node's first port. 0 picks one for the step."),
     (flags.DEFINE_float, "start_timeout", START_TIMEOUT, "Seconds for all the tasks to start."),
     (flags.DEFINE_float, "task_timeout", TASK_TIMEOUT, "Seconds to wait for a lost or slow task."),
 )
-_ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})")
-
-
-@dataclasses.dataclass(frozen=True)
-class Tasks:
-    """With no hosts, there is one worker: this process."""
-
-    ps_hosts: tuple[str, ...]
-    worker_hosts: tuple[str, ...]
-    job_name: str
-    task_index: int
-    start_timeout: float
-    task_timeout: float
-
-    @property
-    def num_workers(self) -> int:
-        return len(self.worker_hosts) or 1
-
-    @property
-    def device(self) -> str:
-        return f"/job:{self.job_name}/task:{self.task_index}" if self.ps_hosts else ""
-
-    def check(self) -> None:
-        check_count(self.task_index, "--task_index")
-        for name in ("start_timeout", "task_timeout"):
-            check_number(getattr(self, name), f"--{name}", positive=True)
-        self._check_hosts()
-        if self.job_name not in (SERVER_JOB, WORKER_JOB):
-            raise InputError(f"--job_name must be ps or worker, got {self.job_name!r}.")
-        count = len(self.ps_hosts) if self.job_name == SERVER_JOB else self.num_workers
-        if self.task_index >= count:
-            listed = len(getattr(self, f"{self.job_name}_hosts"))
-            raise InputError(
-                f"--job_name={self.job_name} --task_index={self.task_index} is not in the "
-                f"cluster: --{self.job_name}_hosts lists {listed} hosts, numbered from 0."
-            )
-
-    def _check_hosts(self) -> None:
-        everyone = [*self.ps_hosts, *self.worker_hosts]
-        for flag, hosts in (("--ps_hosts", self.ps_hosts), ("--worker_hosts", self.worker_hosts)):
-            if everyone and not hosts:
-                raise InputError(f"{flag} is empty. A cluster needs a server and a worker.")
-            for host in hosts:
-                match = _ADDRESS.fullmatch(host)
-                if not (match and 0 < int(match[2]) < 2**16):
-                    raise InputError(f"{flag} has {host!r}. Write HOST:PORT, such as node1:2222.")
-                if everyone.count(host) > 1:
-                    raise InputError(f"{flag} has {host}, which is given to two tasks.")
 
 
 def define_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None:
@@ -89,26 +44,36 @@ def read_flags(flag_values: flags.FlagValues) -> dict[str, Any]:
     """The arguments of `Cluster`."""
     define_flags(flag_values)
     if not flag_values.is_parsed():
-        flag_values(sys.argv, known_only=True)  # Notebooks have arguments of their own.
+        _parse(flag_values)
     found = {name: flag_values[name].value for _, name, _, _ in _FLAGS}
+    expected, port = found.pop("ps_tasks"), found.pop("slurm_port")
     if not (found["ps_hosts"] or found["worker_hosts"]):
         if os.environ.get("TF_CONFIG", "").strip():
             found.update(_read_tf_config(os.environ["TF_CONFIG"]))
-        elif found["job_name"] != SERVER_JOB:  # The program's own flag may mean something else.
-            found["job_name"] = WORKER_JOB
-    expected, listed = found.pop("ps_tasks"), len(host_list(found["ps_hosts"]))
-    if expected and expected != listed:
+        elif expected and slurm.is_in_step() and found["job_name"] != EVALUATOR_JOB:
+            found.update(slurm.read_step(expected, port or 0))
+        elif found["job_name"] not in (SERVER_JOB, EVALUATOR_JOB):
+            found["job_name"] = WORKER_JOB  # The program's own flag may mean something else.
+    listed = len(host_list(found["ps_hosts"]))
+    if expected and expected != listed and found["job_name"] != EVALUATOR_JOB:
         raise InputError(
-            f"--ps_tasks is {expected}, but --ps_hosts lists {listed} servers. List them all, or "
-            "start a local cluster with `hvp-tf launch`."
+            f"--ps_tasks is {expected}, but --ps_hosts lists {listed} servers. List them all, "
+            "start the tasks with Slurm's srun, or start a local cluster with `hvp-tf launch`."
         )
     return {**found, "task_index": found["task_index"] or 0}
 
 
-def host_list(hosts: Any) -> tuple[str, ...]:
-    if isinstance(hosts, str):
-        hosts = hosts.split(",") if hosts.strip() else ()
-    return tuple(str(host).strip() for host in hosts or ())
+def _parse(flag_values: flags.FlagValues) -> None:
+    """The program has a parser of its own, or is a notebook. Its -v is then not absl's."""
+    modules = flag_values.flags_by_module_dict()
+    absls = [flag for name in modules if name.startswith("absl.") for flag in modules[name]]
+    names = {name for flag in absls for name in (flag.name, flag.short_name) if name}
+    options = [(each, re.match(r"--?([^=]*)", each)) for each in sys.argv]
+    try:
+        kept = [each for each, option in options if not (option and option[1] in names)]
+        flag_values(kept, known_only=True)
+    except flags.Error as error:
+        raise InputError(f"Cannot read the command line: {error}") from None
 
 
 def _in_order(hosts: Any) -> Any:
@@ -133,6 +98,8 @@ def _read_tf_config(text: str) -> dict[str, Any]:
             'TF_CONFIG must be JSON like {"cluster": {"ps": [...], "worker": [...]}, '
             f'"task": {{"type": "worker", "index": 0}}}}: {error}'
         ) from None
+    if job == EVALUATOR_JOB:
+        return {"job_name": job, "task_index": index}
     # A chief of its own job becomes worker 0.
     first = {"chief": 0, "master": 0, SERVER_JOB: 0}
     chiefs = (*jobs.get("chief", ()), *jobs.get("master", ()))

@@ -8,13 +8,14 @@ import threading
 from typing import Callable, Mapping, Sequence
 
 from hvp_tf.compat import tf
-from hvp_tf.distributed.flags import Tasks
+from hvp_tf.distributed.signals import Signals
 from hvp_tf.distributed.store import Store
+from hvp_tf.distributed.tasks import Tasks
 from hvp_tf.runtime.team import SERVER_JOB
 
 BOARD = "hvp_tf_board"
-# A worker's last heartbeat, if it ends in good order.
-FINISHED, GAVE_UP = b"finished", b"gave up"
+# A worker's last heartbeat, if it ends in good order. The reason follows REFUSED.
+FINISHED, GAVE_UP, STOPPED, REFUSED = b"finished", b"gave up", b"stopped", b"refused: "
 
 _BEAT_SECONDS = 0.5
 
@@ -22,7 +23,7 @@ _BEAT_SECONDS = 0.5
 class Keys:
     """Where things stand on the board."""
 
-    GENERATION, COMPLAINT = -1, -2
+    GENERATION, COMPLAINT, HOSTS, SIGNAL, FOLDER = -1, -2, -3, -4, -5
 
     @staticmethod
     def beat(worker: int) -> int:
@@ -39,19 +40,25 @@ def board_session(target: str, server: int, graph: tf.Graph) -> tf.Session:
     return tf.Session(target, graph, config)
 
 
+def signal_entry(signals: Signals) -> dict[int, bytes]:
+    return {Keys.SIGNAL: b"%d" % signals.number} if signals.number else {}
+
+
 class Link:
     """It is broken for good once its server has failed or restarted."""
 
-    def __init__(self, tasks: Tasks, server: int, on_beat: Callable[[], None]) -> None:
-        self.is_broken = False
+    def __init__(
+        self, tasks: Tasks, server: int, signals: Signals, on_beat: Callable[[], None]
+    ) -> None:
+        self.is_broken, self.refusal = False, ""
         self.is_up = threading.Event()
-        self._tasks, self._on_beat = tasks, on_beat
+        self._tasks, self._server, self._signals, self._on_beat = tasks, server, signals, on_beat
         self._closing, self._last_word = threading.Event(), b""
         with tf.Graph().as_default() as graph, tf.device(f"/job:{SERVER_JOB}/task:{server}"):
             self._store = Store(BOARD)
         self._session = board_session(f"grpc://{tasks.ps_hosts[server]}", server, graph)
-        self._thread = threading.Thread(target=self._beat, daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._live, daemon=True)
+        self.thread.start()
 
     def get(self, keys: Sequence[int]) -> list[bytes]:
         return self._store.get(self._session, keys)
@@ -59,23 +66,43 @@ class Link:
     def put(self, entries: Mapping[int, bytes]) -> None:
         self._store.put(self._session, entries)
 
-    def close(self, last_word: bytes = b"", *, wait: float = 0.0) -> None:
+    def close(self, last_word: bytes = b"") -> None:
         self._last_word = last_word
         self._closing.set()
-        self._thread.join(wait)
 
-    def _beat(self) -> None:
-        key = Keys.beat(self._tasks.task_index)
+    def _live(self) -> None:
         try:
-            for count in itertools.count():
-                self._store.put(self._session, {key: b"%d" % count})
-                self._on_beat()
-                self.is_up.set()
-                if self._closing.wait(min(_BEAT_SECONDS, self._tasks.task_timeout / 4)):
-                    break
-            if self._last_word:
-                self.put({key: self._last_word})
+            self._beat()
         except tf.errors.OpError:
             self.is_broken = True
         with contextlib.suppress(tf.errors.OpError):
             self._session.close()
+
+    def _beat(self) -> None:
+        key, ours = Keys.beat(self._tasks.task_index), self._tasks.hosts.encode()
+        for count in itertools.count():
+            theirs, number, last_beat = self.get([Keys.HOSTS, Keys.SIGNAL, key])
+            if theirs not in (ours, b""):
+                return self._refuse(theirs.decode(), is_place_free=not last_beat)
+            self._signals.hear(int(number or 0))
+            # A server that the user started has posted no hosts.
+            claim = {} if theirs else {Keys.HOSTS: ours}
+            self.put({key: b"%d" % count, **claim, **signal_entry(self._signals)})
+            self._on_beat()
+            self.is_up.set()
+            if self._closing.wait(min(_BEAT_SECONDS, self._tasks.task_timeout / 4)):
+                break
+        if self._last_word:
+            stop = signal_entry(self._signals) if self._last_word == STOPPED else {}
+            self.put({key: self._last_word, **stop})
+
+    def _refuse(self, theirs: str, is_place_free: bool) -> None:
+        tasks = self._tasks
+        reason = (
+            f"Worker {tasks.task_index} has {tasks.hosts}, but the parameter server at "
+            f"{tasks.ps_hosts[self._server]} has {theirs}. Give every task the same lists. If that "
+            "server is left from another job, stop it."
+        )
+        if is_place_free:  # Otherwise a stray task would end a sound job.
+            self.put({Keys.beat(tasks.task_index): REFUSED + reason.encode()})
+        self.refusal = reason

@@ -9,8 +9,9 @@ from typing import Callable, Mapping, Sequence
 from hvp_tf.compat import tf
 from hvp_tf.distributed import faults
 from hvp_tf.distributed.faults import ClusterError, Result
-from hvp_tf.distributed.flags import Tasks
 from hvp_tf.distributed.link import Link
+from hvp_tf.distributed.signals import Signals, Stopped
+from hvp_tf.distributed.tasks import Tasks
 from hvp_tf.errors import cause
 from hvp_tf.runtime.background import in_background
 
@@ -18,8 +19,10 @@ from hvp_tf.runtime.background import in_background
 class Links:
     """One link to each server. The first one's board is where the workers meet."""
 
-    def __init__(self, tasks: Tasks) -> None:
-        self._tasks = tasks
+    def __init__(self, tasks: Tasks, signals: Signals) -> None:
+        self._tasks, self.signals = tasks, signals
+        # While the session is being opened, a stop has nothing to wait for.
+        self.is_opening = False
         self._links: list[Link] = []
         self._started = time.monotonic()
         self._heard: dict[int, float] = {}
@@ -27,13 +30,24 @@ class Links:
     def connect(self) -> None:
         self.close()
         servers = range(len(self._tasks.ps_hosts))
-        self._links = [Link(self._tasks, s, functools.partial(self._hear, s)) for s in servers]
+        self._links = [
+            Link(self._tasks, s, self.signals, functools.partial(self._hear, s)) for s in servers
+        ]
         for link in self._links:
             while not link.is_up.wait(faults.POLL_SECONDS):
                 self.check()
 
+    @property
+    def refusal(self) -> str:
+        """Why this worker does not belong with its servers, if it does not."""
+        return next((link.refusal for link in self._links if link.refusal), "")
+
     def check(self) -> None:
         """Raises a recoverable error if a server has failed, and a final one if it stays away."""
+        if self.is_opening and self.signals.number:
+            raise Stopped(self.signals.number)
+        if self.refusal:
+            raise ClusterError(self.refusal)
         for server, link in enumerate(self._links):
             name = f"Parameter server {server} ({self._tasks.ps_hosts[server]})"
             flag = "task_timeout" if server in self._heard else "start_timeout"
@@ -71,8 +85,11 @@ class Links:
         return [faults.await_while_alive(future, check) for future in futures]
 
     def close(self, last_word: bytes = b"", *, wait: float = 0.0) -> None:
+        deadline = time.monotonic() + wait
         for link in self._links:
-            link.close(last_word, wait=wait)
+            link.close(last_word)
+        for link in self._links:
+            link.thread.join(max(deadline - time.monotonic(), 0))
 
     def _hear(self, server: int) -> None:
         self._heard[server] = time.monotonic()

@@ -9,7 +9,7 @@ from typing import Callable
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.distributed.flags import Tasks
+from hvp_tf.distributed.tasks import Tasks
 from hvp_tf.errors import InputError
 from hvp_tf.graph.effects import VARIABLES
 from hvp_tf.graph.settings import check_count
@@ -65,7 +65,8 @@ class Placement:
             task = min(range(len(self._tasks.ps_hosts)), key=loads.__getitem__)
         elements = tf.TensorShape(op.get_attr("shape")).num_elements() or 1
         loads[task] += elements * op.get_attr("dtype").size
-        return f"/job:{SERVER_JOB}/task:{task}{chosen.to_string()}"
+        device = "" if chosen.device_type == "GPU" else chosen.to_string()  # Servers have none.
+        return f"/job:{SERVER_JOB}/task:{task}{device}"
 
 
 def keep_ops_on(worker: str, graph: tf.Graph) -> None:

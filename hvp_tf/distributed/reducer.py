@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import functools
 from typing import Any, Callable, NamedTuple, Sequence
 
@@ -9,9 +10,9 @@ import numpy as np
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.distributed.flags import Tasks
 from hvp_tf.distributed.link import BOARD, Keys, board_session
 from hvp_tf.distributed.store import Store
+from hvp_tf.distributed.tasks import Tasks
 from hvp_tf.runtime.background import in_background
 from hvp_tf.runtime.team import SERVER_JOB
 
@@ -59,8 +60,8 @@ class Reducer:
         claims, weight, data = self._runs[dtype](self._session, fed)
         return Parcel(np.asarray(claims).item(), weight, data.view(dtype))
 
-    def close(self) -> None:
-        in_background(self._session.close)  # The server may be gone.
+    def close(self) -> concurrent.futures.Future[None]:
+        return in_background(self._session.close)  # The server may be gone.
 
     def _queue(self, way: str, worker: int) -> tf.FIFOQueue:
         return tf.FIFOQueue(-1, list(_TYPES), shared_name=f"{self._name}_{way}_{worker}")

@@ -8,6 +8,7 @@ a generation in which they have posted before.
 
 from __future__ import annotations
 
+import concurrent.futures
 import functools
 import json
 import secrets
@@ -17,10 +18,11 @@ from typing import Callable, Iterable, Iterator, NamedTuple, Sequence
 import numpy as np
 
 from hvp_tf.distributed.faults import ClusterError, aborted
-from hvp_tf.distributed.flags import Tasks
-from hvp_tf.distributed.link import FINISHED, Keys
+from hvp_tf.distributed.link import FINISHED, REFUSED, STOPPED, Keys
 from hvp_tf.distributed.links import Links
 from hvp_tf.distributed.reducer import Parcel, Reducer
+from hvp_tf.distributed.signals import Stopped
+from hvp_tf.distributed.tasks import Tasks
 
 _FIRST_GENERATION = 2**32
 # What a worker that has not posted yet leaves.
@@ -57,20 +59,30 @@ class Rendezvous:
         self._has_met = False
         self._reducers: list[Reducer] = []
 
-    def gather(self) -> bool:
-        """The chief waits until no worker in lockstep can still write.
+    def claim(self, folder: str) -> None:
+        """The chief names its checkpoint folder, by which a server's job is known."""
+        (theirs,) = self._links.get([Keys.FOLDER])
+        if theirs and json.loads(theirs) != folder:
+            raise ClusterError(
+                f"The parameter server at {self._tasks.ps_hosts[0]} is left from another job, "
+                f"whose checkpoint_dir is {json.loads(theirs) or None}. Stop it, and start this "
+                "job's own."
+            )
+        self._links.put({Keys.FOLDER: json.dumps(folder).encode()})
 
-        Returns whether an earlier chief was lost while in lockstep.
-        """
+    def gather(self) -> None:
+        """The chief waits until no worker in lockstep can still write."""
         self._links.put({Keys.GENERATION: b"", Keys.COMPLAINT: b""})
         notes = self._links.get([Keys.note(worker) for worker in range(self._tasks.num_workers)])
         posted = [_Note.read(note).generation > 0 for note in notes]
         late = self._others if self._in_step or any(posted) else []
         for _ in self._attempts():
             states = self._states(late)
-            late = [w for w, (note, done) in states.items() if note.generation >= 0 and not done]
+            late = [
+                w for w, (note, beat) in states.items() if note.generation >= 0 and beat != FINISHED
+            ]
             if not late:
-                return posted[0] and not self._in_step
+                return
         raise ClusterError(self._overdue(late, "come back"))
 
     def release(self) -> None:
@@ -87,13 +99,21 @@ class Rendezvous:
         (note,) = self._links.get([Keys.note(self._me)])
         left = abs(_Note.read(note).generation) or _NO_GENERATION
         self._links.put({Keys.note(self._me): _Note(-left).write()})
+        keys = [Keys.GENERATION, Keys.beat(0), Keys.COMPLAINT]
+        found, before = self._links.get(keys[:2])
         for _ in self._attempts():
-            keys = [Keys.GENERATION, Keys.beat(0), Keys.COMPLAINT]
             current, chief, complaint = self._links.get(keys)
+            if chief.startswith(REFUSED):
+                raise ClusterError(chief[len(REFUSED) :].decode())
             if complaint and json.loads(complaint)[0] == _AT_START:
                 raise ClusterError(f"The chief cannot start. {json.loads(complaint)[1]}")
-            if current and (int(current) != left or chief == FINISHED):
+            # A generation whose chief is dead may be another job's.
+            is_led = current != found or (
+                (chief + before).isdigit() and int(chief or 0) > int(before or 0)
+            )
+            if current and ((int(current) != left and is_led) or chief == FINISHED):
                 return self._join(int(current))
+            before = chief
         states = self._states(self._others)
         late = [
             w for w, (note, _) in states.items() if w and self._in_step and note.generation >= 0
@@ -135,17 +155,22 @@ class Rendezvous:
             raise ClusterError(f"No worker has any rows or weight to {purpose}.")
         return np.concatenate([reply.data for reply in replies]).astype(vector.dtype, copy=False)
 
-    def close(self) -> None:
-        while self._reducers:
-            self._reducers.pop().close()
+    def close(self) -> list[concurrent.futures.Future[None]]:
+        reducers, self._reducers = self._reducers, []
+        return [reducer.close() for reducer in reducers]
 
     def _watch_others(self, mine: _Note, purpose: str, deadline: float) -> None:
         late = {w: s for w, s in self._states(self._others).items() if not s[0].has_reached(mine)}
         for worker, (note, _) in late.items():
             if note.generation == -mine.generation:
                 raise aborted(f"Worker {worker} was lost.")
-        finished = [worker for worker, (_, done) in late.items() if done]
-        if finished:
+        beats = [beat for _, beat in late.values()]
+        self._stop_without(beats)
+        finished = [worker for worker, (_, beat) in late.items() if beat == FINISHED]
+        refusals = [beat[len(REFUSED) :].decode() for beat in beats if beat.startswith(REFUSED)]
+        if refusals:
+            complaint = refusals[0]
+        elif finished:
             complaint = _has_finished(f"Worker {finished[0]}", purpose)
         elif time.monotonic() > deadline:
             complaint = self._overdue(late or self._others, f"come to {purpose}")
@@ -161,6 +186,7 @@ class Rendezvous:
             raise ClusterError(json.loads(complaint)[1])
         if int(current or 0) != mine.generation:
             raise aborted("The chief has started afresh.")
+        self._stop_without([beat])
         if beat == FINISHED and not _Note.read(chief).has_reached(mine):
             raise ClusterError(_has_finished("The chief", purpose))
         if time.monotonic() > deadline:
@@ -168,16 +194,22 @@ class Rendezvous:
             late = [worker for worker, (note, _) in states.items() if not note.has_reached(mine)]
             raise ClusterError(self._overdue(late or [0], f"come to {purpose}"))
 
+    def _stop_without(self, beats: Sequence[bytes]) -> None:
+        """After a signal, nobody waits for a worker that has stopped or has never come."""
+        number = self._links.signals.number
+        if number and (STOPPED in beats or b"" in beats):
+            raise Stopped(number, may_save=True)
+
     def _join(self, generation: int) -> None:
         self.close()
         self._generation, self._number = generation, 0
 
-    def _states(self, workers: Sequence[int]) -> dict[int, tuple[_Note, bool]]:
-        """Each worker's note, and whether it has finished."""
+    def _states(self, workers: Sequence[int]) -> dict[int, tuple[_Note, bytes]]:
+        """Each worker's note and heartbeat."""
         keys = [key(worker) for worker in workers for key in (Keys.note, Keys.beat)]
         found = self._links.get(keys)
         pairs = zip(workers, found[::2], found[1::2])
-        return {worker: (_Note.read(note), beat == FINISHED) for worker, note, beat in pairs}
+        return {worker: (_Note.read(note), beat) for worker, note, beat in pairs}
 
     @property
     def _flag(self) -> str:

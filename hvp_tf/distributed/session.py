@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from typing import Any, Callable, ContextManager, Iterable
+from typing import Any, Callable, ContextManager, Iterable, NoReturn
 
 import numpy as np
 
@@ -13,8 +13,9 @@ from hvp_tf.compat import tf
 from hvp_tf.distributed.checkpoints import Checkpoints
 from hvp_tf.distributed.chief_creator import ChiefSessionCreator
 from hvp_tf.distributed.faults import ClusterError
-from hvp_tf.distributed.flags import Tasks
-from hvp_tf.distributed.link import FINISHED, GAVE_UP
+from hvp_tf.distributed.link import FINISHED, GAVE_UP, STOPPED
+from hvp_tf.distributed.signals import Signals, Stopped, is_main_thread
+from hvp_tf.distributed.tasks import Tasks
 from hvp_tf.distributed.worker_creator import WorkerSessionCreator
 from hvp_tf.distributed.workers import Workers
 from hvp_tf.errors import InputError, InputTypeError
@@ -23,7 +24,7 @@ from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.team import TeamSession
 
-_FAREWELL_SECONDS = 5.0
+_FAREWELL_SECONDS = 30.0
 _END_OF_INPUT = (tf.errors.OutOfRangeError, StopIteration)
 
 
@@ -37,15 +38,23 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
         hooks: Iterable[Any],
         save_seconds: float,
     ) -> None:
-        self._creator, self._is_chief = creator, tasks.task_index == 0
+        self._creator, self._tasks = creator, tasks
         self._save_seconds, self._saved_at, self._is_saved = save_seconds, time.monotonic(), True
         self._is_open, self._is_mid_iteration, self._runs = False, False, 0
         self._global_step = tf.train.get_global_step(creator._graph)
         if self._global_step is not None:
             with hoisted(creator._graph, "ClusterSession"):
                 self._advance = tf.group(tf.assign_add(self._global_step, 1))
-        recover = functools.partial(sessions.run, self, [])
-        self.team: Workers = Workers(tasks, creator, recover, self._save_if_due)
+        self._signals, self._is_stopping = Signals(), False
+        self.team: Workers = Workers(
+            tasks,
+            creator,
+            self._signals,
+            recover=functools.partial(sessions.run, self, []),
+            before_work=self._stop_if_signalled,
+            after_work=self._save_if_due,
+        )
+        self._signals.catch()
         try:
             super().__init__(self.team, list(hooks))
             self._is_open = True
@@ -53,6 +62,7 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
                 self.save()
         except BaseException as error:
             if self._is_open:
+                self._is_open = False
                 super().__exit__(type(error), error, None)
             self._leave(type(error))
             raise
@@ -62,6 +72,7 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
         return compat.default_session(self)
 
     def run(self, *arguments: Any, **options: Any) -> Any:
+        self._stop_if_signalled()
         self._is_saved, self._runs = False, self._runs + 1
         if self.team.is_busy and self.should_stop():  # An iteration is never left half done.
             return compat.past_hooks(self, lambda inner: inner.run(*arguments, **options))
@@ -70,14 +81,32 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
         return result
 
     def run_step_fn(self, step_fn: Callable[..., Any]) -> Any:
+        self._stop_if_signalled()
         self._is_saved = False
         return super().run_step_fn(step_fn)
+
+    def run_once(self, fetches: Any, feed_dict: Any = None) -> Any:
+        """The chief runs `fetches` once all the workers have called this, and then all return.
+
+        The chief gets the values, and the others None.
+        """
+
+        def work() -> Any:
+            self.team.meet("run something once")
+            values = self.run(fetches, feed_dict) if self._tasks.task_index == 0 else None
+            self.team.meet("see it run")
+            return values
+
+        values = self.team.attempt(work)
+        self._save_if_due()
+        return values
 
     def repeat(self, iteration: Callable[[int], Any], *, until: int | None = None) -> None:
         """Calls `iteration(global_step)` on all the workers in lockstep, and counts the step.
 
         It ends when the global step reaches `until`, or a hook on any worker asks to stop.
-        Checkpoints fall between iterations. After a fault, all go on from the last one.
+        Checkpoints fall between iterations. After a fault, all go on from the last one. After
+        SIGTERM or Ctrl-C, all finish the iteration, the chief saves, and all raise `Stopped`.
         """
         if until is not None:
             check_count(until, "until")
@@ -86,6 +115,7 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
                 "repeat counts in the global step. Call tf.train.get_or_create_global_step() "
                 "inside cluster.shared(), before opening the session."
             )
+        self._signals.catch()  # The program may have set a handler since the session opened.
         self.team.retry_after_faults(
             lambda: self._repeat(iteration, np.inf if until is None else until)
         )
@@ -103,7 +133,7 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
 
     def save(self) -> str | None:
         """The chief writes a checkpoint now, and returns its path. The others do nothing."""
-        if not self._is_chief:
+        if not self._tasks.is_chief:
             return None
         checkpoints = self._checkpoints
         if checkpoints is None:
@@ -121,16 +151,19 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
         self._is_open = False
         if kind in _END_OF_INPUT:
             kind = error = traceback = None
+        may_save = kind is None or (isinstance(error, Stopped) and error.may_save)
         try:
             try:
-                if kind is None:
+                if may_save:
                     self._save_if_changed()
             finally:
-                super().__exit__(kind, error, traceback)
+                super().__exit__(None if may_save else kind, error, traceback)
         except BaseException as late:
             self._leave(type(late))
             raise
         self._leave(None if isinstance(error, SystemExit) and not error.code else kind)
+        if kind is None and self._signals.came_here and not self._is_stopping:
+            raise Stopped(self._signals.number)
         return kind is None
 
     def _repeat(self, iteration: Callable[[int], Any], until: float) -> None:
@@ -138,23 +171,24 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
         # A task that was restarted at the very end has nobody left to meet.
         if team.anyone_finished() and self._step() >= until:
             return
-        stopping = team.anyone(self.should_stop(), "start an iteration")
-        while not stopping:
+        while not team.anyone(self.should_stop() or self._signals.number > 0, "start an iteration"):
             step = self._step()
             if step >= until:
                 break
             runs = self._runs
             self._iterate(iteration, step)
-            if self._is_chief and self._step() == step:
+            if self._tasks.is_chief and self._step() == step:
                 team.session.run(self._advance)
             if self._runs == runs:  # Hooks do not see our steps, and would never be called.
                 self.run([])
             self._is_saved = False
             if self._is_due():
                 self.save()
-            stopping = team.anyone(self.should_stop(), "start an iteration")
         self._save_if_changed()
-        team.meet("stop repeating")
+        number = team.share_signal("stop repeating")
+        if number:
+            self._signals.hear(number)
+            self._stop()
 
     def _iterate(self, iteration: Callable[[int], Any], step: int) -> None:
         self._is_mid_iteration = True
@@ -173,7 +207,7 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
 
     @property
     def _checkpoints(self) -> Checkpoints | None:
-        return getattr(self._creator, "_checkpoints", None)
+        return getattr(self._creator, "_checkpoints", None) if self._tasks.is_chief else None
 
     def _is_due(self) -> bool:
         return bool(self._checkpoints) and time.monotonic() >= self._saved_at + self._save_seconds
@@ -184,13 +218,41 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
 
     def _save_if_changed(self) -> None:
         if self._checkpoints and not (self._is_saved or self._is_mid_iteration):
-            self.save()
+            if not compat.past_hooks(self, self._checkpoints.holds_present_values):
+                self.save()
+            self._saved_at, self._is_saved = time.monotonic(), True
+
+    def _stop_if_signalled(self) -> None:
+        """Outside `repeat`, a worker stops where it could save: between two calls."""
+        is_at_rest = self._is_open and not (self.team.is_busy or self._is_stopping)
+        if self._signals.number and is_at_rest and is_main_thread():
+            self._stop()
+
+    def _stop(self) -> NoReturn:
+        self._is_stopping = True
+        self._save_if_changed()
+        self._announce()
+        raise Stopped(self._signals.number, may_save=True)
+
+    def _announce(self) -> None:
+        path = self._checkpoints and self._checkpoints.latest()
+        self._signals.announce(f" The job will resume from {path}." if path else "")
 
     def _leave(self, failure: type[BaseException] | None) -> None:
         """After any error but the cluster's own, the servers wait for this task to restart."""
-        if isinstance(self._creator, ChiefSessionCreator) and self._creator._lock:
-            self._creator._lock.release()
-        gave_up = failure is not None and issubclass(failure, ClusterError)
-        gave_up |= self.team.has_refused
-        word = FINISHED if failure is None else GAVE_UP if gave_up else b""
-        self.team.leave(word, wait=1.0 if failure else _FAREWELL_SECONDS)
+        signals = self._signals
+        if signals.number and (failure or signals.is_announced):
+            word = STOPPED
+        elif failure is None:
+            word = FINISHED
+        else:
+            word = GAVE_UP if issubclass(failure, ClusterError) or self.team.has_refused else b""
+        try:
+            is_orderly = failure is None or self._is_stopping
+            self.team.leave(word, wait=_FAREWELL_SECONDS if is_orderly else 1.0)
+        finally:
+            if isinstance(self._creator, ChiefSessionCreator) and self._creator._lock:
+                self._creator._lock.release()
+            signals.release()
+        if word == STOPPED or signals.came_here:
+            self._announce()

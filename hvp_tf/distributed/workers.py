@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
+import os
 import time
 import zlib
 from typing import Any, Callable, Iterator, Sequence
@@ -14,9 +16,10 @@ from hvp_tf.compat import tf
 from hvp_tf.distributed import faults
 from hvp_tf.distributed.chief_creator import ChiefSessionCreator
 from hvp_tf.distributed.faults import ClusterError, GuardedSession, Interrupted, Result, logger
-from hvp_tf.distributed.flags import Tasks
 from hvp_tf.distributed.links import Links
 from hvp_tf.distributed.rendezvous import Rendezvous
+from hvp_tf.distributed.signals import STOP_SIGNALS, Signals
+from hvp_tf.distributed.tasks import Tasks
 from hvp_tf.distributed.worker_creator import WorkerSessionCreator
 from hvp_tf.errors import HvpError, InputError, cause
 from hvp_tf.graph.layout import Layout
@@ -28,7 +31,7 @@ from hvp_tf.runtime.team import Team, checksum, is_on_server
 class Workers(Team, tf.train.SessionCreator):
     """Also opens this worker's session, since each new one starts a generation.
 
-    `recover` has the monitored session do that, and `at_rest` is called between pieces of work.
+    `recover` has the monitored session do that. The other two are called around each piece of work.
     """
 
     is_cluster = True
@@ -37,26 +40,32 @@ class Workers(Team, tf.train.SessionCreator):
         self,
         tasks: Tasks,
         creator: ChiefSessionCreator | WorkerSessionCreator,
+        signals: Signals,
+        *,
         recover: Callable[[], None],
-        at_rest: Callable[[], None],
+        before_work: Callable[[], None],
+        after_work: Callable[[], None],
     ) -> None:
         self.is_alone = tasks.num_workers == 1
         self.is_busy = self.has_refused = False
         self._tasks, self._creator = tasks, creator
-        self._recover, self._at_rest = recover, at_rest
-        self._links = Links(tasks)
+        self._recover, self._before_work, self._after_work = recover, before_work, after_work
+        self._links = Links(tasks, signals)
         self._rendezvous = Rendezvous(tasks, self._links)
         self._fault: str | None = None
         self._placed_version = 0
         self.session: GuardedSession
 
     def create_session(self) -> tf.Session:
+        self._links.is_opening = True
         try:
             return self._create_session()
         except HvpError as error:
-            if self._tasks.task_index == 0 and self._tasks.ps_hosts and not self.is_alone:
+            if self._tasks.is_chief and not (self.is_alone or self._links.refusal):
                 self._tell_the_others(error)
             raise
+        finally:
+            self._links.is_opening = False
 
     def _tell_the_others(self, error: HvpError) -> None:
         """Or else they would wait for the chief until their time is up."""
@@ -86,7 +95,9 @@ class Workers(Team, tf.train.SessionCreator):
                 return self.session
 
     def leave(self, last_word: bytes, *, wait: float) -> None:
-        self._rendezvous.close()
+        """A thread that comes back from TensorFlow while Python exits would abort the process."""
+        closing = self.session.closing if hasattr(self, "session") else []
+        concurrent.futures.wait([*closing, *self._rendezvous.close()], wait)
         self._links.close(last_word, wait=wait)
 
     def takes_steps_of(self, params: Layout, all_reduce: Any) -> bool:
@@ -126,6 +137,11 @@ class Workers(Team, tf.train.SessionCreator):
         """Waits for the others, and tells whether any of them votes for it."""
         return bool(self.combine(np.array([vote], np.float32), None, purpose)[0])
 
+    def share_signal(self, purpose: str) -> int:
+        """Waits for the others, and gives the signal that any of them knows of, or 0."""
+        votes = np.array(np.equal(STOP_SIGNALS, self._links.signals.number), np.float32)
+        return int(max(np.where(self.combine(votes, None, purpose), STOP_SIGNALS, 0)))
+
     def anyone_finished(self) -> bool:
         with self._noticing_faults():
             return not self.is_alone and self._rendezvous.anyone_finished()
@@ -142,13 +158,14 @@ class Workers(Team, tf.train.SessionCreator):
             with contextlib.suppress(Interrupted):
                 result = self.attempt(work)
                 break
-        self._at_rest()
+        self._after_work()
         return result
 
     def attempt(self, work: Callable[[], Result]) -> Result:
         """Calls `work`. A fault ends it, and raises `Interrupted` once all is sound again."""
         if self.is_busy:
             return work()
+        self._before_work()
         self.is_busy = True
         try:
             try:
@@ -165,7 +182,8 @@ class Workers(Team, tf.train.SessionCreator):
             return creator._open(links.check)
         links.connect()
         if isinstance(creator, ChiefSessionCreator):
-            creator._may_be_torn = self._rendezvous.gather()
+            self._rendezvous.claim(_full_name(creator._checkpoint_dir))
+            self._rendezvous.gather()
             session = creator._open(links.check)
             self._rendezvous.release()
             return session
@@ -211,3 +229,8 @@ class Workers(Team, tf.train.SessionCreator):
             raise Interrupted(
                 f"{self._fault} Do each iteration inside session.repeat, which starts it again."
             ) from None
+
+
+def _full_name(folder: Any) -> str:
+    name = os.fspath(folder or "")
+    return str(name.rstrip("/") if "://" in name or not name else os.path.realpath(name))

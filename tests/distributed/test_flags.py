@@ -72,7 +72,7 @@ def test_tf_config(monkeypatch):
     assert with_config("worker", 1, ps={"0": "a:1"}, worker={"1": "c:1", "0": "b:1"})[2:] == (1, 2)
     with pytest.raises(HvpError, match="tasks must be listed"):
         with_config("worker", 1, ps=["a:1"], worker={"1": "c:1"})
-    for kind, index in (("evaluator", 0), ("worker", 2), ("chief", 0)):
+    for kind, index in (("sidecar", 0), ("worker", 2), ("chief", 0)):
         with pytest.raises(HvpError, match="TF_CONFIG's task"):
             with_config(kind, index, **jobs)
     with pytest.raises(HvpError, match='no "ps" job'):

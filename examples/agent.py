@@ -40,10 +40,14 @@ def environments(count: int) -> Any:
     return make_environments(FLAGS.env, count, hide_velocities=FLAGS.policy == "gru")
 
 
+def make_policy(envs: Any) -> Policy:
+    spaces = envs.single_observation_space, envs.single_action_space
+    return Policy(*spaces, recurrent=FLAGS.policy == "gru")
+
+
 class Agent:
     def __init__(self, envs: Any) -> None:
-        spaces = envs.single_observation_space, envs.single_action_space
-        self.policy = policy = Policy(*spaces, recurrent=FLAGS.policy == "gru")
+        self.policy = policy = make_policy(envs)
         self.value = ValueFunction(policy)
 
         # The old policy is the present one, held still: the line search leaves it where it was.
@@ -63,8 +67,6 @@ class Agent:
             ),
         )
         self._task = tf.constant(FLAGS.env)
-        # All that is learnt besides the policy.
-        self.estimates = [*policy.normalizer.variables, *self.value.variables]
 
     def judge(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """Each step's advantage, and its return."""
@@ -84,10 +86,12 @@ class Agent:
         return self.trust_region.step(hvp_tf.Batches([feed], weights=[advantages.size]))
 
     def improve_estimates(
-        self, batch: Batch, returns: np.ndarray, random: np.random.RandomState
+        self, batch: Batch, returns: np.ndarray, team: Any, random: np.random.RandomState
     ) -> None:
-        self.value.fit(batch.features[:-1], returns, random)
-        self.policy.normalizer.update(batch.observations)
+        """`team` has `mean` and `run_once`."""
+        total = FLAGS.num_envs * FLAGS.steps
+        self.value.fit(batch.features[:-1], returns, total, team, random)
+        self.policy.normalizer.update(batch.observations, total, team)
 
     def export(self, path: str) -> None:
         """The likeliest actions for raw observations, laid out [step, environment, ...]."""

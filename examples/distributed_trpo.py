@@ -2,21 +2,22 @@
 
     hvp-tf launch --worker_tasks=2 examples/distributed_trpo.py -- --iterations=20
 
-Each worker plays its share of the environments with a local copy of the networks. The policy takes
-the step that one process would take on all their rows. The baseline and the normalisers learn on
-each worker, and are then averaged.
+Each worker plays its share of the environments with a local copy of the policy. The policy takes
+the step that one process would take on all their rows. The baseline descends along the workers'
+mean gradient, which the chief applies in `run_once`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import types
 from typing import Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 from absl import app
-from agent import FLAGS, Agent, check_arguments, environments, out_dir
+from agent import FLAGS, Agent, check_arguments, environments, make_policy, out_dir
 from progress import Progress
 from rollouts import Rollouts
 
@@ -34,31 +35,28 @@ def train(cluster: distributed.Cluster) -> None:
         shared = Agent(envs)
         progress = Progress(out_dir("-cluster"), FLAGS.metrics)
     with cluster.local(), tf.variable_scope("local"):
-        mine = Agent(envs)
-    pairs = zip(*([*each.policy.variables, *each.estimates] for each in (mine, shared)))
+        mine = make_policy(envs)
+    pairs = zip(*([*each.variables, *each.normalizer.variables] for each in (mine, shared.policy)))
     pull = tf.group([copy.assign(original) for copy, original in pairs])
-    my_estimates, estimates = (hvp_tf.FlatParams(each.estimates) for each in (mine, shared))
-    # The session finalises the graph.
-    for lazy in (shared.trust_region, estimates):
-        lazy.build()
+    shared.trust_region.build()  # The session finalises the graph.
 
     def iterate(_: int) -> None:
         mean = functools.partial(session.mean, weight=share)
         session.run(pull)
         batch = rollouts.collect(FLAGS.steps)
-        advantages, returns = mine.judge(batch)
+        advantages, returns = shared.judge(batch)
         centred = advantages - mean(advantages.mean())
         report = shared.improve_policy(batch, centred / (np.sqrt(mean(np.mean(centred**2))) + 1e-8))
-        mine.improve_estimates(batch, returns, rollouts.random)
-        averaged, mean_return = mean(my_estimates.get()), mean(batch.mean_return)
+        team = types.SimpleNamespace(mean=mean, run_once=session.run_once)
+        shared.improve_estimates(batch, returns, team, rollouts.random)
+        mean_return = mean(batch.mean_return)
         if cluster.is_chief:
-            estimates.set(averaged)
             progress.record(mean_return, report)
 
     session = cluster.session(checkpoint_dir=out_dir("-cluster"), save_seconds=0)
     with session, session.as_default():
         seeds = [FLAGS.seed, session.run(global_step), cluster.task_index]
-        rollouts = Rollouts(envs, mine.policy, np.random.RandomState(seeds))
+        rollouts = Rollouts(envs, mine, np.random.RandomState(seeds))
         with progress.until(FLAGS.iterations) if cluster.is_chief else contextlib.nullcontext():
             session.repeat(iterate, until=FLAGS.iterations)
         if cluster.is_chief:

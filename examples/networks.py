@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import gymnasium
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -12,6 +14,17 @@ from legacy_compat import slim
 
 WIDTH = 64
 MEMORY = 32
+MINIBATCHES = 10
+
+
+class Alone:
+    """The joint calls of a cluster's session, for one process that has all the rows."""
+
+    def mean(self, array: Any) -> Any:
+        return array
+
+    def run_once(self, fetches: Any, feed: dict[tf.Tensor, Any]) -> None:
+        tf.get_default_session().run(fetches, feed)
 
 
 class Normalizer:
@@ -23,8 +36,17 @@ class Normalizer:
             self._mean = tf.get_variable("mean", initializer=tf.zeros(size), trainable=False)
             variance = tf.get_variable("variance", initializer=tf.ones(size), trainable=False)
         self._std = tf.sqrt(variance + 1e-8)
-        self.variables = [count, self._mean, variance]
-        self._state = hvp_tf.FlatParams(self.variables).build()
+        self._new = [tf.placeholder(tf.float32, shape) for shape in ([], [size], [size])]
+        rows, mean, spread = self._new
+        share, shift = rows / (count + rows), mean - self._mean
+        merged = {
+            count: count + rows,
+            self._mean: self._mean + share * shift,
+            variance: (1 - share) * (variance + share * shift**2) + share * spread,
+        }
+        with tf.control_dependencies(list(merged.values())):
+            self._merge = tf.group([variable.assign(new) for variable, new in merged.items()])
+        self.variables = list(merged)
 
     def normalize(self, x: tf.Tensor) -> tf.Tensor:
         return tf.clip_by_value((x - self._mean) / self._std, -10, 10)
@@ -32,12 +54,12 @@ class Normalizer:
     def denormalize(self, x: tf.Tensor) -> tf.Tensor:
         return x * self._std + self._mean
 
-    def update(self, batch: np.ndarray) -> None:
-        count, mean, variance = self._state.unflatten(self._state.get())
-        rows = batch.reshape(-1, len(mean))
-        share, shift = len(rows) / (count + len(rows)), rows.mean(axis=0) - mean
-        variance = (1 - share) * (variance + share * shift**2) + share * rows.var(axis=0)
-        self._state.set(self._state.flatten([count + len(rows), mean + share * shift, variance]))
+    def update(self, batch: np.ndarray, total: int, team: Any) -> None:
+        """`batch` is this worker's part of `total` rows."""
+        rows = batch.reshape(-1, self._mean.shape[0])
+        mean = team.mean(rows.mean(axis=0))
+        spread = team.mean(np.square(rows - mean).mean(axis=0))
+        team.run_once(self._merge, dict(zip(self._new, (total, mean, spread))))
 
 
 def _mlp(x: tf.Tensor) -> tf.Tensor:
@@ -104,19 +126,32 @@ class ValueFunction:
         self._scale = Normalizer("returns", 1)
         with tf.variable_scope("value") as scope:
             scaled = slim.linear(_mlp(features), 1)[:, 0]
-        self.variables = [*self._scale.variables, *scope.trainable_variables()]
+        weights = hvp_tf.FlatParams(scope.trainable_variables())
         error = tf.reduce_mean(tf.square(scaled - self._scale.normalize(returns)))
         self._predict = hvp_tf.compile_function([features], self._scale.denormalize(scaled))
-        self._descend = hvp_tf.compile_function(
-            [features, returns], tf.train.AdamOptimizer(1e-3).minimize(error)
+        gradient = weights.flatten(tf.gradients(error, list(weights)))
+        self._gradient = hvp_tf.compile_function([features, returns], gradient)
+        self._mean_gradient = tf.placeholder(tf.float32, gradient.shape)
+        self._descend = tf.train.AdamOptimizer(3e-3).apply_gradients(
+            zip(weights.unflatten(self._mean_gradient), weights)
         )
 
     def predict(self, features: np.ndarray) -> np.ndarray:
         return self._predict(np.concatenate(features)).reshape(features.shape[:2])
 
-    def fit(self, features: np.ndarray, returns: np.ndarray, random: np.random.RandomState) -> None:
+    def fit(
+        self,
+        features: np.ndarray,
+        returns: np.ndarray,
+        total: int,
+        team: Any,
+        random: np.random.RandomState,
+    ) -> None:
+        """Each step of Adam is on a minibatch from every worker, and is taken once."""
+        minibatches = min(MINIBATCHES, len(features))  # No worker's may be empty.
         features, returns = np.concatenate(features), returns.ravel()
-        self._scale.update(returns)
+        self._scale.update(returns, total, team)
         for _ in range(5):
-            for rows in np.array_split(random.permutation(len(returns)), len(returns) // 256 + 1):
-                self._descend(features[rows], returns[rows])
+            for rows in np.array_split(random.permutation(len(returns)), minibatches):
+                gradient = team.mean(self._gradient(features[rows], returns[rows]))
+                team.run_once(self._descend, {self._mean_gradient: gradient})

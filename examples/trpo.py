@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 from absl import app
 from agent import FLAGS, Agent, check_arguments, environments, out_dir
+from networks import Alone
 from progress import Progress
 from rollouts import Rollouts
 
@@ -48,7 +49,7 @@ def train(session: tf.Session) -> None:
             advantages, returns = agent.judge(batch)
             standardised = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
             report = agent.improve_policy(batch, standardised)
-            agent.improve_estimates(batch, returns, rollouts.random)
+            agent.improve_estimates(batch, returns, Alone(), rollouts.random)
             progress.record(batch.mean_return, report)
             saver.save(session, f"{out_dir()}/model", iteration + 1, write_meta_graph=False)
     agent.export(f"{out_dir()}/policy.pb")

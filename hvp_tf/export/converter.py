@@ -12,7 +12,31 @@ def _to_tflite(graph_def: tf.GraphDef, inputs: list[str], outputs: list[str]) ->
     with tf.Graph().as_default() as graph, tf.Session() as session:
         tf.import_graph_def(graph_def, name="")
         ends = ([graph.get_tensor_by_name(f"{n}:0") for n in names] for names in (inputs, outputs))
-        return bytes(tf.lite.TFLiteConverter.from_session(session, *ends).convert())
+        content = bytes(tf.lite.TFLiteConverter.from_session(session, *ends).convert())
+    has_signatures = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 7)
+    return _with_signature(content) if has_signatures else content
+
+
+def _with_signature(content: bytes) -> bytes:
+    """Added afterwards: from a SavedModel, the converter would rename the tensors."""
+    from tensorflow.lite.python import schema_py_generated as schema
+    from tensorflow.lite.tools import flatbuffer_utils
+
+    model = flatbuffer_utils.convert_bytearray_to_object(content)
+    main, signature = model.subgraphs[0], schema.SignatureDefT()
+
+    def port(index: int) -> object:
+        entry = schema.TensorMapT()
+        entry.name, entry.tensorIndex = main.tensors[index].name, index
+        return entry
+
+    signature.signatureKey = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
+    signature.inputs, signature.outputs = (
+        list(map(port, main.inputs)),
+        list(map(port, main.outputs)),
+    )
+    model.signatureDefs = [signature]
+    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
 def _to_onnx(graph_def: tf.GraphDef, inputs: list[str], outputs: list[str]) -> bytes:

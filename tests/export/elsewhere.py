@@ -51,7 +51,11 @@ def tflite(path, inputs, outputs):
     for name, value in inputs.items():
         interpreter.set_tensor(index[name], value)
     interpreter.invoke()
-    return [interpreter.get_tensor(index[name]) for name in outputs]
+    found = [interpreter.get_tensor(index[name]) for name in outputs]
+    if not IS_TF1:
+        signed = Interpreter(str(path)).get_signature_runner("serving_default")(**inputs)
+        np.testing.assert_equal(signed, dict(zip(outputs, found)))
+    return found
 
 
 def onnx(path, inputs, outputs):

@@ -16,6 +16,12 @@ from hvp_tf.graph.walk import key
 _NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.\-/]*(?<!/)")
 _PYTHON = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 
+_EAGER = (
+    "An export is cut from a graph and its session, and eager code and tf.function have neither. "
+    "Write a SavedModel with Keras's model.export(folder), or with tf.saved_model.save(module, "
+    "folder, signatures). Then `hvp-tf export FOLDER model.pb` makes any of the formats from it."
+)
+
 TABLES_INIT = "init_all_tables"
 
 
@@ -31,6 +37,9 @@ class Ends:
 
     @classmethod
     def checked(cls, inputs: Any, outputs: Any, reserved: Iterable[str] = ()) -> Ends:
+        is_eager = tf.executing_eagerly() or tf.get_default_graph().building_function
+        if is_eager and not any(map(_is_in_plain_graph, tf.nest.flatten(outputs))):
+            raise InputTypeError(_EAGER)
         for role, named in (("inputs", inputs), ("outputs", outputs)):
             if not isinstance(named, Mapping):
                 raise InputTypeError(f'{role} must be a dict like {{"x": tensor}}, got {named!r}.')
@@ -76,6 +85,11 @@ def check_self_contained(
                 f"{op.name} ({op.type}) runs Python or reads an input pipeline, which a file "
                 "cannot hold. Make its result an input, or write it with TensorFlow's ops."
             )
+
+
+def _is_in_plain_graph(value: Any) -> bool:
+    value = value.value if compat.is_keras_variable(value) else value
+    return compat.is_symbolic(value) and not value.graph.building_function
 
 
 def _tensor(name: Any, value: Any) -> tf.Tensor:

@@ -18,6 +18,7 @@ from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.export import graph_defs
 from hvp_tf.export.ends import TABLES_INIT, Ends, ExportError
+from hvp_tf.export.paths import AnyPath
 from hvp_tf.graph.constructs import MERGE
 from hvp_tf.graph.walk import needed
 
@@ -29,7 +30,7 @@ _FORMATS = ("frozen", "saved_model", *CONVERTED)
 _CONVERTER = pathlib.Path(__file__).with_name("converter.py")
 
 
-def choose(path: pathlib.Path, format: str | None) -> str:
+def choose(path: AnyPath, format: str | None) -> str:
     if format is None:
         # A folder may be named like model-1.5.
         is_folder = path.is_dir() or not re.fullmatch(r"\.[A-Za-z]\w*", path.suffix)
@@ -52,7 +53,7 @@ def require(*packages: str) -> None:
         raise ExportError(f"ONNX needs {' and '.join(missing)}. Install hvp-tf's onnx extra.")
 
 
-def encode(graph_def: tf.GraphDef, ends: Ends, format: str, path: pathlib.Path) -> bytes:
+def encode(graph_def: tf.GraphDef, ends: Ends, format: str, path: AnyPath) -> bytes:
     if format == "frozen":
         return as_file(graph_def, path)
     if format == "saved_model":
@@ -60,7 +61,7 @@ def encode(graph_def: tf.GraphDef, ends: Ends, format: str, path: pathlib.Path) 
     return _convert(graph_def, ends, format)
 
 
-def as_file(graph_def: tf.GraphDef, path: pathlib.Path) -> bytes:
+def as_file(graph_def: tf.GraphDef, path: AnyPath) -> bytes:
     if path.suffix.lower() == ".pbtxt":
         return text_format.MessageToString(graph_def).encode()
     return bytes(graph_def.SerializeToString(deterministic=True))

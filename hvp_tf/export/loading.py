@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import pathlib
 from typing import Any
 
 from google.protobuf import message, text_format
@@ -14,6 +13,7 @@ from hvp_tf.compat import tf
 from hvp_tf.errors import cause
 from hvp_tf.export import formats, graph_defs
 from hvp_tf.export.ends import TABLES_INIT, ExportError
+from hvp_tf.export.paths import AnyPath, as_path
 from hvp_tf.export.runtimes import GraphModel, LiteModel, Model, OnnxModel
 from hvp_tf.graph.effects import VARIABLES
 
@@ -23,10 +23,18 @@ UNREADABLE = (
     message.DecodeError,
     text_format.ParseError,
     tf.errors.OpError,
+    IndexError,  # How TensorFlow 2 reports a read past the end of a cut file.
     KeyError,
     RuntimeError,
     TypeError,
     ValueError,
+)
+# These say nothing of a file's content.
+UNREACHABLE = (
+    OSError,
+    tf.errors.PermissionDeniedError,
+    tf.errors.UnauthenticatedError,
+    tf.errors.UnavailableError,
 )
 # Field 1 of an ONNX model is a number, and of a GraphDef a message.
 _ONNX_START = b"\x08"
@@ -38,7 +46,7 @@ class UnsuitedError(ExportError):
 
 def load(path: Any) -> Model:
     """The export at `path`, as a function from named arrays to a dict of them."""
-    model = open_any(pathlib.Path(path).expanduser())
+    model = open_any(as_path(path))
     if model.format == "trainable":
         raise ExportError(
             f"{path} has variables and no values for them. Import it with tf.import_graph_def, "
@@ -47,7 +55,7 @@ def load(path: Any) -> Model:
     return model
 
 
-def open_any(path: pathlib.Path) -> Model:
+def open_any(path: AnyPath) -> Model:
     """Also opens a trainable graph, to be looked at."""
     if path.name == SAVED_MODEL and path.is_file() and path.read_bytes().startswith(b"\x08"):
         path = path.parent
@@ -59,6 +67,8 @@ def open_any(path: pathlib.Path) -> Model:
         return _saved_model(path) if path.is_dir() else _file(path.read_bytes())
     except UnsuitedError as error:
         raise UnsuitedError(f"{path} {error}") from None
+    except UNREACHABLE as error:
+        raise ExportError(f"Cannot read {path}: {cause(error)}.") from None
     except UNREADABLE as error:
         raise ExportError(
             f"{path} is damaged, or is not a frozen graph, SavedModel, TFLite or ONNX model that "
@@ -120,7 +130,7 @@ def _file(content: bytes) -> Model:
     return GraphModel("trainable" if is_trainable else "frozen", session, *named)
 
 
-def read_meta_graphs(folder: pathlib.Path) -> list[tf.MetaGraphDef]:
+def read_meta_graphs(folder: AnyPath) -> list[tf.MetaGraphDef]:
     """Those of a SavedModel, of which there is at least one."""
     graphs = SavedModel.FromString((folder / SAVED_MODEL).read_bytes()).meta_graphs
     if not graphs:
@@ -128,7 +138,7 @@ def read_meta_graphs(folder: pathlib.Path) -> list[tf.MetaGraphDef]:
     return list(graphs)
 
 
-def _saved_model(folder: pathlib.Path) -> Model:
+def _saved_model(folder: AnyPath) -> Model:
     graphs = read_meta_graphs(folder)
     name, tags = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY, [tf.saved_model.SERVING]
     serving = [g for g in graphs if g.meta_info_def.tags == tags and name in g.signature_def]

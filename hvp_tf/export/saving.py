@@ -12,6 +12,7 @@ from hvp_tf.errors import HvpError, InputError, InputTypeError
 from hvp_tf.export import formats, graph_defs, loading, writing
 from hvp_tf.export.ends import Ends, ExportError
 from hvp_tf.export.freezing import Frozen
+from hvp_tf.export.paths import as_path
 from hvp_tf.export.runtimes import GraphModel, Model
 from hvp_tf.graph.settings import check_number
 from hvp_tf.runtime import sessions
@@ -38,7 +39,7 @@ def save(
     before it replaces anything. On `samples`, an array for each input, it must also agree with the
     session, to `tolerance` times each output's size (or 1, if that is more).
     """
-    path = pathlib.Path(path).expanduser()
+    path = as_path(path)
     if path.name == loading.SAVED_MODEL:  # Any other format would spoil the folder that it lies in.
         path, format = path.parent, format or "saved_model"
     ends, format = Ends.checked(inputs, outputs), formats.choose(path, format)
@@ -47,7 +48,8 @@ def save(
     writing.check_target(path, as_folder=format == "saved_model")
     feed = None if samples is None else sample_feed(ends, samples)
     frozen = Frozen(ends, _constant_feed(ends, constants or {}), session)
-    content = formats.encode(frozen.graph_def, ends, format, path)
+    with writing.reported(path):  # A converter works on temporary files.
+        content = formats.encode(frozen.graph_def, ends, format, path)
 
     with writing.staged(path, content, as_folder=format == "saved_model") as draft:
         model = _reopen(draft, ends, format)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pathlib
 from typing import Any, Mapping
 
 from hvp_tf import compat
@@ -10,6 +9,7 @@ from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, InputTypeError, cause
 from hvp_tf.export import formats, graph_defs, loading, writing
 from hvp_tf.export.ends import Ends, ExportError, check_self_contained
+from hvp_tf.export.paths import as_path
 from hvp_tf.export.saving import sample_feed
 from hvp_tf.graph.effects import VARIABLES
 from hvp_tf.graph.layout import collected_variables
@@ -33,7 +33,7 @@ def save_trainable(
     `save/restore_all`. The checkpoints are those of the Python model. The file is loaded and
     initialised before it replaces anything, and takes a step if there are `samples`.
     """
-    path = pathlib.Path(path).expanduser()
+    path = as_path(path)
     ends = Ends.checked(inputs, outputs, _OPS)
     updates = [getattr(each, "op", each) for each in tf.nest.flatten(train_op)]
     if not updates or not all(

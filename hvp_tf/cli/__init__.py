@@ -24,12 +24,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         text = module.__doc__
         module.describe(commands.add_parser(name, help=text, description=text, allow_abbrev=False))
     options = parser.parse_args(arguments)
+    expected: tuple[type[Exception], ...] = (HvpError, OSError)
     if options.command != "launch":  # Whose tasks log as they would without it.
         _quieten_tensorflow()
         os.environ["KERAS_BACKEND"] = "tensorflow"
+        from hvp_tf.compat import tf
+
+        expected += (tf.errors.OpError,)  # As its file systems raise.
     try:
         return int(_COMMANDS[options.command].run(options))
-    except (HvpError, OSError) as error:
+    except expected as error:
         print(f"hvp-tf {options.command}: {' '.join(str(error).split())}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

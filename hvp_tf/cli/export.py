@@ -28,12 +28,14 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from hvp_tf import export
     from hvp_tf.cli import arrays, sources
+    from hvp_tf.export import paths, writing
 
     constants = shared.constants(options)
-    samples = arrays.read_arrays(options.samples) if options.samples else None
+    data = arrays.ArrayFile(options.samples) if options.samples else None
     ends = _named(options.input), _named(options.output)
     source = sources.open_source(options.checkpoint, options.meta_graph)
-    source.check_spared(options.path)
+    read = [*source.own_files(), *([data.path] if data else [])]
+    writing.check_spared(paths.as_path(options.path), read)
     constants = _resolve(source.meta_graph, ends, constants)
     wanted = [*constants, *ends[0].values(), *ends[1].values()]
     with source.session(wanted) as session:
@@ -41,13 +43,14 @@ def run(options: argparse.Namespace) -> int:
             {name: sources.find_tensor(session.graph, tensor) for name, tensor in each.items()}
             for each in ends
         )
+        names = {*inputs, *(name for t in inputs.values() for name in (t.name, t.op.name))}
         export.save(
             options.path,
             inputs,
             outputs,
             format=options.format,
             constants={sources.find_tensor(session.graph, n): v for n, v in constants.items()},
-            samples=samples,
+            samples=data and {name: data[name] for name in data if name in names},
         )
     print(f"Wrote {options.path}: {', '.join(inputs) or 'no inputs'} -> {', '.join(outputs)}.")
     return 0

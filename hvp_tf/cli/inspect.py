@@ -9,7 +9,7 @@ from hvp_tf.cli.options import table
 
 def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "path", help="a checkpoint's folder, prefix or file, a .keras file, or an export"
+        "path", help="a checkpoint's folder, prefix or file, a Keras file, or an export"
     )
 
 

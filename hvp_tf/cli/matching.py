@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from hvp_tf.runtime.feeds import Feed, prepare
 _BROADCASTING = ("Add", "AddV2", "Mul", "RealDiv", "SquaredDifference", "Sub")
 
 
-def match(arrays: dict[str, np.ndarray], placeholders: Sequence[tf.Operation]) -> dict[str, Any]:
+def match(arrays: Iterable[str], placeholders: Sequence[tf.Operation]) -> dict[str, Any]:
     """The placeholder's tensor for each array that names one: in full, or by its last parts."""
     matched: dict[str, tf.Tensor] = {}
     for given in arrays:
@@ -55,7 +55,7 @@ def cut(feed: Feed, size: int | None, graph: tf.Graph) -> tuple[list[Feed], list
     return [prepare(batch, graph) for batch in batches], [min(size, total - i) for i in starts]
 
 
-def suspects(arrays: dict[str, np.ndarray]) -> str:
+def suspects(arrays: Mapping[str, np.ndarray]) -> str:
     """A sentence for each array that can make a loss NaN."""
     empty = [name for name, array in arrays.items() if not array.size]
     floats = {name: array for name, array in arrays.items() if array.dtype.kind in "fc"}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-import pathlib
 import re
 from typing import Any, Iterable
 
@@ -13,8 +12,9 @@ from hvp_tf.cli.keras_files import is_keras_file
 from hvp_tf.cli.pruning import pruned
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, cause
-from hvp_tf.export import loading
+from hvp_tf.export import loading, writing
 from hvp_tf.export.graph_defs import node_name
+from hvp_tf.export.paths import AnyPath, as_path, files_in
 from hvp_tf.graph.effects import VARIABLES
 from hvp_tf.graph.stand_ins import detached
 
@@ -27,29 +27,17 @@ class Source:
     """A graph, read from `file`, and the checkpoint that has its variables' values."""
 
     kind: str
-    file: pathlib.Path
+    file: AnyPath
     meta_graph: tf.MetaGraphDef
     prefix: str | None = None
 
-    def check_spared(self, target: str) -> None:
-        """Raises if writing `target` would change this source, by whatever path."""
-        written = pathlib.Path(target).expanduser()
-        own = [self.file]
-        if self.prefix:
-            prefix = pathlib.Path(self.prefix)
-            stems = (each for each in prefix.parent.iterdir() if each.name.startswith(prefix.name))
-            own += [each for each in stems if _PARTS.sub("", each.name) == prefix.name]
-            own += [prefix.parent / "checkpoint"]
-        # A SavedModel is written to that file, and takes the place of those variables.
-        places = [written, written / loading.SAVED_MODEL]
-        if written.name == loading.SAVED_MODEL:
-            written = written.parent
-        places += (written / "variables").iterdir() if (written / "variables").is_dir() else ()
-        if any(a.exists() and b.exists() and a.samefile(b) for a in places for b in own):
-            raise InputError(
-                f"Writing {target} would destroy the {self.kind} that it is made from. Choose "
-                "another path."
-            )
+    def own_files(self) -> list[AnyPath]:
+        """All that make it up, which no output may replace."""
+        if self.file.name == loading.SAVED_MODEL:
+            return [*writing.model_files(self.file.parent), *files_in(self.file.parent / "assets")]
+        if not self.prefix:
+            return [self.file]
+        return [self.file, *parts_of(self.prefix), as_path(self.prefix).parent / "checkpoint"]
 
     def imported(self, wanted: Iterable[str] | None = None) -> tuple[tf.Graph, tf.train.Saver]:
         """The part that the `wanted` tensors need, or all that can run here."""
@@ -95,7 +83,7 @@ class Source:
 
 
 def open_source(path: str, meta_graph: str | None = None) -> Source:
-    given = pathlib.Path(path).expanduser()
+    given = as_path(path)
     folder = given.parent if given.name == loading.SAVED_MODEL else given
     if (folder / loading.SAVED_MODEL).is_file() and not files.present_checkpoints(str(given)):
         return _saved_model(folder)
@@ -113,7 +101,7 @@ def open_source(path: str, meta_graph: str | None = None) -> Source:
             f"There is no checkpoint at {path}. Give its folder, prefix or .meta file, or a "
             "SavedModel or a frozen graph."
         )
-    file = pathlib.Path(meta_graph) if meta_graph else find_meta_graph(path, prefix)
+    file = as_path(meta_graph) if meta_graph else find_meta_graph(path, prefix)
     if file is None:
         raise InputError(
             f"{prefix} has no .meta file, so it holds no graph. Save it with "
@@ -128,7 +116,7 @@ def open_source(path: str, meta_graph: str | None = None) -> Source:
     return Source("checkpoint", file, proto, prefix)
 
 
-def _saved_model(folder: pathlib.Path) -> Source:
+def _saved_model(folder: AnyPath) -> Source:
     file, prefix = folder / loading.SAVED_MODEL, str(folder / "variables" / "variables")
     try:
         graphs = loading.read_meta_graphs(folder)
@@ -155,7 +143,7 @@ def signature_ends(meta_graph: tf.MetaGraphDef, role: str) -> dict[str, tuple[st
 
 def find_prefix(path: str) -> str | None:
     """The checkpoint that a folder, a prefix or one of its files stands for."""
-    given = pathlib.Path(path).expanduser()
+    given = as_path(path)
     if not given.is_dir():
         prefix = _PARTS.sub("", str(given))
         if files.exists(prefix):
@@ -181,14 +169,19 @@ def find_prefix(path: str) -> str | None:
     return prefixes[0] if prefixes else None
 
 
-def find_meta_graph(path: str, prefix: str) -> pathlib.Path | None:
-    for candidate in map(pathlib.Path, (path, f"{prefix}.meta")):
+def parts_of(prefix: str) -> list[AnyPath]:
+    path = as_path(prefix)
+    return [each for each in path.parent.iterdir() if _PARTS.sub("", each.name) == path.name]
+
+
+def find_meta_graph(path: str, prefix: str) -> AnyPath | None:
+    for candidate in map(as_path, (path, f"{prefix}.meta")):
         if candidate.suffix == ".meta" and candidate.is_file():
             return candidate
-    others = sorted(pathlib.Path(prefix).parent.glob("*.meta"))
+    others = [each for each in as_path(prefix).parent.iterdir() if each.suffix == ".meta"]
     if len(others) > 1:
         raise InputError(
-            f"{prefix}.meta is missing. Choose --meta_graph from {list(map(str, others))}."
+            f"{prefix}.meta is missing. Choose --meta_graph from {sorted(map(str, others))}."
         )
     return others[0] if others else None
 
@@ -199,16 +192,18 @@ def check_values(prefix: str) -> dict[str, tuple[list[int], tf.DType]]:
         raise InputError(f"{prefix} has no .data file, which holds its values. Copy that too.")
     try:
         with files.plain_prefix(prefix) as plain:
-            reader = tf.train.load_checkpoint(plain)
+            reader = tf.train.NewCheckpointReader(plain)
             shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
             for name in (name for name in shapes if dtypes[name] != tf.variant):
                 reader.get_tensor(name)
-    except (*loading.UNREADABLE, IndexError) as error:
+    except loading.UNREADABLE as error:
         raise damaged(prefix, "a checkpoint", error) from None
     return {name: (shapes[name], dtypes[name]) for name in sorted(shapes)}
 
 
 def damaged(path: object, kind: str, error: Exception) -> InputError:
+    if isinstance(error, loading.UNREACHABLE):
+        return InputError(f"Cannot read {path}: {cause(error)}.")
     return InputError(f"{path} is damaged, or is not {kind} ({cause(error)}).")
 
 

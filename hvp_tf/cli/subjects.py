@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import pathlib
 import sys
-from typing import Any, Dict, Iterator, NamedTuple
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -17,6 +16,8 @@ from hvp_tf.cli import cutting, keras_files, matching, signatures, sources
 from hvp_tf.cli import options as shared
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
+from hvp_tf.export.paths import AnyPath, as_path
+from hvp_tf.export.writing import check_spared
 from hvp_tf.graph import effects
 from hvp_tf.graph.layout import check_scalar
 from hvp_tf.graph.walk import ancestors, distinct, key
@@ -26,7 +27,7 @@ from hvp_tf.keras.data import Given, ModelData
 from hvp_tf.keras.models import Weights
 from hvp_tf.runtime.cutting import FEW_ROWS
 
-Arrays = Dict[str, np.ndarray]
+Arrays = Mapping[str, np.ndarray]
 
 
 class Subject(NamedTuple):
@@ -40,12 +41,18 @@ class _Hessian(hvp_tf.Hessian):
 
 
 @contextlib.contextmanager
-def opened(options: argparse.Namespace, data: Arrays) -> Iterator[Subject]:
-    path, constants = pathlib.Path(options.checkpoint).expanduser(), shared.constants(options)
-    if keras_files.is_keras_file(path):
+def opened(
+    options: argparse.Namespace, data: Arrays, outputs: Sequence[AnyPath]
+) -> Iterator[Subject]:
+    """Raises first if one of the `outputs` would replace a file of the model's."""
+    path, constants = as_path(options.checkpoint), shared.constants(options)
+    is_keras = keras_files.is_keras_file(path)
+    source = None if is_keras else sources.open_source(options.checkpoint, options.meta_graph)
+    for output in outputs:
+        check_spared(output, source.own_files() if source else [path])
+    if source is None:
         yield _of_keras(options, path, data)
         return
-    source = sources.open_source(options.checkpoint, options.meta_graph)
     if source.meta_graph.HasField("object_graph_def") and not compat.IS_TF1:
         yield _of_signature(options, source, data)
         return
@@ -55,7 +62,7 @@ def opened(options: argparse.Namespace, data: Arrays) -> Iterator[Subject]:
         yield _in_graph(options, data, constants, session)
 
 
-def _of_keras(options: argparse.Namespace, path: pathlib.Path, data: Arrays) -> Subject:
+def _of_keras(options: argparse.Namespace, path: AnyPath, data: Arrays) -> Subject:
     model = keras_files.load_model(path, compiled=not options.loss)
     if not (options.loss or getattr(model, "loss", None) or model.losses):
         raise InputError(f"{path} was saved with no loss. {signatures.NAME_A_LOSS}")
@@ -120,7 +127,7 @@ def _in_graph(
 
 
 def _matched(
-    data: dict[str, Any], loss: tf.Tensor, fixed: dict[Any, Any]
+    data: Arrays, loss: tf.Tensor, fixed: dict[Any, Any]
 ) -> tuple[dict[str, tf.Tensor], list[tf.Operation]]:
     """The tensor that each array stands for, and the ops that are then left to run."""
     ops = ancestors([loss], set(map(key, fixed)))

@@ -8,8 +8,8 @@ import dataclasses
 import importlib.util
 import io
 import json
-import pathlib
-from typing import Any
+import re
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -19,7 +19,8 @@ from hvp_tf.cli import arrays, matching, subjects
 from hvp_tf.cli import options as shared
 from hvp_tf.compat import tf
 from hvp_tf.errors import HvpError, InputError, cause
-from hvp_tf.export.writing import staged
+from hvp_tf.export.paths import AnyPath, as_path
+from hvp_tf.export.writing import check_spared, check_target, staged
 from hvp_tf.graph.settings import check_count
 from hvp_tf.spectrum.plots import new_figure
 
@@ -28,18 +29,21 @@ def run(options: argparse.Namespace) -> None:
     for name, least in (("top", 1), ("products", 4), ("seed", 0), ("batch_size", 1)):
         if getattr(options, name) is not None:
             check_count(getattr(options, name), f"--{name}", least=least)
-    data = arrays.read_arrays(options.data) if options.data else {}
-    stem = pathlib.Path(options.out).expanduser()
-    stem = stem.with_suffix("") if stem.suffix in (".json", ".png") else stem
-    stem.parent.mkdir(parents=True, exist_ok=True)
+    data = arrays.ArrayFile(options.data) if options.data else None
+    stem = re.sub(r"\.(json|png)$", "", str(as_path(options.out)))
+    has_picture = not options.top_only and importlib.util.find_spec("matplotlib")
+    outputs = [as_path(f"{stem}.{kind}") for kind in ("json", "png")[: 2 if has_picture else 1]]
+    for output in outputs:
+        check_spared(output, [data.path] if data else [])
+        check_target(output, as_folder=False)
 
     try:
-        with subjects.opened(options, data) as subject:
+        with subjects.opened(options, data or {}, outputs) as subject:
             bound = subject.bound
             _check_finite(bound, subject.arrays)
             if not options.no_check:
                 _check(subject)
-            _report(options, bound, stem)
+            _report(options, bound, outputs)
     except tf.errors.OpError as error:
         raise InputError(f"The loss does not run on this data: {cause(error)}") from None
 
@@ -50,7 +54,7 @@ def _check(subject: subjects.Subject) -> None:
         raise HvpError(f"{' '.join(report.problems)} To measure all the same, pass --no_check.")
 
 
-def _check_finite(bound: Any, data: dict[str, Any]) -> None:
+def _check_finite(bound: Any, data: subjects.Arrays) -> None:
     v = np.ones(bound.shape[0])
     if not (np.isfinite(spectrum.loss_along(bound, v, [0])).all() and np.isfinite(bound @ v).all()):
         advice = " Look for NaN in the variables, and for a log, root or division at zero."
@@ -59,7 +63,7 @@ def _check_finite(bound: Any, data: dict[str, Any]) -> None:
         )
 
 
-def _report(options: argparse.Namespace, bound: Any, stem: pathlib.Path) -> None:
+def _report(options: argparse.Namespace, bound: Any, outputs: Sequence[AnyPath]) -> None:
     size, seed = bound.shape[0], options.seed
     values, vectors = spectrum.eigenpairs(bound, min(options.top, size), seed=seed)
     loss = float(spectrum.loss_along(bound, vectors[:, :1], [0])[0, 0])
@@ -70,14 +74,12 @@ def _report(options: argparse.Namespace, bound: Any, stem: pathlib.Path) -> None
     if not options.top_only:
         more, picture = _surveyed(options, bound, values, vectors)
         results.update(more)
-    files = {f"{stem}.json": json.dumps(results, indent=1).encode()}
-    if picture:
-        files[f"{stem}.png"] = picture
+    contents = [json.dumps(results, indent=1).encode(), picture or b""]
     with contextlib.ExitStack() as stack:  # Neither replaces an old file until both are written.
-        for name, content in files.items():
-            stack.enter_context(staged(pathlib.Path(name), content))
+        for output, content in zip(outputs, contents):
+            stack.enter_context(staged(output, content))
     advice = "" if picture or options.top_only else " For a picture, install hvp-tf's plots extra."
-    print(f"\nWrote {' and '.join(files)}.{advice}")
+    print(f"\nWrote {' and '.join(map(str, outputs))}.{advice}")
 
 
 def _surveyed(

@@ -5,6 +5,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from hvp_tf import cli
+from tests.export.conftest import url  # noqa: F401
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
+import hvp_tf
 from hvp_tf import export
 
 ENDS = ["--input", "rows=data/x", "--output=prediction:0", "--constant", "training=False"]
@@ -35,6 +36,29 @@ def test_inspects_a_checkpoint_and_its_exports(command, checkpoint, tmp_path):
             "prediction [None] float32",
             "layer/w [2] float32",
         ]
+
+
+def test_likely_outputs_are_the_networks_and_not_ours(command, session, tmp_path):
+    def listed():
+        tf.train.Saver().save(session, str(tmp_path / "model"))
+        lines = command("inspect", tmp_path).partition("Variables")[0].splitlines()
+        return {line.split()[0] for line in lines if line.startswith(" ")}
+
+    x = tf.placeholder(tf.float32, [None, 2], "x")
+    with tf.variable_scope("policy"):
+        w = tf.get_variable("w", initializer=[[1.0], [2.0]])
+        mean = tf.tanh(x @ w)
+    loss = tf.reduce_mean(mean, name="loss")
+    distance = tf.reduce_mean((mean - tf.stop_gradient(mean)) ** 2, name="distance")
+    hvp_tf.initialize_uninitialized()
+    before = listed()
+    assert {"x", "policy/Tanh", "loss", "distance"} <= before
+    assert "policy/matmul" not in before
+    feeds = [{x: [[0.1, 0.2]]}, {x: [[0.3, 0.1]]}]
+    hvp_tf.TrustRegion(loss, distance, [w], max_constraint=0.01).step(feeds)
+    hvp_tf.Hessian(loss, [w]).bind(feeds) @ np.eye(2)
+    assert any(op.name.startswith("step") for op in session.graph.get_operations())
+    assert listed() == before
 
 
 def test_mistakes_get_one_line(command, checkpoint, tmp_path):

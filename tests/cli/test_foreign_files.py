@@ -217,7 +217,8 @@ def test_bad_arrays_are_named(measure, session, tmp_path, monkeypatch):
     assert "the limit is this machine's memory" in measure(run, x=ROWS, y=ROWS, fails=True)
     monkeypatch.undo()
     lying = tmp_path / "lying.npz"
-    with zipfile.ZipFile(lying, "w") as archive, archive.open("x.npy", "w") as file:
+    np.savez(lying, y=ROWS)
+    with zipfile.ZipFile(lying, "a") as archive, archive.open("x.npy", "w") as file:
         header = {"descr": "<f8", "fortran_order": False, "shape": (2**45,)}
         np.lib.format.write_array_header_1_0(file, header)
     assert "is damaged" in measure(run, f"--data={lying}", fails=True)

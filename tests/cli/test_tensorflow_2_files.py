@@ -61,7 +61,7 @@ def test_a_keras_file(keras, measure, command, tmp_path):
 def test_a_file_runs_no_code_and_damage_is_named(keras, command, tmp_path):
     path = tmp_path / "model.keras"
     keras.Sequential([keras.Input((3,)), keras.layers.Lambda(lambda x: 2 * x)]).save(path)
-    assert "in safe mode" in command("inspect", path, fails=True)
+    assert "runs no other code" in command("inspect", path, fails=True)
     path.write_bytes(path.read_bytes()[:-100])
     assert "damaged" in command("inspect", path, fails=True)
     assert "No such file" in command("inspect", tmp_path / "other.keras", fails=True)
@@ -94,6 +94,33 @@ def test_a_saved_model(measure, command, tmp_path):
         command("export", path, tmp_path / "model.pb", *options)
         exported = hvp_tf.export.load(tmp_path / "model.pb")
         assert_close(exported(**{name: X})["out"], X @ [[1], [2], [3]] + 1)
+
+
+def test_eager_code_is_told_a_route_that_works(keras, command, tmp_path):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    module = tf.Module()
+    module.w = tf.Variable(np.ones((3, 1), np.float32))
+
+    def save(x, y):
+        with pytest.raises(hvp_tf.HvpError, match="model.export.*saved_model.save.*hvp-tf export"):
+            hvp_tf.export.save(tmp_path / "model.pb", {"x": x}, {"y": y})
+
+    save(tf.constant(X), model(X))
+    save(model.inputs[0], model.outputs[0])
+    tf.function(lambda x: save(x, x @ module.w), autograph=False)(X)
+    model.export(tmp_path / "keras")
+    predict = tf.function(lambda x: x @ module.w, [tf.TensorSpec([None, 3])])
+    tf.saved_model.save(module, str(tmp_path / "module"), predict)
+    for folder in ("keras", "module"):
+        command("export", tmp_path / folder, tmp_path / "model.pb")
+        exported = hvp_tf.export.load(tmp_path / "model.pb")
+        (found,) = exported(**dict.fromkeys(exported.inputs, X)).values()
+        assert_close(found, X.sum(1, keepdims=True), 1e-5)
+
+    values = next(tmp_path.glob("module/variables/*.data-*"))
+    values.write_bytes(values.read_bytes()[:20])
+    for name, *options in (["inspect"], ["spectrum", "--loss=mse", f"--out={tmp_path}/out"]):
+        assert "is damaged" in command(name, tmp_path / "module", *options, fails=True)
 
 
 def test_logits_are_not_taken_for_probabilities(keras, measure, tmp_path):

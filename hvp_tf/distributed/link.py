@@ -8,6 +8,7 @@ import threading
 from typing import Callable, Mapping, Sequence
 
 from hvp_tf.compat import tf
+from hvp_tf.distributed.faults import POLL_SECONDS
 from hvp_tf.distributed.signals import Signals
 from hvp_tf.distributed.store import Store
 from hvp_tf.distributed.tasks import Tasks
@@ -18,6 +19,7 @@ BOARD = "hvp_tf_board"
 FINISHED, GAVE_UP, STOPPED, REFUSED = b"finished", b"gave up", b"stopped", b"refused: "
 
 _BEAT_SECONDS = 0.5
+_HOSTS_POLLS = 20
 
 
 class Keys:
@@ -80,14 +82,13 @@ class Link:
 
     def _beat(self) -> None:
         key, ours = Keys.beat(self._tasks.task_index), self._tasks.hosts.encode()
+        theirs, last_beat = self._await_hosts(), self.get([key])[0]
+        if theirs not in (ours, b""):
+            return self._refuse(theirs.decode(), is_place_free=not last_beat)
+        self.put({Keys.HOSTS: ours})
         for count in itertools.count():
-            theirs, number, last_beat = self.get([Keys.HOSTS, Keys.SIGNAL, key])
-            if theirs not in (ours, b""):
-                return self._refuse(theirs.decode(), is_place_free=not last_beat)
-            self._signals.hear(int(number or 0))
-            # A server that the user started has posted no hosts.
-            claim = {} if theirs else {Keys.HOSTS: ours}
-            self.put({key: b"%d" % count, **claim, **signal_entry(self._signals)})
+            self._signals.hear(int(self.get([Keys.SIGNAL])[0] or 0))
+            self.put({key: b"%d" % count, **signal_entry(self._signals)})
             self._on_beat()
             self.is_up.set()
             if self._closing.wait(min(_BEAT_SECONDS, self._tasks.task_timeout / 4)):
@@ -95,6 +96,14 @@ class Link:
         if self._last_word:
             stop = signal_entry(self._signals) if self._last_word == STOPPED else {}
             self.put({key: self._last_word, **stop})
+
+    def _await_hosts(self) -> bytes:
+        """A server posts them as it starts. One that the user has started never does."""
+        for _ in range(_HOSTS_POLLS):
+            (hosts,) = self.get([Keys.HOSTS])
+            if hosts or self._closing.wait(POLL_SECONDS):
+                break
+        return hosts
 
     def _refuse(self, theirs: str, is_place_free: bool) -> None:
         tasks = self._tasks

@@ -25,7 +25,6 @@ from hvp_tf.runtime.team import SERVER_JOB
 
 # How long a server outwaits a finished worker's process.
 _LINGER_SECONDS = 10.0
-_NO_PROXY = "no_grpc_proxy"
 _LAST_WORDS = (FINISHED, GAVE_UP, STOPPED, REFUSED)
 
 
@@ -115,7 +114,8 @@ def _outwait(hosts: list[str]) -> None:
 def _bypass_proxy(tasks: Tasks) -> None:
     """gRPC would send even loopback calls to a proxy, and only its environment tells it not to."""
     if any(os.environ.get(f"{kind}_proxy") for kind in ("grpc", "https", "http")):
-        listed = os.environ.get(_NO_PROXY, os.environ.get("no_proxy", "")).split(",")
         ours = [split_address(host)[0] for host in (*tasks.ps_hosts, *tasks.worker_hosts)]
-        names = dict.fromkeys(filter(None, [*listed, "localhost", *ours]))
-        os.environ[_NO_PROXY] = ",".join(names)
+        # Newer releases prefer the second, if it is set.
+        for name in ["no_proxy", *({"no_grpc_proxy"} & set(os.environ))]:
+            listed = [*os.environ.get(name, "").split(","), "localhost", *ours]
+            os.environ[name] = ",".join(dict.fromkeys(filter(None, listed)))

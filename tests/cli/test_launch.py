@@ -24,12 +24,12 @@ def linger():
 """
 
 
-def launch(folder, body, *options, flags=(), env=None):
+def launch(folder, body, *options, flags=(), env=None, prefix=()):
     script = folder / "my script.py"
     script.write_text(PRELUDE + body)
     command = [sys.executable, "-m", "hvp_tf", "launch", *options, str(script), "--", *flags]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    return subprocess.Popen(command, text=True, env=env, **pipes)
+    return subprocess.Popen([*prefix, *command], text=True, env=env, **pipes)
 
 
 def assert_all_gone(log, pattern=r"process (\d+)"):
@@ -105,6 +105,48 @@ def test_a_signal_reaches_every_task(tmp_path, number):
     assert process.returncode == (-9 if number == signal.SIGKILL else 128 + number)
     assert len(re.findall("KeyboardInterrupt", log)) == (3 if number == signal.SIGINT else 0)
     assert_all_gone(log)
+
+
+def test_a_stopped_job_has_time_to_save_and_keeps_its_simulators(tmp_path):
+    body = """
+import signal
+simulator = subprocess.Popen(["sleep", "100"])
+def stop(*_):
+    time.sleep(1 if name == "worker0" else 0)
+    print(name, "simulator", simulator.poll())
+    sys.exit(143)
+signal.signal(15, stop)
+(folder / name).touch()
+time.sleep(100)
+"""
+    process = launch(tmp_path, body, "--restarts=3")
+    wait_for(lambda: len(list(tmp_path.iterdir())) == 4)
+    process.terminate()
+    log = process.communicate(timeout=30)[0]
+    assert (process.returncode, log.count("Started")) == (143, 3)
+    assert "worker0 simulator None" in log
+
+
+def test_a_second_signal_ends_tasks_that_take_too_long(tmp_path):
+    process = launch(tmp_path, "import signal\nsignal.signal(2, signal.SIG_IGN)\nlinger()")
+    wait_for(lambda: len(list(tmp_path.iterdir())) == 4)
+    process.send_signal(signal.SIGINT)
+    with pytest.raises(subprocess.TimeoutExpired):
+        process.wait(1)
+    process.send_signal(signal.SIGINT)
+    assert_all_gone(process.communicate(timeout=30)[0])
+    assert process.returncode == 130
+
+
+@pytest.mark.skipif(not network.can_confine(), reason="This system gives no network namespace.")
+def test_a_script_gains_no_rights(tmp_path):
+    (tmp_path / "protected").touch(0o444)
+    body = "print('rights', os.getuid(), os.access(folder / 'protected', os.W_OK))"
+    # Root, too, is bound by a file's mode once it lacks this capability.
+    plain = [] if os.getuid() else ["setpriv", "--bounding-set=-dac_override"]
+    log = launch(tmp_path, body, prefix=plain).communicate(timeout=30)[0]
+    assert log.count(f"rights {os.getuid()} False") == 3
+    assert "Warning" not in log
 
 
 def test_bad_arguments_get_one_line():

@@ -60,6 +60,9 @@ def _main(pipe, function, options, arguments):
     try:
         with tf.Graph().as_default():
             outcome = function(distributed.Cluster(**options), *arguments)
+    except SystemExit as error:
+        pipe.send((f"exit {error.code}", log, time.monotonic()))
+        raise
     except Exception as error:
         traceback.print_exc()
         outcome = Failed(f"{type(error).__name__}: {error}")
@@ -80,6 +83,13 @@ class Task:
     def kill(self):
         self._process.kill()
         self._process.join()
+
+    def signal(self, number):
+        os.kill(self._process.pid, number)
+
+    def status(self, timeout=60):
+        self._process.join(timeout)
+        return self._process.exitcode
 
     def result(self, timeout=60):
         """What the function returned. Also sets `log`, the library's messages, and `ended`."""
@@ -106,8 +116,8 @@ class Job:
         for task in self._tasks:
             task.kill()
 
-    def start(self, job_name, index, function, *arguments):
-        options = {**self._options, "job_name": job_name, "task_index": index}
+    def start(self, job_name, index, function, *arguments, **changes):
+        options = {**self._options, "job_name": job_name, "task_index": index, **changes}
         self._tasks.append(Task(function, options, arguments))
         return self._tasks[-1]
 

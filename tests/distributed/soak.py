@@ -1,15 +1,17 @@
-"""Kills a task at a random moment and restarts it, round after round, and checks the training.
+"""Kills or stops a task at a random moment, restarts the job, and checks the training.
 
     python -m tests.distributed.soak --rounds=100
 
 The training is deterministic. So every iteration, on every worker, must start from the very state
-that one undisturbed process has at that step, and never from before the last checkpoint.
+that one undisturbed process has at that step, and never from before the last checkpoint. After
+SIGTERM, to one task or to all, every task must exit with 143, and no step may be taken twice.
 """
 
 import argparse
 import collections
 import json
 import pathlib
+import signal
 import tempfile
 import time
 
@@ -99,22 +101,40 @@ def _await_moment(moment, folder, random):
     time.sleep(random.uniform(0, 0.05 if moment == "solve" else 0.01))
 
 
+def _kill(tasks, victim, folder, random):
+    tasks[victim].kill()
+    time.sleep(random.uniform(0.2, 0.6))
+    return [tasks[victim]]
+
+
+def _stop(tasks, victim, folder, random):
+    for task in tasks.values() if victim == "all" else [tasks[victim]]:
+        task.signal(signal.SIGTERM)
+    assert [task.status() for task in tasks.values()] == [143] * len(tasks)
+    assert _saved_step(folder) == _starts(folder, 0)[-1][0] + 1 == _starts(folder, 1)[-1][0] + 1
+    return list(tasks.values())
+
+
+BLOWS = {"SIGKILL": _kill, "SIGTERM": _stop}
+
+
 def soak(plan, folder, seed=0):
-    """Plays each (victim, moment) of `plan`. Returns the steps lost and seconds taken in each."""
+    """Plays each (blow, victim, moment) of `plan`. Returns the steps lost and seconds in each."""
     random, results = np.random.RandomState(seed), []
     with Job(2, 2) as job:
         tasks = dict(zip(VICTIMS, [*job.servers(), *job.workers(_train, folder)]))
         wait_for(lambda: len(_starts(folder, 1)) > 2)
-        for victim, moment in plan:
+        for blow, victim, moment in plan:
             _await_moment(moment, folder, random)
             saved = _saved_step(folder)
-            tasks[victim].kill()
-            time.sleep(random.uniform(0.2, 0.6))
+            ended = BLOWS[blow](tasks, victim, folder, random)
             seen, restarted = _starts(folder, 1), time.monotonic()
-            tasks[victim].start()
+            for task in ended:
+                task.start()
             wait_for(lambda seen=seen: _starts(folder, 1)[-1][0] > seen[-1][0] + 1)
             resumed = min(step for step, _ in _starts(folder, 1)[len(seen) :])
             assert resumed >= saved, f"Went back to {resumed}, past the checkpoint at {saved}."
+            assert blow == "SIGKILL" or resumed == seen[-1][0] + 1
             results.append((max(seen[-1][0] - resumed, 0), time.monotonic() - restarted))
         (folder / "stop").touch()
         for task in tasks.values():
@@ -138,7 +158,9 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     random = np.random.RandomState(options.seed)
-    plan = [(random.choice(VICTIMS), random.choice(MOMENTS)) for _ in range(options.rounds)]
+    victims = {"SIGKILL": VICTIMS, "SIGTERM": (*VICTIMS, "all", "all")}
+    blows = random.choice(list(BLOWS), options.rounds)
+    plan = [(blow, random.choice(victims[blow]), random.choice(MOMENTS)) for blow in blows]
     with tempfile.TemporaryDirectory() as folder:
         lost, seconds = zip(*soak(plan, pathlib.Path(folder), options.seed))
     print(f"TensorFlow {tf.__version__}: all {len(plan)} rounds went on from a whole step.")

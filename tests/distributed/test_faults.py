@@ -13,7 +13,8 @@ pytestmark = pytest.mark.slow
 
 
 def test_training_goes_on_from_a_whole_step(tmp_path):
-    plan = list(zip([*VICTIMS, "chief", "server 0"], [*MOMENTS, *MOMENTS[::-1]]))
+    plan = [("SIGKILL", *each) for each in zip(VICTIMS, [*MOMENTS, "checkpoint"])]
+    plan.insert(2, ("SIGTERM", "all", "solve"))
     assert [lost for lost, _ in soak(plan, tmp_path)] == [0] * len(plan)
 
 

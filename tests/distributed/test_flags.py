@@ -1,4 +1,6 @@
+import itertools
 import json
+import os
 import subprocess
 import sys
 
@@ -85,6 +87,61 @@ def test_tf_config(monkeypatch):
     assert parse() == (False, True, 0, 1)
 
 
+@pytest.mark.parametrize("listed", [{}, {"evaluator": ["e:1"]}])
+def test_an_evaluator_has_no_part_in_the_cluster(monkeypatch, listed):
+    jobs = {"ps": ["a:1"], "worker": ["b:1", "c:1"], **listed}
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": jobs, "task": {"type": "evaluator"}}))
+    assert parse("--ps_tasks=1") == parse(*HOSTS, "--job_name=evaluator") == (False, False, 0, 1)
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": jobs, "task": {"type": "worker"}}))
+    assert parse() == (False, True, 0, 2)
+
+
+def slurm_variables(folder, nodes, each, node, place):
+    """A step's, with a stand-in for the scontrol that TensorFlow 1.15 calls."""
+    (folder / "scontrol").write_text("#!/bin/sh\n" + "".join(f"echo {name}\n" for name in nodes))
+    (folder / "scontrol").chmod(0o700)
+    values = {
+        "STEP_NUM_TASKS": len(nodes) * each,
+        "NTASKS": len(nodes) * each,
+        "STEP_NODELIST": ",".join(nodes),
+        "STEP_TASKS_PER_NODE": f"{each}(x{len(nodes)})",
+        "NTASKS_PER_NODE": each,
+        "PROCID": nodes.index(node) * each + place,
+        "LOCALID": place,
+    }
+    found = {f"SLURM_{name}": str(value) for name, value in values.items()}
+    return {**found, "SLURMD_NODENAME": node, "PATH": f"{folder}:{os.environ['PATH']}"}
+
+
+def test_each_task_of_a_slurm_step_takes_its_own_address(monkeypatch, tmp_path):
+    nodes, seen = ["node9", "node10"], set()
+    for node, place in itertools.product(nodes, range(2)):
+        for name, value in slurm_variables(tmp_path, nodes, 2, node, place).items():
+            monkeypatch.setenv(name, value)
+        values = flags.FlagValues()
+        assert parse("--ps_tasks=1", "--slurm_port=5000", values=values)[3] == 3
+        tasks = distributed.Cluster.from_flags(values)._tasks
+        hosts = getattr(tasks, f"{tasks.job_name}_hosts")
+        assert hosts[tasks.task_index] == f"{node}:{5000 + place}"
+        seen.add(tasks.hosts)
+    assert len(seen) == 1
+    assert parse() == (False, True, 0, 1)
+    with pytest.raises(HvpError, match="has 4 tasks"):
+        parse("--ps_tasks=4")
+
+
+@pytest.mark.parametrize("theirs", [["-v"], ["-vv"], ["-v", "high"], ["--verbosity=high"]])
+def test_another_parsers_options_are_left_to_it(monkeypatch, theirs):
+    values = flags.FlagValues()
+    flags.DEFINE_integer(
+        "verbosity", 0, "", flag_values=values, short_name="v", module_name="absl.logging"
+    )
+    flags.DEFINE_integer("rows", 0, "", flag_values=values)
+    monkeypatch.setattr(sys, "argv", ["program", *theirs, *HOSTS, "--job_name=ps", "--rows=3"])
+    assert distributed.Cluster.from_flags(values).is_server
+    assert values.rows == 3
+
+
 @pytest.mark.slow
 def test_importing_defines_nothing_and_foreign_arguments_are_left_alone():
     program = (
@@ -93,5 +150,5 @@ def test_importing_defines_nothing_and_foreign_arguments_are_left_alone():
         "assert 'ps_hosts' not in flags.FLAGS\n"
         "print(distributed.Cluster.from_flags().is_chief)"
     )
-    output = subprocess.check_output([sys.executable, "-c", program, "-f", "kernel.json"])
+    output = subprocess.check_output([sys.executable, "-c", program, "-f", "kernel.json", "-v"])
     assert output.strip() == b"True"

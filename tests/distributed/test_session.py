@@ -1,5 +1,6 @@
 """The session with no cluster: checkpoints, hooks and scaffolds."""
 
+import resource
 import shutil
 import subprocess
 import sys
@@ -261,3 +262,69 @@ def test_one_job_holds_a_folder_until_it_ends_or_is_killed(tmp_path):
             train(tmp_path, 1, {"w": 2})
         other.kill()
     assert train(tmp_path, 1, {"w": 2})["w"] == 2
+
+
+def test_a_checkpoint_is_written_once(tmp_path):
+    for _ in range(2):
+        train(tmp_path, 3, {"w": 4})
+        assert sorted(p.stem for p in tmp_path.glob("*.index")) == ["model.ckpt-0", "model.ckpt-3"]
+
+
+def test_a_change_within_a_step_is_saved(session, tmp_path):
+    tf.train.get_or_create_global_step()
+    parts = tf.get_variable("w", [4], partitioner=tf.fixed_size_partitioner(2))
+    change = list(parts)[1].assign([5, 6])
+    with distributed.Cluster().session(checkpoint_dir=tmp_path) as monitored:
+        monitored.run(change)
+    assert tf.train.load_variable(str(tmp_path), "w")[2:].tolist() == [5, 6]
+
+
+def test_a_full_disk_gets_one_line_and_loses_nothing(tmp_path):
+    train(tmp_path, 1, {"w": 100_000})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
+    try:
+        with pytest.raises(distributed.ClusterError, match=r"^Cannot save in [^\n]*$"):
+            train(tmp_path, 2, {"w": 100_000})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert train(tmp_path, 1, {"w": 100_000})["w"] == 2
+
+
+def embed(folder, shards, strategy, is_resource=True):
+    """Each id's row, which the first run sets to the id."""
+    with tf.Graph().as_default():
+        step, ids = tf.train.get_or_create_global_step(), tf.range(6)
+        split = {"partitioner": tf.fixed_size_partitioner(shards) if shards else None}
+        table = tf.get_variable("table", [6, 1], use_resource=is_resource, **split)
+        tf.get_variable("dense", [6], **split)
+        rows = tf.nn.embedding_lookup(table, ids, partition_strategy=strategy)[:, 0]
+        loss = tf.reduce_sum((rows - tf.cast(ids, tf.float32)) ** 2)
+        fit = tf.train.GradientDescentOptimizer(0.5).minimize(loss, step)
+        with distributed.Cluster().session(checkpoint_dir=folder) as session:
+            session.repeat(lambda _: session.run(fit), until=1)
+            return session.run(rows).round().tolist()
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "is_sound"),
+    [
+        ((2, "mod"), (3, "mod"), False),
+        ((2, "mod", False), (0, "mod", False), False),
+        ((0, "mod"), (2, "mod"), False),
+        ((2, "mod"), (2, "div"), False),
+        ((2, "mod"), (2, "mod"), True),
+        ((2, "div"), (3, "div"), True),
+    ],
+)
+def test_an_embedding_resumes_with_its_own_rows_or_is_refused(tmp_path, first, then, is_sound):
+    assert embed(tmp_path, *first) == list(range(6))
+    if is_sound:
+        assert embed(tmp_path, *then) == list(range(6))
+        return
+    for _ in ("with its graph", "without"):
+        with pytest.raises(HvpError, match="embedding table .* permuted"):
+            embed(tmp_path, *then)
+        for path in tmp_path.glob("*.meta"):
+            path.unlink()
+    assert embed(tmp_path, *first) == list(range(6))

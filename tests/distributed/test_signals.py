@@ -1,0 +1,141 @@
+"""SIGTERM and Ctrl-C."""
+
+import multiprocessing
+import os
+import signal
+import time
+
+import pytest
+import tensorflow.compat.v1 as tf
+
+from hvp_tf import distributed
+from tests.distributed.processes import Job, wait_for
+
+
+def saved(folder):
+    return [tf.train.load_variable(str(folder), name) for name in ("global_step", "halves")]
+
+
+def count(cluster, folder, inside=lambda step: None):
+    """Each iteration adds its two halves, so a torn checkpoint shows."""
+    with cluster.shared():
+        tf.train.get_or_create_global_step()
+        add = tf.Variable(0, name="halves").assign_add(1)
+
+    def iterate(step):
+        session.run_once(add)
+        (folder / f"step {step}").touch()
+        inside(step)
+        session.run_once(add)
+
+    with cluster.session(checkpoint_dir=folder / "run") as session:
+        session.repeat(iterate, until=10_000)
+
+
+def send_at_three(number, times=1):
+    def inside(step):
+        for _ in range(times if step == 3 else 0):
+            os.kill(os.getpid(), number)
+            time.sleep(0.6 if times > 1 else 0)
+
+    return inside
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_one_process_saves_a_whole_step_and_then_calls_its_own_handler(
+    session, tmp_path, caplog, number
+):
+    seen = []
+
+    def own(*_):
+        seen.append(saved(tmp_path / "run"))
+
+    before = signal.signal(number, own)
+    try:
+        with pytest.raises(distributed.Stopped) as stop:
+            count(distributed.Cluster(), tmp_path, send_at_three(number))
+        assert signal.getsignal(number) is own
+    finally:
+        signal.signal(number, before)
+    assert (stop.value.code, seen) == (128 + number, [[4, 8]])
+    (line,) = [record.getMessage() for record in caplog.records if record.name == "hvp_tf"]
+    assert line.startswith(f"Stopped by {number.name}.")
+    assert line.endswith("model.ckpt-4.")
+
+
+def test_a_second_signal_does_not_wait(session, tmp_path):
+    with pytest.raises(distributed.Stopped):
+        count(distributed.Cluster(), tmp_path, send_at_three(signal.SIGTERM, times=2))
+    assert saved(tmp_path / "run") == [0, 0]
+
+
+def test_a_signal_is_not_swallowed_by_a_session_that_ends(session):
+    with pytest.raises(distributed.Stopped), distributed.Cluster().session():
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_a_forked_simulator_can_still_be_ended(session):
+    with distributed.Cluster().session():
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(20,))
+        child.start()
+        time.sleep(0.2)
+        child.terminate()
+        child.join(10)
+    assert child.exitcode == -signal.SIGTERM
+
+
+def assert_stopped(tasks, number=signal.SIGTERM):
+    for task in tasks:
+        assert task.result(timeout=25) == f"exit {128 + number}"
+        assert task.status() == 128 + number
+        assert len(task.log) == 1
+        assert task.log[0].startswith(f"Stopped by {number.name}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("victims", "number"),
+    [([0], signal.SIGTERM), ([2], signal.SIGINT), ([0, 1, 2], signal.SIGTERM)],
+)
+def test_a_cluster_stops_after_a_whole_step(tmp_path, victims, number):
+    with Job(1, 2) as job:
+        tasks = [*job.servers(), *job.workers(count, tmp_path)]
+        wait_for((tmp_path / "step 3").exists)
+        for victim in victims:
+            tasks[victim].signal(number)
+        assert_stopped(tasks, number)
+        assert tasks[0].ended > tasks[1].ended
+    steps = len(list(tmp_path.glob("step *")))
+    assert saved(tmp_path / "run") == [steps, 2 * steps]
+
+
+def loop_by_hand(cluster, folder, is_joint):
+    with cluster.shared():
+        advance = tf.train.get_or_create_global_step().assign_add(1)
+    with cluster.session(checkpoint_dir=folder / "run") as session:
+        while True:
+            step = session.run_once(advance) if is_joint else session.run(advance)
+            (folder / f"worker {cluster.task_index}").touch()
+            if cluster.is_chief:
+                (folder / "last").write_text(str(step))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_joint", [False, True])
+def test_a_loop_of_ones_own_stops_between_two_calls(tmp_path, is_joint):
+    with Job(1, 3) as job:
+        tasks = [*job.servers(), *job.workers(loop_by_hand, tmp_path, is_joint)]
+        wait_for(lambda: len(list(tmp_path.glob("worker *"))) == 3)
+        tasks[2].signal(signal.SIGTERM)
+        assert_stopped(tasks)
+    last = int((tmp_path / "last").read_text())
+    assert tf.train.load_variable(str(tmp_path / "run"), "global_step") >= last > 0
+
+
+@pytest.mark.slow
+def test_nobody_waits_for_a_task_that_has_not_come(tmp_path):
+    with Job(1, 3) as job:
+        tasks = [*job.servers(), *(job.start("worker", w, count, tmp_path) for w in range(2))]
+        wait_for((tmp_path / "run" / "checkpoint").exists)
+        tasks[1].signal(signal.SIGTERM)
+        assert_stopped(tasks)

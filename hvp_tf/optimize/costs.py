@@ -8,6 +8,7 @@ problem is solved exactly in that plane, and both linearised bounds hold in any 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,19 +17,34 @@ from hvp_tf.optimize.report import CostCase, Reason
 from hvp_tf.solvers.host_cg import dot
 
 
-def within_cost(loss: Direction, cost: Direction) -> tuple[np.ndarray | Reason, CostCase | None]:
-    """The vector that a full step subtracts, or why there is none."""
+class FullStep(NamedTuple):
+    """The solution of the linearised problem, which the line search starts from."""
+
+    # The vector that it subtracts, or why there is none.
+    move: np.ndarray | Reason
+    case: CostCase | None = None
+    multipliers: tuple[float, float] | None = None
+
+
+def multiplier(slope: float, radius: float) -> float:
+    """The λ for which a step of slope/λ reaches the radius."""
+    return float(slope and (slope / radius if radius else math.inf))
+
+
+def within_cost(loss: Direction, cost: Direction) -> FullStep:
     for each in (loss, cost):
         if each.obstacle not in (None, Reason.ZERO_GRADIENT):
-            return each.obstacle, None
+            return FullStep(each.obstacle)
     axes = _axes([each for each in (loss, cost) if each.solution.x.any()])
     if axes is None:
-        return Reason.NEGATIVE_CURVATURE, None
+        return FullStep(Reason.NEGATIVE_CURVATURE)
     g, b = (np.array([dot(each.gradient, axis) for axis in axes]) for each in (loss, cost))
-    point, case = _in_a_disc(g, b, cost.loss - cost.bound, math.sqrt(2 * loss.bound))
+    point, case, multipliers = _in_a_disc(g, b, cost.loss - cost.bound, math.sqrt(2 * loss.bound))
     if not point.any():
-        return Reason.COST_VIOLATED if cost.loss > cost.bound else Reason.ZERO_GRADIENT, case
-    return np.asarray(point[0] * axes[0] + point[1] * axes[1], loss.parameters.dtype), case
+        reason = Reason.COST_VIOLATED if cost.loss > cost.bound else Reason.ZERO_GRADIENT
+        return FullStep(reason, case, multipliers)
+    move = np.asarray(point[0] * axes[0] + point[1] * axes[1], loss.parameters.dtype)
+    return FullStep(move, case, multipliers)
 
 
 def _axes(directions: list[Direction]) -> list[np.ndarray] | None:
@@ -55,13 +71,16 @@ def _axes(directions: list[Direction]) -> list[np.ndarray] | None:
 
 def _in_a_disc(
     g: np.ndarray, b: np.ndarray, excess: float, radius: float
-) -> tuple[np.ndarray, CostCase]:
-    """The u with the largest g·u, where ‖u‖ ≤ radius and b·u ≥ excess."""
+) -> tuple[np.ndarray, CostCase, tuple[float, float] | None]:
+    """The u with the largest g·u, where ‖u‖ ≤ radius and b·u ≥ excess. Then λ·u = g + ν·b."""
     plain, normal = (v / (np.hypot(*v) or 1) for v in (g, b))
     if radius * plain @ b >= excess:
-        return radius * plain, CostCase.SLACK
+        return radius * plain, CostCase.SLACK, (multiplier(plain @ g, radius), 0.0)
     if radius * normal @ b < excess:
-        return radius * normal, CostCase.RECOVERY
+        return radius * normal, CostCase.RECOVERY, None
     across, along = excess / (normal @ b), np.array([-normal[1], normal[0]])
     rest = math.sqrt(max(radius**2 - across**2, 0))
-    return across * normal + rest * np.sign(g @ along) * along, CostCase.TIGHT
+    of_region = multiplier(abs(g @ along), rest)
+    of_cost = max(0.0, float((of_region * across - g @ normal) / (normal @ b)))
+    point = across * normal + rest * np.sign(g @ along) * along
+    return point, CostCase.TIGHT, (of_region, of_cost)

@@ -48,6 +48,9 @@ class StepReport:
     # For a step with a cost: its value as the step left it, and the case, if there was a direction.
     cost: float | None = None
     cost_case: CostCase | None = None
+    # A `TrustRegion`'s λ and ν: the full step x has λ·(A + damping·I)·x = ∇loss + ν·∇cost. With no
+    # cost, ν is 0. None where the solve failed, and for a recovery, whose problem has no solution.
+    multipliers: tuple[float, float] | None = None
 
     def __str__(self) -> str:
         why = self.reason.value

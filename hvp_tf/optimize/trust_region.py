@@ -16,7 +16,7 @@ from hvp_tf.curvature.solving import check_preconditioner
 from hvp_tf.errors import HvpError, InputError, InputTypeError
 from hvp_tf.graph.layout import check_scalar, same_variables
 from hvp_tf.graph.settings import check_count, check_setting
-from hvp_tf.optimize.costs import within_cost
+from hvp_tf.optimize.costs import FullStep, multiplier, within_cost
 from hvp_tf.optimize.direction import Direction
 from hvp_tf.optimize.eager import EagerStep
 from hvp_tf.optimize.line_search import LineSearch
@@ -112,8 +112,8 @@ class TrustRegion:
         `curvature_feeds`, such as a subsample, take the place of `feeds` in the products.
         """
         direction, report = self._step.take(feeds, session, curvature_feeds)
-        case = within_cost(direction, direction.cost)[1] if direction.cost else None
-        return dataclasses.replace(report, cost_case=case)
+        full = _full_step(direction)
+        return dataclasses.replace(report, cost_case=full.case, multipliers=full.multipliers)
 
     def propose(
         self, feeds: Feeds = None, session: Any = None, *, curvature_feeds: Feeds = None
@@ -153,8 +153,17 @@ def _checked(problem: Problem) -> Problem:
 
 
 def _to_the_edge(direction: Direction) -> np.ndarray | Reason:
+    return _full_step(direction).move
+
+
+def _full_step(direction: Direction) -> FullStep:
     if direction.cost:
-        return within_cost(direction, direction.cost)[0]
-    if direction.obstacle or not direction.curvature > 0:
-        return direction.obstacle or Reason.NEGATIVE_CURVATURE
-    return direction.scaled(math.sqrt(2 * direction.bound / direction.curvature))
+        return within_cost(direction, direction.cost)
+    obstacle, curvature = direction.obstacle, direction.curvature
+    if obstacle is Reason.ZERO_GRADIENT:
+        return FullStep(obstacle, multipliers=(0.0, 0.0))
+    if obstacle or not curvature > 0:
+        return FullStep(obstacle or Reason.NEGATIVE_CURVATURE)
+    move = direction.scaled(math.sqrt(2 * direction.bound / curvature))
+    of_region = multiplier(math.sqrt(curvature), math.sqrt(2 * direction.bound))
+    return FullStep(move, multipliers=(of_region, 0.0))

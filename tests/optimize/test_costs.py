@@ -1,5 +1,9 @@
 """A second constraint, against SciPy's general solver."""
 
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -46,6 +50,11 @@ def solved(g, constraints):
     return found.x
 
 
+def multipliers_at(step, g):
+    """The λ and ν for which the Lagrangian is level at `step`."""
+    return np.linalg.lstsq(np.c_[A @ step, B], -g, rcond=None)[0]
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-5), (np.float32, 1e-4)])
 def test_each_case(session, dtype, tolerance):
     problem, cases = Linear(dtype=dtype), set()
@@ -63,6 +72,38 @@ def test_each_case(session, dtype, tolerance):
             cases.add(report.cost_case)
             problem.region.params.set(np.zeros(4))
     assert cases == set(CostCase)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-9), (np.float32, 1e-4)])
+def test_the_multipliers_meet_the_kkt_conditions(session, dtype, tolerance):
+    problem, cases = Linear(dtype=dtype), set()
+    for g in (G, -G, B, -B, 0.3 * G - B):
+        for excess in REACH * np.array([-2, -0.9, -0.1, 0, 0.1, 0.9]):
+            report = problem.region.step(problem.feed(excess, g))
+            problem.region.params.set(np.zeros(4))
+            step = -problem.region.propose(problem.feed(excess, g))
+            (of_region, of_cost), spare = report.multipliers, [BOUND - step @ A @ step / 2]
+            spare.append(-excess - B @ step)
+            assert_close(of_region * A @ step + of_cost * B, -g, tolerance)
+            assert min(of_region, of_cost) >= 0
+            assert min(spare) > -tolerance
+            assert np.abs(np.multiply(report.multipliers, spare)).max() < tolerance
+            cases.add((of_region > 0, of_cost > 0))
+    assert cases == {(True, False), (True, True), (False, True)}
+    for feed in (problem.feed(2 * REACH), problem.feed(0, b=B * np.inf)):
+        assert problem.region.step(feed).multipliers is None
+
+
+def test_the_multipliers_with_no_cost(session):
+    w, g, bound = variable(np.zeros(4)), tf.placeholder(tf.float64, [4]), tf.constant(BOUND)
+    loss, distance = tf.reduce_sum(g * w), tf.reduce_sum(w[:, None] * A * w) / 2
+    region = hvp_tf.TrustRegion(loss, distance, [w], max_constraint=bound, damping=0.5)
+    initialize()
+    expected = np.sqrt(G @ np.linalg.solve(A + np.eye(4) / 2, G) / (2 * BOUND))
+    assert region.step({g: 0 * G}).multipliers == (0, 0)
+    assert region.step({g: G * np.nan}).multipliers is None
+    assert region.step({g: G, bound: 0}).multipliers == (np.inf, 0)
+    assert_close(region.step({g: G}).multipliers, [expected, 0])
 
 
 def test_opposite_zero_and_infinite_gradients(session):
@@ -115,7 +156,30 @@ def test_in_eager_code():
         max_cost=limit,
     )
     expected = solved(G - B, [{"type": "ineq", "fun": lambda s: -REACH / 2 - B @ s}])
-    assert_close(-region.propose([np.zeros(1), np.full(2, 1.5)]), expected, 1e-5)
+    batches = [np.zeros(1), np.full(2, 1.5)]
+    assert_close(-region.propose(batches), expected, 1e-5)
+    assert_close(region.step(batches).multipliers, multipliers_at(expected, G - B), 1e-4)
+
+
+def test_each_process_of_a_team_gets_the_multipliers():
+    mailboxes, building = (queue.Queue(), queue.Queue()), threading.Lock()
+
+    def worker(rank):
+        def average(array):
+            mailboxes[1 - rank].put(array)
+            return (array + mailboxes[rank].get(timeout=120)) / 2
+
+        with building, tf.Graph().as_default(), tf.Session().as_default() as session:
+            problem = Linear(all_reduce=average)
+            problem.region.build()
+        feed = problem.feed(REACH / 2, 2 * [G, -B][rank], 2 * rank * B)
+        return problem.region.step(feed, session).multipliers
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(worker, [0, 1])
+    expected = solved(G - B, [{"type": "ineq", "fun": lambda s: -REACH / 2 - B @ s}])
+    assert first == second
+    assert_close(first, multipliers_at(expected, G - B), 1e-4)
 
 
 def test_bad_arguments(session):

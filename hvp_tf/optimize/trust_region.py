@@ -159,11 +159,12 @@ def _to_the_edge(direction: Direction) -> np.ndarray | Reason:
 def _full_step(direction: Direction) -> FullStep:
     if direction.cost:
         return within_cost(direction, direction.cost)
-    obstacle, curvature = direction.obstacle, direction.curvature
-    if obstacle is Reason.ZERO_GRADIENT:
-        return FullStep(obstacle, multipliers=(0.0, 0.0))
-    if obstacle or not curvature > 0:
-        return FullStep(obstacle or Reason.NEGATIVE_CURVATURE)
+    obstacle = direction.obstacle
+    if obstacle:
+        return FullStep(obstacle, None, (0.0, 0.0) if obstacle is Reason.ZERO_GRADIENT else None)
+    curvature = direction.curvature
+    if not curvature > 0:
+        return FullStep(Reason.NEGATIVE_CURVATURE)
     move = direction.scaled(math.sqrt(2 * direction.bound / curvature))
     of_region = multiplier(math.sqrt(curvature), math.sqrt(2 * direction.bound))
     return FullStep(move, multipliers=(of_region, 0.0))

@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import functools
 import random
+import re
 import threading
 import traceback
 import types
@@ -44,8 +45,9 @@ except ImportError:  # 1.15
 
 __all__ = ["list_ops", "tf"]
 
-IS_TF1 = tf.__version__.startswith("1.")
-HAS_KERAS_APART = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 6)
+RELEASE = tuple(map(int, tf.__version__.split(".")[:2]))
+IS_TF1 = RELEASE < (2, 0)
+HAS_KERAS_APART = RELEASE >= (2, 6)
 
 _Class = TypeVar("_Class", bound=type)
 _Result = TypeVar("_Result")
@@ -58,6 +60,7 @@ _NOT_COPIED = ("_class", "_output_shapes")
 Variable = variables.Variable
 
 eager_mode = context.eager_mode
+is_eager_outside_functions = ops.executing_eagerly_outside_functions
 functional_cond = cond_v2.cond_v2
 functional_case = cond_v2.indexed_case
 functional_while = while_v2.while_loop
@@ -89,6 +92,14 @@ def is_symbolic(value: Any) -> bool:
 def is_keras_variable(value: Any) -> bool:
     """Whether `value` is a Keras 3 variable, which wraps one of TensorFlow's."""
     return isinstance(getattr(value, "value", None), Variable)
+
+
+def attributes_of(value: Any) -> Mapping[str, Any]:
+    """Its `__dict__`. With a recent wrapt, an older TensorFlow's tracked dicts raise for that."""
+    try:
+        return getattr(value, "__dict__", {})
+    except TypeError:
+        return {}
 
 
 def keras_layers(model: Any) -> list[Any]:
@@ -619,6 +630,8 @@ def has_own_gradient(call: tf.Operation) -> bool:
     if not call.graph._is_function(call.type):
         return False
     function = _function(call.graph, call.type)
+    if re.fullmatch(r"swish_grad_(f\d+)\1", getattr(function, "grad_func_name", None) or ""):
+        return False  # TensorFlow 2.0's `tf.nn.swish`, whose gradient is the true one.
     return any(getattr(function, name, None) for name in ("grad_func_name", "python_grad_func"))
 
 
@@ -647,9 +660,16 @@ def function_graph(op: tf.Operation, name: str, arguments: Sequence[tf.Tensor]) 
     return known[signature]
 
 
+def _traced_graph(function: Any) -> tf.Graph | None:
+    """From 2.14, reading `graph` would import one for a function that has none."""
+    if hasattr(function, "_cached_graph"):
+        return function._cached_graph
+    return getattr(function, "graph", None)
+
+
 def _read_function(op: tf.Operation, name: str, arguments: Sequence[tf.Tensor]) -> tf.Graph:
     function = _function(op.graph, name)
-    traced = getattr(function, "_cached_graph", None) or vars(function).get("graph")
+    traced = _traced_graph(function)
     if traced is not None and any(map(_is_lost_in_import, traced.get_operations())):
         return traced
     definition = _definition(function)

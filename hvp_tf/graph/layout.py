@@ -243,7 +243,7 @@ def as_tensor(value: Any, name: str, shape: Any, dtype: tf.DType) -> tf.Tensor:
     value = value.value if compat.is_keras_variable(value) else value
     if compat.is_symbolic(value):
         check_graph(value, name, tf.get_default_graph())
-    elif not (compat.is_eager(value) and tf.executing_eagerly_outside_functions()):
+    elif not (compat.is_eager(value) and compat.is_eager_outside_functions()):
         return tf.constant(as_array(value, name, shape, dtype))
     tensor = tf.convert_to_tensor(dense(value))
     if tensor.dtype.base_dtype != dtype:

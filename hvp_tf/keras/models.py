@@ -46,10 +46,16 @@ def has_own_evaluate(model: Any) -> bool:
 
 
 def check_model(model: Any) -> None:
-    if compat.IS_TF1 or not tf.executing_eagerly():
+    if compat.RELEASE < (2, 8):  # Its models have no `compute_loss`.
+        loss = "the loss tensor" if compat.IS_TF1 else "the loss as a function of a batch"
         raise InputError(
-            "hvp_tf.keras needs TensorFlow 2 in eager mode: load the model and call this outside "
-            "any graph or tf.function. In a graph, give the loss tensor to hvp_tf.Hessian."
+            f"hvp_tf.keras needs TensorFlow 2.8 or later, and this is {tf.__version__}. Upgrade, "
+            f"or give hvp_tf.Hessian {loss}, and model.trainable_variables."
+        )
+    if not tf.executing_eagerly():
+        raise InputError(
+            "hvp_tf.keras needs eager mode: load the model and call this outside any graph or "
+            "tf.function. In a graph, give the loss tensor to hvp_tf.Hessian."
         )
     if not hasattr(model, "compute_loss"):
         raise InputTypeError(f"Expected a Keras model, got {type(model).__name__}.")

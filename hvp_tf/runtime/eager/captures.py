@@ -183,7 +183,7 @@ class _Walk:
 
     def _attributes(self, owner: Any) -> None:
         kind: Any = type(owner)
-        own: Any = getattr(owner, "__dict__", {})
+        own: Any = compat.attributes_of(owner)
         is_instance = not isinstance(owner, (type, types.FunctionType, types.ModuleType))
         reflects = not _REFLECTION.isdisjoint(self._globals) or "__dict__" in self._names
         names = self._names | self._texts if reflects else self._names
@@ -191,7 +191,7 @@ class _Walk:
             names = names | _arguments(kind)
         if (
             is_instance
-            and id(own) == id(getattr(owner, "__dict__", None))
+            and own is compat.attributes_of(owner)
             and not isinstance(owner, abc.Mapping)
         ):
             self._watch(owner, "present", functools.partial(_present, frozenset(names), own))

@@ -12,7 +12,7 @@ GARAGE = .downloads/garage-2021.3.0
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: demo test test-tf1 test-slow test-tf215 sweep sweep-rows random-models lint peers \
-	benchmark benchmark-tf1 real-garage real-stable-baselines ops-table soak learning
+	benchmark benchmark-tf1 real-garage real-stable-baselines ops-table soak learning releases
 
 demo: .venv/examples.done
 	.venv/bin/python examples/trpo.py $(ARGS)
@@ -34,6 +34,10 @@ QUICK = tests/curvature/test_operators.py tests/optimize/test_honest_steps.py \
 
 test-tf215: .venv-tf215/test.done
 	.venv-tf215/bin/python -m pytest $(or $(ARGS),$(PARALLEL) $(QUICK))
+
+# ARGS may name some, as in ARGS='2.0 2.13'. Each environment is removed after its test.
+releases: .venv-releases/uv.done
+	.venv-releases/uv/bin/python -m tests.releases $(ARGS)
 
 THOROUGH = -m pytest --thorough $(PARALLEL)
 SWEEP = $(THOROUGH) tests/sweep/test_sweep.py tests/checking/test_blame.py
@@ -99,6 +103,11 @@ $(GARAGE): | .venv/bin/python
 	.venv-peers/bin/python -m pip install --quiet torch==2.13.0 jax packaging tqdm
 	.venv-peers/bin/python -m pip install --quiet --no-deps curvlinops-for-pytorch==3.0.1 \
 		backpack-for-pytorch einconv einops linear_operator unfoldNd
+	touch $@
+
+.venv-releases/uv.done:
+	$(PYTHON) -m venv .venv-releases/uv
+	.venv-releases/uv/bin/python -m pip install --quiet uv
 	touch $@
 
 .venv/bin/python:

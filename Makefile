@@ -79,6 +79,8 @@ learning: .venv/mujoco.done
 soak: .venv/test.done .venv-tf1/test.done
 	.venv/bin/python -m tests.distributed.soak $(ARGS)
 	.venv-tf1/bin/python -m tests.distributed.soak $(ARGS)
+	.venv/bin/python -m tests.distributed.endings
+	.venv-tf1/bin/python -m tests.distributed.endings
 
 real-garage: .venv-garage/garage.done
 	.venv-garage/bin/python -m benchmarks.real_garage $(ARGS)

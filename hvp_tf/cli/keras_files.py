@@ -40,8 +40,10 @@ def _start(path: AnyPath) -> bytes:
 def load_model(path: AnyPath, *, compiled: bool) -> Any:
     """If `compiled`, with the loss that it was saved with, if any."""
     is_hdf5 = _start(path) == _HDF5
-    if compat.IS_TF1:
-        raise InputError(f"Keras's files, as {path}, need TensorFlow 2. This is {tf.__version__}.")
+    if compat.RELEASE < (2, 12):
+        raise InputError(
+            f"Keras's files, as {path}, need TensorFlow 2.12 or later. This is {tf.__version__}."
+        )
     with tempfile.TemporaryDirectory() as folder:
         copy = pathlib.Path(folder, "model.h5" if is_hdf5 else "model.keras")
         try:

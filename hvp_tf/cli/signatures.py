@@ -9,6 +9,7 @@ from typing import Any, Callable, Mapping
 import numpy as np
 import tensorflow.compat.v2 as tf2
 
+from hvp_tf import compat
 from hvp_tf.checkpoint_files import plain_folder
 from hvp_tf.cli import sources
 from hvp_tf.compat import tf
@@ -25,7 +26,8 @@ def keras_loss(name: str) -> Callable[..., tf.Tensor]:
     """A function of the targets and the outputs. A cross-entropy's name may end in _from_logits."""
     plain = name[: -len(_LOGITS)] if name.endswith(f"crossentropy{_LOGITS}") else name
     try:
-        loss = importlib.import_module("keras").losses.get(plain)
+        keras = importlib.import_module("keras") if compat.HAS_KERAS_APART else tf.keras
+        loss = keras.losses.get(plain)
     except ValueError:
         raise InputError(f"There is no loss {name!r}. {NAME_A_LOSS}") from None
     options = {} if plain == name else {"from_logits": True}

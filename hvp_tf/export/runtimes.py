@@ -10,6 +10,7 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
+from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.export.ends import ExportError
@@ -132,8 +133,10 @@ class OnnxModel(Model):
 
 
 def _lite_port(details: dict[str, Any]) -> Port:
-    # TensorFlow 1.15 records no free sizes, and writes 1 for the batch.
-    sizes = details.get("shape_signature", [-1, *details["shape"][1:]][: len(details["shape"])])
+    if compat.RELEASE < (2, 3):  # These record no free sizes, and write 1 for the batch.
+        sizes = [-1, *details["shape"][1:]][: len(details["shape"])]
+    else:
+        sizes = details["shape_signature"]
     return Port(
         tuple(None if size < 0 else int(size) for size in sizes), np.dtype(details["dtype"])
     )

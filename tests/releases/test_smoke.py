@@ -125,8 +125,7 @@ def test_a_keras_bind():
 
 @pytest.mark.parametrize("name", ["model.pb", "saved_model", "model.tflite"])
 def test_an_export(session, tmp_path, name):
-    rows = 1 if RELEASE == (2, 2) else None  # There, a TFLite export with a free size is refused.
-    x, w = tf.placeholder(tf.float32, [rows, 3]), variable(X.T, np.float32)
+    x, w = tf.placeholder(tf.float32, [None, 3]), variable(X.T, np.float32)
     initialize()
     export.save(tmp_path / name, {"x": x}, {"y": layer(x, w)})
     assert_close(export.load(tmp_path / name)(x=X[:1])["y"], np.tanh(X[:1] @ X.T), 1e-5)

@@ -17,6 +17,9 @@ from hvp_tf.runtime.team import SERVER_JOB
 BOARD = "hvp_tf_board"
 # A worker's last heartbeat, if it ends in good order. The reason follows REFUSED.
 FINISHED, GAVE_UP, STOPPED, REFUSED = b"finished", b"gave up", b"stopped", b"refused: "
+# After this one it is expected back, as after a kill, unless the job is being stopped.
+FAILED = b"failed"
+ABSENT = (b"", FAILED, STOPPED)
 
 _BEAT_SECONDS = 0.5
 _HOSTS_POLLS = 20

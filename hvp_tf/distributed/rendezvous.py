@@ -18,7 +18,7 @@ from typing import Callable, Iterable, Iterator, NamedTuple, Sequence
 import numpy as np
 
 from hvp_tf.distributed.faults import ClusterError, aborted
-from hvp_tf.distributed.link import FINISHED, REFUSED, STOPPED, Keys
+from hvp_tf.distributed.link import ABSENT, FINISHED, REFUSED, Keys
 from hvp_tf.distributed.links import Links
 from hvp_tf.distributed.reducer import Parcel, Reducer
 from hvp_tf.distributed.signals import Stopped
@@ -195,9 +195,9 @@ class Rendezvous:
             raise ClusterError(self._overdue(late or [0], f"come to {purpose}"))
 
     def _stop_without(self, beats: Sequence[bytes]) -> None:
-        """After a signal, nobody waits for a worker that has stopped or has never come."""
+        """After a signal, nobody waits for a worker that has left or has never come."""
         number = self._links.signals.number
-        if number and (STOPPED in beats or b"" in beats):
+        if number and any(beat in ABSENT for beat in beats):
             raise Stopped(number, may_save=True)
 
     def _join(self, generation: int) -> None:

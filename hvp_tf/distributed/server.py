@@ -9,6 +9,7 @@ import time
 from hvp_tf.compat import tf
 from hvp_tf.distributed.faults import POLL_SECONDS, ClusterError
 from hvp_tf.distributed.link import (
+    ABSENT,
     BOARD,
     FINISHED,
     GAVE_UP,
@@ -95,7 +96,7 @@ def _last_beats(tasks: Tasks, server: tf.train.Server, signals: Signals) -> list
                 for beat, deadline in zip(beats, deadlines)
                 if not beat.startswith(_LAST_WORDS) and now <= min(deadline, last)
             ]
-            if not awaited or (signals.number and not any(awaited)):
+            if not awaited or (signals.number and set(awaited) <= set(ABSENT)):
                 return beats
 
 

@@ -13,7 +13,7 @@ from hvp_tf.compat import tf
 from hvp_tf.distributed.checkpoints import Checkpoints
 from hvp_tf.distributed.chief_creator import ChiefSessionCreator
 from hvp_tf.distributed.faults import ClusterError
-from hvp_tf.distributed.link import FINISHED, GAVE_UP, STOPPED
+from hvp_tf.distributed.link import FAILED, FINISHED, GAVE_UP, STOPPED
 from hvp_tf.distributed.signals import Signals, Stopped, is_main_thread
 from hvp_tf.distributed.tasks import Tasks
 from hvp_tf.distributed.worker_creator import WorkerSessionCreator
@@ -246,7 +246,7 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
         elif failure is None:
             word = FINISHED
         else:
-            word = GAVE_UP if issubclass(failure, ClusterError) or self.team.has_refused else b""
+            word = GAVE_UP if issubclass(failure, ClusterError) or self.team.has_refused else FAILED
         try:
             is_orderly = failure is None or self._is_stopping
             self.team.leave(word, wait=_FAREWELL_SECONDS if is_orderly else 1.0)

@@ -29,7 +29,9 @@ class Signals:
         self.number = 0
         self.is_announced = False
         self._own, self._received_at, self._process = 0, 0.0, os.getpid()
-        self._handlers: dict[int, Any] = {}
+        # Those that were replaced, the latest last. A later one may call ours in its turn.
+        self._handlers: dict[int, list[Any]] = {number: [] for number in STOP_SIGNALS}
+        self._own_handler: Any = None
 
     @property
     def came_here(self) -> bool:
@@ -40,13 +42,13 @@ class Signals:
         for number in STOP_SIGNALS if is_main_thread() else ():
             handler = signal.getsignal(number)
             if handler not in (self._receive, signal.SIG_IGN, None):
-                self._handlers[number] = handler
+                self._handlers[number].append(handler)
                 signal.signal(number, self._receive)
 
     def release(self) -> None:
-        for number, handler in self._handlers.items():
-            if is_main_thread() and signal.getsignal(number) == self._receive:
-                signal.signal(number, handler)
+        for number in STOP_SIGNALS if is_main_thread() else ():
+            if signal.getsignal(number) == self._receive:
+                self._give_back(number)
         self._process = 0
 
     def hear(self, number: int) -> None:
@@ -58,18 +60,22 @@ class Signals:
             self.is_announced = True
             where = "" if self._own else " to another task"
             logger.warning("Stopped by %s%s.%s", signal.Signals(self.number).name, where, detail)
-            handler = self._handlers.get(self._own)
+            handler = self._own_handler
             if callable(handler) and handler is not signal.default_int_handler:
                 handler(self._own, None)
 
+    def _give_back(self, number: int) -> None:
+        earlier = self._handlers[number]
+        signal.signal(number, earlier.pop() if earlier else signal.SIG_DFL)
+
     def _receive(self, number: int, frame: Any) -> None:
         if os.getpid() != self._process:  # A forked simulator, or a session that has closed.
-            signal.signal(number, self._handlers[number])
+            self._give_back(number)
             os.kill(os.getpid(), number)
         elif not self._own:
             self.number = self._own = number
-            self._received_at = time.monotonic()
-        elif time.monotonic() > self._received_at + ECHO_SECONDS and not self.is_announced:
+            self._received_at, self._own_handler = time.monotonic(), self._handlers[number][-1]
+        elif frame and time.monotonic() > self._received_at + ECHO_SECONDS:
             self.announce(" It came twice, so nothing more is saved.")
             raise Stopped(number)
 

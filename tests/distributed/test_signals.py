@@ -9,7 +9,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from hvp_tf import distributed
-from tests.distributed.processes import Job, wait_for
+from tests.distributed.processes import Failed, Job, wait_for
 
 
 def saved(folder):
@@ -132,10 +132,19 @@ def test_a_loop_of_ones_own_stops_between_two_calls(tmp_path, is_joint):
     assert tf.train.load_variable(str(tmp_path / "run"), "global_step") >= last > 0
 
 
+def fail(step):
+    raise ZeroDivisionError
+
+
 @pytest.mark.slow
-def test_nobody_waits_for_a_task_that_has_not_come(tmp_path):
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_nobody_waits_for_a_task_that_has_failed_or_not_come(tmp_path, has_failed):
     with Job(1, 3) as job:
         tasks = [*job.servers(), *(job.start("worker", w, count, tmp_path) for w in range(2))]
         wait_for((tmp_path / "run" / "checkpoint").exists)
+        if has_failed:
+            with pytest.raises(Failed, match="ZeroDivisionError"):
+                job.start("worker", 2, count, tmp_path, fail).result()
         tasks[1].signal(signal.SIGTERM)
         assert_stopped(tasks)
+    assert saved(tmp_path / "run") == [0, 0]

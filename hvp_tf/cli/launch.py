@@ -55,7 +55,8 @@ def run(options: argparse.Namespace) -> int:
 
     received: list[tuple[int, float]] = []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: received.append((number, time.monotonic())))
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As by nohup.
+            signal.signal(number, lambda number, _: received.append((number, time.monotonic())))
     tasks: list[Task] = []
     try:
         for name, command in _commands(options, flags).items():
@@ -98,7 +99,9 @@ def _supervise(
                 is_passed_on = True
                 for task in running:
                     task.ask_to_stop(signal.SIGTERM if number == signal.SIGHUP else number)
-        if any(task in running for task in workers):
+        # A stopped server has outlived the workers that had come. The others wait for it in vain.
+        is_unserved = stopped and any(t.status in _STOPPED for t in tasks if t not in workers)
+        if any(task in running for task in workers) and not is_unserved:
             last_work = time.monotonic()
         for task, status in [(task, task.status) for task in running]:
             if status is None:

@@ -19,6 +19,7 @@ from typing import Sequence
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 _NEW_USERS, _NEW_NETWORK = 0x10000000, 0x40000000
 _DROP_CAPABILITY = 24
+_ADMINISTRATION = 1 << 12 | 1 << 21  # Of the network, and of the system.
 
 
 def confined(command: Sequence[str]) -> list[str]:
@@ -49,18 +50,21 @@ def _enter() -> None:
 
     me, libc = pathlib.Path("/proc/self"), ctypes.CDLL(None, use_errno=True)
     user, group = os.geteuid(), os.getegid()
-    (held,) = re.findall(rb"CapEff:\s*(\w+)", (me / "status").read_bytes())
-    if libc.unshare(_NEW_USERS | _NEW_NETWORK):
+    (held,) = (int(x, 16) for x in re.findall(rb"CapEff:\s*(\w+)", (me / "status").read_bytes()))
+    # A user namespace would cost root its rights over other users' files.
+    is_administrator = held & _ADMINISTRATION == _ADMINISTRATION
+    if libc.unshare(_NEW_NETWORK if is_administrator else _NEW_NETWORK | _NEW_USERS):
         raise OSError(ctypes.get_errno(), "No namespace")
-    (me / "setgroups").write_text("deny")
-    (me / "uid_map").write_text(f"{user} {user} 1")
-    (me / "gid_map").write_text(f"{group} {group} 1")
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-    # The namespace's maker has every capability in it, and root would keep them in its command.
-    for number in range(64):
-        if not int(held, 16) >> number & 1:
-            libc.prctl(_DROP_CAPABILITY, ctypes.c_ulong(number))
+    if not is_administrator:
+        (me / "setgroups").write_text("deny")
+        (me / "uid_map").write_text(f"{user} {user} 1")
+        (me / "gid_map").write_text(f"{group} {group} 1")
+        # Its maker has every capability in it, and root would keep them in its command.
+        for number in range(64):
+            if not held >> number & 1:
+                libc.prctl(_DROP_CAPABILITY, ctypes.c_ulong(number))
 
 
 if __name__ == "__main__":

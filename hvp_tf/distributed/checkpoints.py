@@ -96,6 +96,16 @@ class Checkpoints:
                 (self._older_restorer if is_older else self._restorer).restore(session, plain)
         except (tf.errors.DataLossError, tf.errors.OutOfRangeError) as error:
             raise ClusterError(f"{path} is damaged. {_WAY_OUT}") from error
+        except tf.errors.NotFoundError:
+            with files.plain_prefix(path) as plain:
+                held = tf.train.load_checkpoint(plain).get_variable_to_shape_map()
+            lacking = sorted(self._names - set(held))
+            if not lacking:
+                raise
+            raise InputError(
+                f"The scaffold's saver needs {lacking}, but {path} has {self._foreign(held)} "
+                "instead. Restore the old names, or choose another checkpoint_dir."
+            ) from None
         self.restored = path
         if is_older:
             initialize.reset(self._initializer, session, feed)
@@ -199,7 +209,9 @@ class Checkpoints:
             (name, shape), dtype = compat.checkpoint_entry(variable), variable.dtype.base_dtype
             if name not in shapes:
                 lacking.append(variable)
-            elif (shapes[name], dtypes[name]) != (shape, dtype):
+            elif dtypes[name] != dtype or not tf.TensorShape(shape).is_compatible_with(
+                shapes[name]
+            ):
                 raise InputError(
                     f"{name} is {dtype.name} {shape} here, but {dtypes[name].name} {shapes[name]} "
                     f"in {path}, which is of another model. Choose another checkpoint_dir."
@@ -226,7 +238,11 @@ class Checkpoints:
             name, shape = compat.checkpoint_entry(variable)
             rivals = [each for each in left if shapes[each] == shape]
             rivals = rivals or [each for each in left if shapes[each] and id(variable) in trainable]
-            if rivals and not is_slot(name):
+            is_own = id(variable) in trainable or not is_slot(name)
+            if is_own and is_slot(name):  # It lies under a variable's name, as its old self may.
+                scope = posixpath.dirname(name)
+                rivals += [e for e in self._foreign(shapes) if posixpath.dirname(e) == scope]
+            if rivals and is_own:
                 raise InputError(
                     f"{path} has {rivals[0]} and no {name}, so it seems to be of another model, or "
                     "a variable was renamed. Restore the old name. Or choose another "
@@ -236,11 +252,15 @@ class Checkpoints:
 
 def _holds(reader: Any, variable: tf.Variable, value: Any) -> bool:
     name, _ = compat.checkpoint_entry(variable)
-    if not reader.has_tensor(name):
+    try:
+        stored = reader.get_tensor(name)
+    except tf.errors.OpError:  # It is not there, or is in a format that only a Saver reads.
         return False
+    # NumPy's own strings drop zeros.
+    stored, value = (np.asarray(x, variable.dtype.as_numpy_dtype) for x in (stored, value))
     offsets = variable.to_proto().save_slice_info_def.var_offset
-    part = tuple(slice(start, start + size) for start, size in zip(offsets, np.shape(value)))
-    return bool(np.array_equal(np.asarray(reader.get_tensor(name))[part], value))
+    part = tuple(slice(start, start + size) for start, size in zip(offsets, value.shape))
+    return bool(np.array_equal(stored[part] if part else stored, value))
 
 
 def _saved_names(saver: tf.train.Saver) -> set[str]:

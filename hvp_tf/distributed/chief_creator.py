@@ -60,24 +60,29 @@ class ChiefSessionCreator(Creator):
             )
 
     def _prepare_shared(self, session: tf.Session) -> None:
-        (signal,) = self._signal.get(session, [0])
+        signal, has_saved = self._signal.get(session, [0, 1])
         signal = self._seen or (b"" if signal == PREPARING else signal)
         path = self._checkpoints.latest() if self._checkpoints else None
-        if signal and not path and self._keep(session):
+        # A chief that was lost before its first checkpoint has left nothing to keep.
+        is_new = not signal or bool(self._lock and not (self._seen or has_saved))
+        if not (is_new or path) and self._keep(session):
             self._seen = signal
         else:
             self._signal.put(session, {0: PREPARING})
             if self._checkpoints and path:
                 self._checkpoints.restore(session, path, self._init_feed)
-            elif not signal:
+            elif is_new:
                 self._initialize(session)
-            if path or signal:
+            if path or not is_new:
                 initialize.reset(self._transient, session, self._init_feed)
             if self._checkpoints and path:
                 self._checkpoints.restore_memos(session, path)
             session.run(self._reset_op)
             self._seen = RESUMED if path else signal or NEW + secrets.token_bytes(8)
         self._signal.put(session, {0: self._seen})
+
+    def _note_saved(self, session: tf.Session) -> None:
+        self._signal.put(session, {1: b"saved"})
 
     def _initialize(self, session: tf.Session) -> None:
         initialize.reset(self._shared, session, self._init_feed)

@@ -11,7 +11,7 @@ from hvp_tf.compat import tf
 from hvp_tf.distributed import accounting
 from hvp_tf.distributed.accounting import Declaration
 from hvp_tf.distributed.chief_creator import ChiefSessionCreator
-from hvp_tf.distributed.evaluator import EvaluatorSession, await_checkpoint
+from hvp_tf.distributed.evaluator import EvaluatorCreator, EvaluatorSession, await_checkpoint
 from hvp_tf.distributed.flags import read_flags
 from hvp_tf.distributed.placement import DeviceFunction, Placement, keep_ops_on
 from hvp_tf.distributed.server import await_workers, start_server
@@ -145,7 +145,8 @@ class Cluster:
         if self.is_chief or self.is_evaluator:
             options.update(checkpoint_dir=checkpoint_dir, reset_op=reset_op)
             options["unsaved_vars"] = [*variables.unsaved, *(memo.variable for memo in memos)]
-            creator = ChiefSessionCreator(variables.saved, variables.local, **options)
+            restoring = ChiefSessionCreator if self.is_chief else EvaluatorCreator
+            creator = restoring(variables.saved, variables.local, **options)
             creator._memos, creator._max_to_keep = memos, max_to_keep
             creator._is_saved_to = self.is_chief
         else:

@@ -94,15 +94,18 @@ class Creator(tf.train.SessionCreator):
     def _open(self, check: Callable[[], None]) -> GuardedSession:
         session = self._connect(check)
         try:
-            self._prepare_shared(session)
-            initialize.reset(self._own, session, self._init_feed)
-            session.run(self._local_init_ops)
-            if self._state_fn:
-                self._state_fn(session)
+            self._prepare(session)
         except BaseException:
             session.close()
             raise
         return session
+
+    def _prepare(self, session: tf.Session) -> None:
+        self._prepare_shared(session)
+        initialize.reset(self._own, session, self._init_feed)
+        session.run(self._local_init_ops)
+        if self._state_fn:
+            self._state_fn(session)
 
     @abc.abstractmethod
     def _prepare_shared(self, session: tf.Session) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import time
 from typing import Any, Callable, Iterable
@@ -15,11 +16,35 @@ from hvp_tf.distributed.tasks import Tasks
 from hvp_tf.errors import InputError
 
 
+class EvaluatorCreator(ChiefSessionCreator):
+    """It reads the folder while the chief rotates its checkpoints."""
+
+    def _add_ops(self) -> None:
+        self._despite_rotation(super()._add_ops)
+
+    def _prepare_shared(self, session: tf.Session) -> None:
+        self._despite_rotation(functools.partial(super()._prepare_shared, session))
+
+    def has_newer(self) -> bool:
+        latest = self._checkpoints and self._despite_rotation(self._checkpoints.latest)
+        return bool(self._checkpoints and latest != self._checkpoints.restored)
+
+    def _despite_rotation(self, read: Callable[[], Any]) -> Any:
+        folder = os.fspath(self._checkpoint_dir)
+        while True:
+            named = files.named_checkpoints(folder)
+            try:
+                return read()
+            except (tf.errors.OpError, ValueError, ClusterError):
+                if files.named_checkpoints(folder) == named:
+                    raise
+
+
 class EvaluatorSession(ClusterSession):
     """It opens at the newest checkpoint, and its `repeat` makes one call for each later one."""
 
     def __init__(
-        self, tasks: Tasks, creator: ChiefSessionCreator, hooks: Iterable[Any], save_seconds: float
+        self, tasks: Tasks, creator: EvaluatorCreator, hooks: Iterable[Any], save_seconds: float
     ) -> None:
         self._reader, self._patience = creator, save_seconds + tasks.task_timeout
         super().__init__(tasks, creator, hooks, save_seconds)
@@ -39,17 +64,13 @@ class EvaluatorSession(ClusterSession):
                 )
 
     def _load_next(self) -> bool:
-        deadline, checkpoints = time.monotonic() + self._patience, self._reader._checkpoints
-        while checkpoints and time.monotonic() < deadline:
+        deadline = time.monotonic() + self._patience
+        while time.monotonic() < deadline:
             if self._signals.number:
                 self._stop()
-            path = checkpoints.latest()
-            if path and path != checkpoints.restored:
-                try:
-                    self._reader._prepare_shared(self.team.session)
-                    return True
-                except tf.errors.NotFoundError:  # The chief has rotated it away.
-                    pass
+            if self._reader.has_newer():
+                self._reader._prepare(self.team.session)
+                return True
             time.sleep(POLL_SECONDS)
         return False
 

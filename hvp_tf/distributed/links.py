@@ -10,6 +10,7 @@ from hvp_tf.compat import tf
 from hvp_tf.distributed import faults
 from hvp_tf.distributed.faults import ClusterError, Result
 from hvp_tf.distributed.link import Link
+from hvp_tf.distributed.pulses import Pulses
 from hvp_tf.distributed.signals import Signals, Stopped
 from hvp_tf.distributed.tasks import Tasks
 from hvp_tf.errors import cause
@@ -24,6 +25,7 @@ class Links:
         # While the session is being opened, a stop has nothing to wait for.
         self.is_opening = False
         self._links: list[Link] = []
+        self.pulses = Pulses()
         self._started = time.monotonic()
         self._heard: dict[int, float] = {}
 
@@ -49,7 +51,10 @@ class Links:
         if self.refusal:
             raise ClusterError(self.refusal)
         for server, link in enumerate(self._links):
-            name = f"Parameter server {server} ({self._tasks.ps_hosts[server]})"
+            host = self._tasks.ps_hosts[server]
+            if self.signals.number and self.pulses.is_dead(host, self._heard.get(server, 0)):
+                raise Stopped(self.signals.number)
+            name = f"Parameter server {server} ({host})"
             flag = "task_timeout" if server in self._heard else "start_timeout"
             limit = getattr(self._tasks, flag)
             if time.monotonic() > self._heard.get(server, self._started) + limit:

@@ -165,7 +165,8 @@ class Rendezvous:
             if note.generation == -mine.generation:
                 raise aborted(f"Worker {worker} was lost.")
         beats = [beat for _, beat in late.values()]
-        self._stop_without(beats)
+        for worker, beat in zip(late, beats):
+            self._stop_without(worker, beat)
         finished = [worker for worker, (_, beat) in late.items() if beat == FINISHED]
         refusals = [beat[len(REFUSED) :].decode() for beat in beats if beat.startswith(REFUSED)]
         if refusals:
@@ -186,7 +187,7 @@ class Rendezvous:
             raise ClusterError(json.loads(complaint)[1])
         if int(current or 0) != mine.generation:
             raise aborted("The chief has started afresh.")
-        self._stop_without([beat])
+        self._stop_without(0, beat)
         if beat == FINISHED and not _Note.read(chief).has_reached(mine):
             raise ClusterError(_has_finished("The chief", purpose))
         if time.monotonic() > deadline:
@@ -194,10 +195,10 @@ class Rendezvous:
             late = [worker for worker, (note, _) in states.items() if not note.has_reached(mine)]
             raise ClusterError(self._overdue(late or [0], f"come to {purpose}"))
 
-    def _stop_without(self, beats: Sequence[bytes]) -> None:
-        """After a signal, nobody waits for a worker that has left or has never come."""
-        number = self._links.signals.number
-        if number and any(beat in ABSENT for beat in beats):
+    def _stop_without(self, worker: int, beat: bytes) -> None:
+        """After a signal, nobody waits for a worker that has left, died or never come."""
+        number, host = self._links.signals.number, self._tasks.worker_hosts[worker]
+        if number and (beat in ABSENT or self._links.pulses.is_dead(host, beat)):
             raise Stopped(number, may_save=True)
 
     def _join(self, generation: int) -> None:

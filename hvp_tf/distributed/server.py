@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import socket
 import time
 
 from hvp_tf.compat import tf
@@ -19,6 +18,7 @@ from hvp_tf.distributed.link import (
     board_session,
     signal_entry,
 )
+from hvp_tf.distributed.pulses import Pulses, is_closed
 from hvp_tf.distributed.signals import Signals, Stopped
 from hvp_tf.distributed.store import Store
 from hvp_tf.distributed.tasks import WORKER_JOB, Tasks, split_address
@@ -76,7 +76,7 @@ def await_workers(tasks: Tasks, server: tf.train.Server) -> None:
 def _last_beats(tasks: Tasks, server: tf.train.Server, signals: Signals) -> list[bytes]:
     with tf.Graph().as_default() as graph, tf.device(tasks.device):
         store = Store(BOARD)
-    workers = range(tasks.num_workers)
+    workers, pulses = range(tasks.num_workers), Pulses()
     beats = [b""] * tasks.num_workers
     deadlines = [time.monotonic() + tasks.start_timeout] * tasks.num_workers
     with board_session(server.target, tasks.task_index, graph) as session:
@@ -91,12 +91,12 @@ def _last_beats(tasks: Tasks, server: tf.train.Server, signals: Signals) -> list
                     deadlines[worker] = now + tasks.task_timeout
             # Once the others are gone, one that never came gets no longer than one that crashed.
             last = max((d for d, beat in zip(deadlines, beats) if beat), default=deadlines[0])
-            awaited = [
-                beat
-                for beat, deadline in zip(beats, deadlines)
-                if not beat.startswith(_LAST_WORDS) and now <= min(deadline, last)
-            ]
-            if not awaited or (signals.number and set(awaited) <= set(ABSENT)):
+            if all(
+                beat.startswith(_LAST_WORDS)
+                or now > min(deadline, last)
+                or (signals.number and (beat in ABSENT or pulses.is_dead(host, beat)))
+                for host, beat, deadline in zip(tasks.worker_hosts, beats, deadlines)
+            ):
                 return beats
 
 
@@ -104,12 +104,8 @@ def _outwait(hosts: list[str]) -> None:
     """Waits for the ports to close, so that no worker's last call finds the server gone."""
     deadline = time.monotonic() + _LINGER_SECONDS
     for host in hosts:
-        try:
-            while time.monotonic() < deadline:
-                socket.create_connection(split_address(host), timeout=1).close()
-                time.sleep(POLL_SECONDS)
-        except OSError:
-            continue
+        while time.monotonic() < deadline and not is_closed(host):
+            time.sleep(POLL_SECONDS)
 
 
 def _bypass_proxy(tasks: Tasks) -> None:

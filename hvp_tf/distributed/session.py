@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import time
 from typing import Any, Callable, ContextManager, Iterable, NoReturn
 
@@ -14,7 +15,7 @@ from hvp_tf.distributed.checkpoints import Checkpoints
 from hvp_tf.distributed.chief_creator import ChiefSessionCreator
 from hvp_tf.distributed.faults import ClusterError
 from hvp_tf.distributed.link import FAILED, FINISHED, GAVE_UP, STOPPED
-from hvp_tf.distributed.signals import Signals, Stopped, is_main_thread
+from hvp_tf.distributed.signals import Signals, Stopped
 from hvp_tf.distributed.tasks import Tasks
 from hvp_tf.distributed.worker_creator import WorkerSessionCreator
 from hvp_tf.distributed.workers import Workers
@@ -46,6 +47,8 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
             with hoisted(creator._graph, "ClusterSession"):
                 self._advance = tf.group(tf.assign_add(self._global_step, 1))
         self._signals, self._is_stopping = Signals(), False
+        # Other threads only end at a signal. This one then saves, and raises.
+        self._owner, self._has_ended_threads = threading.current_thread(), False
         self.team: Workers = Workers(
             tasks,
             creator,
@@ -60,6 +63,8 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
             self._is_open = True
             if self._checkpoints and not self._checkpoints.is_current():
                 self.save()
+            if isinstance(creator, ChiefSessionCreator) and self._checkpoints:
+                compat.past_hooks(self, creator._note_saved)
         except BaseException as error:
             if self._is_open:
                 self._is_open = False
@@ -70,6 +75,15 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
     def as_default(self) -> ContextManager[Any]:
         """Makes this the default session, as old code and the drop-in optimizers expect."""
         return compat.default_session(self)
+
+    def should_stop(self) -> bool:
+        try:
+            self._stop_if_signalled()
+        except Stopped:
+            if threading.current_thread() is self._owner:
+                raise
+            return True
+        return bool(super().should_stop())
 
     def run(self, *arguments: Any, **options: Any) -> Any:
         self._stop_if_signalled()
@@ -138,7 +152,7 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
         checkpoints = self._checkpoints
         if checkpoints is None:
             raise InputError("There is nowhere to save. Open the session with a checkpoint_dir.")
-        path = compat.past_hooks(self, checkpoints.save)
+        path = self._saving(checkpoints.save)
         self._saved_at, self._is_saved = time.monotonic(), True
         return str(path)
 
@@ -151,18 +165,22 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
         self._is_open = False
         if kind in _END_OF_INPUT:
             kind = error = traceback = None
+        self._is_stopping |= self._has_ended_threads
         may_save = kind is None or (isinstance(error, Stopped) and error.may_save)
+        # Hooks are told only of an orderly end, at which they may save too.
+        as_told = (kind or ClusterError) if self._is_mid_iteration or not may_save else None
         try:
             try:
                 if may_save:
                     self._save_if_changed()
             finally:
-                super().__exit__(None if may_save else kind, error, traceback)
+                super().__exit__(as_told, error, traceback)
         except BaseException as late:
             self._leave(type(late))
             raise
         self._leave(None if isinstance(error, SystemExit) and not error.code else kind)
-        if kind is None and self._signals.came_here and not self._is_stopping:
+        is_unheeded = self._signals.came_here and not self._is_stopping
+        if kind is None and (is_unheeded or self._has_ended_threads):
             raise Stopped(self._signals.number)
         return kind is None
 
@@ -218,18 +236,32 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
 
     def _save_if_changed(self) -> None:
         if self._checkpoints and not (self._is_saved or self._is_mid_iteration):
-            if not compat.past_hooks(self, self._checkpoints.holds_present_values):
+            if not self._saving(self._checkpoints.holds_present_values):
                 self.save()
             self._saved_at, self._is_saved = time.monotonic(), True
 
+    def _saving(self, call: Callable[[tf.Session], Any]) -> Any:
+        def patiently(session: tf.Session) -> Any:
+            self.team.is_saving = True
+            try:
+                return call(session)
+            finally:
+                self.team.is_saving = False
+
+        return compat.past_hooks(self, patiently)
+
     def _stop_if_signalled(self) -> None:
         """Outside `repeat`, a worker stops where it could save: between two calls."""
-        is_at_rest = self._is_open and not (self.team.is_busy or self._is_stopping)
-        if self._signals.number and is_at_rest and is_main_thread():
-            self._stop()
+        if self._signals.number and self._is_open and not self.team.is_busy:
+            if threading.current_thread() is not self._owner:
+                self._has_ended_threads = True
+                raise Stopped(self._signals.number, may_save=True)
+            if not self._is_stopping:
+                self._stop()
 
     def _stop(self) -> NoReturn:
         self._is_stopping = True
+        self._has_ended_threads |= threading.current_thread() is not self._owner
         self._save_if_changed()
         self._announce()
         raise Stopped(self._signals.number, may_save=True)
@@ -241,7 +273,7 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
     def _leave(self, failure: type[BaseException] | None) -> None:
         """After any error but the cluster's own, the servers wait for this task to restart."""
         signals = self._signals
-        if signals.number and (failure or signals.is_announced):
+        if signals.number and (failure or self._is_stopping):
             word = STOPPED
         elif failure is None:
             word = FINISHED

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import threading
@@ -32,6 +33,7 @@ class Signals:
         # Those that were replaced, the latest last. A later one may call ours in its turn.
         self._handlers: dict[int, list[Any]] = {number: [] for number in STOP_SIGNALS}
         self._own_handler: Any = None
+        self._frame: Any = None
 
     @property
     def came_here(self) -> bool:
@@ -39,14 +41,14 @@ class Signals:
 
     def catch(self) -> None:
         """Takes the place of the present handlers. A signal that is ignored stays so."""
-        for number in STOP_SIGNALS if is_main_thread() else ():
+        for number in STOP_SIGNALS if _is_main_thread() else ():
             handler = signal.getsignal(number)
             if handler not in (self._receive, signal.SIG_IGN, None):
                 self._handlers[number].append(handler)
                 signal.signal(number, self._receive)
 
     def release(self) -> None:
-        for number in STOP_SIGNALS if is_main_thread() else ():
+        for number in STOP_SIGNALS if _is_main_thread() else ():
             if signal.getsignal(number) == self._receive:
                 self._give_back(number)
         self._process = 0
@@ -62,7 +64,11 @@ class Signals:
             logger.warning("Stopped by %s%s.%s", signal.Signals(self.number).name, where, detail)
             handler = self._own_handler
             if callable(handler) and handler is not signal.default_int_handler:
-                handler(self._own, None)
+                self._received_at = math.inf  # It may call ours, which is no second signal.
+                try:
+                    handler(self._own, self._frame)
+                finally:
+                    self._received_at = -math.inf
 
     def _give_back(self, number: int) -> None:
         earlier = self._handlers[number]
@@ -74,11 +80,12 @@ class Signals:
             os.kill(os.getpid(), number)
         elif not self._own:
             self.number = self._own = number
+            self._frame = frame
             self._received_at, self._own_handler = time.monotonic(), self._handlers[number][-1]
-        elif frame and time.monotonic() > self._received_at + ECHO_SECONDS:
+        elif time.monotonic() > self._received_at + ECHO_SECONDS:
             self.announce(" It came twice, so nothing more is saved.")
             raise Stopped(number)
 
 
-def is_main_thread() -> bool:
+def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import math
 import os
+import re
 import time
 import zlib
 from typing import Any, Callable, Iterator, Sequence
@@ -18,7 +20,7 @@ from hvp_tf.distributed.chief_creator import ChiefSessionCreator
 from hvp_tf.distributed.faults import ClusterError, GuardedSession, Interrupted, Result, logger
 from hvp_tf.distributed.links import Links
 from hvp_tf.distributed.rendezvous import Rendezvous
-from hvp_tf.distributed.signals import STOP_SIGNALS, Signals
+from hvp_tf.distributed.signals import STOP_SIGNALS, Signals, Stopped
 from hvp_tf.distributed.tasks import Tasks
 from hvp_tf.distributed.worker_creator import WorkerSessionCreator
 from hvp_tf.errors import HvpError, InputError, cause
@@ -26,6 +28,9 @@ from hvp_tf.graph.layout import Layout
 from hvp_tf.runtime import initialize
 from hvp_tf.runtime.feeds import Feeds, total_weight
 from hvp_tf.runtime.team import Team, checksum, is_on_server
+
+_BLOCKING = re.compile(r"Queue(En|De)queue|Stage|Unstage|BarrierTake|AccumulatorTake")
+_QUEUE_SECONDS = 3.0
 
 
 class Workers(Team, tf.train.SessionCreator):
@@ -53,7 +58,8 @@ class Workers(Team, tf.train.SessionCreator):
         self._links = Links(tasks, signals)
         self._rendezvous = Rendezvous(tasks, self._links)
         self._fault: str | None = None
-        self._placed_version = 0
+        self._placed_version, self._has_queues = 0, False
+        self.is_saving = False
         self.session: GuardedSession
 
     def create_session(self) -> tf.Session:
@@ -208,10 +214,27 @@ class Workers(Team, tf.train.SessionCreator):
         if graph.version != self._placed_version:  # Some ops are added at their first use.
             self._placed_version = graph.version
             self._creator._place_ops()
+            self._has_queues = any(_BLOCKING.search(op.type) for op in graph.get_operations())
         with self._noticing_faults():
-            return (
-                faults.call_while_alive(run, self._links.check) if self._tasks.ps_hosts else run()
-            )
+            if self._has_queues and not (self.is_busy or self.is_saving):
+                return faults.call_while_alive(run, self._giving_up())
+            if self._tasks.ps_hosts:
+                return faults.call_while_alive(run, self._links.check)
+            return run()
+
+    def _giving_up(self) -> Callable[[], None]:
+        """A check for a run that may wait on a queue, whose other end stops at a signal."""
+        signals, deadline = self._links.signals, math.inf
+
+        def check() -> None:
+            nonlocal deadline
+            self._links.check()
+            if signals.number:
+                deadline = min(deadline, time.monotonic() + _QUEUE_SECONDS)
+            if time.monotonic() > deadline:
+                raise Stopped(signals.number, may_save=True)
+
+        return check
 
     @contextlib.contextmanager
     def _noticing_faults(self) -> Iterator[None]:

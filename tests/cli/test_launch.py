@@ -143,7 +143,7 @@ def test_a_script_gains_no_rights(tmp_path):
     (tmp_path / "protected").touch(0o444)
     body = "print('rights', os.getuid(), os.access(folder / 'protected', os.W_OK))"
     # Root, too, is bound by a file's mode once it lacks this capability.
-    plain = [] if os.getuid() else ["setpriv", "--bounding-set=-dac_override"]
+    plain = [] if os.getuid() else ["setpriv", "--bounding-set=-dac_override,-sys_admin"]
     log = launch(tmp_path, body, prefix=plain).communicate(timeout=30)[0]
     assert log.count(f"rights {os.getuid()} False") == 3
     assert "Warning" not in log

@@ -84,6 +84,23 @@ def test_a_server_left_from_another_job_is_refused(tmp_path, folders):
     assert not list(tmp_path.glob("read *"))
 
 
+def die_in_the_first_save(cluster, folder):
+    if cluster.is_chief and not (folder / "died").exists():
+        (folder / "died").touch()
+        distributed.ClusterSession.save = lambda _: os._exit(9)
+    return descend(cluster, 1, folder / "run")[0]
+
+
+@pytest.mark.slow
+def test_a_chief_that_is_lost_before_its_first_checkpoint_starts_again(tmp_path):
+    with Job(1, 2) as job:
+        job.servers()
+        chief, worker = job.workers(die_in_the_first_save, tmp_path)
+        assert chief.status() == 9
+        chief.start()
+        assert chief.result() == worker.result() == [(8, 4.25)]
+
+
 def in_slurm(_, variables, port):
     with socket.socket() as deaf:  # A proxy that refuses every call.
         deaf.bind(("127.0.0.1", 0))
@@ -118,10 +135,12 @@ def test_an_evaluator_follows_the_checkpoints_and_writes_nothing(tmp_path):
         with cluster.shared():
             tf.train.get_or_create_global_step()
             w = tf.get_variable("w", initializer=np.float64(0))
+        with cluster.local():
+            copy = tf.get_variable("copy", initializer=w.read_value())
         spoil = w.assign(-1)
 
         def evaluate(step):
-            seen.append((step, session.run(w)))
+            seen.append((step, session.run(copy)))
             session.run(spoil)
             files.append(train(3))
 

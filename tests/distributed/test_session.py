@@ -291,13 +291,15 @@ def test_a_full_disk_gets_one_line_and_loses_nothing(tmp_path):
     assert train(tmp_path, 1, {"w": 100_000})["w"] == 2
 
 
-def embed(folder, shards, strategy, is_resource=True):
+def embed(folder, shards, strategy, is_resource=True, is_hidden=False):
     """Each id's row, which the first run sets to the id."""
     with tf.Graph().as_default():
         step, ids = tf.train.get_or_create_global_step(), tf.range(6)
         split = {"partitioner": tf.fixed_size_partitioner(shards) if shards else None}
         table = tf.get_variable("table", [6, 1], use_resource=is_resource, **split)
         tf.get_variable("dense", [6], **split)
+        if is_hidden:
+            table = [1 * part for part in (table if shards else [table])]
         rows = tf.nn.embedding_lookup(table, ids, partition_strategy=strategy)[:, 0]
         loss = tf.reduce_sum((rows - tf.cast(ids, tf.float32)) ** 2)
         fit = tf.train.GradientDescentOptimizer(0.5).minimize(loss, step)
@@ -313,6 +315,7 @@ def embed(folder, shards, strategy, is_resource=True):
         ((2, "mod", False), (0, "mod", False), False),
         ((0, "mod"), (2, "mod"), False),
         ((2, "mod"), (2, "div"), False),
+        ((2, "mod", True, True), (0, "mod", True, True), False),
         ((2, "mod"), (2, "mod"), True),
         ((2, "div"), (3, "div"), True),
     ],
@@ -321,10 +324,21 @@ def test_an_embedding_resumes_with_its_own_rows_or_is_refused(tmp_path, first, t
     assert embed(tmp_path, *first) == list(range(6))
     if is_sound:
         assert embed(tmp_path, *then) == list(range(6))
-        return
-    for _ in ("with its graph", "without"):
-        with pytest.raises(HvpError, match="embedding table .* permuted"):
+    else:
+        with pytest.raises(HvpError, match="embedding .* permuted"):
             embed(tmp_path, *then)
-        for path in tmp_path.glob("*.meta"):
-            path.unlink()
-    assert embed(tmp_path, *first) == list(range(6))
+
+
+def test_an_embedding_whose_graph_is_lost_must_keep_its_shards(tmp_path):
+    embed(tmp_path, 2, "div")
+    for path in tmp_path.glob("*.meta"):
+        path.write_bytes(path.read_bytes()[:100])
+    assert embed(tmp_path, 2, "div") == list(range(6))
+    with pytest.raises(HvpError, match="embedding table .* permuted"):
+        embed(tmp_path, 3, "div")
+
+
+def test_a_renaming_under_another_variables_name_is_refused(tmp_path):
+    train(tmp_path, 1, {"k": 2, "k/a": 2})
+    with pytest.raises(HvpError, match="has k/a and no k/b"):
+        train(tmp_path, 2, {"k": 2, "k/b": 2})

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -16,7 +17,7 @@ def saved(folder):
     return [tf.train.load_variable(str(folder), name) for name in ("global_step", "halves")]
 
 
-def count(cluster, folder, inside=lambda step: None):
+def count(cluster, folder, inside=lambda step: None, has_hook=False):
     """Each iteration adds its two halves, so a torn checkpoint shows."""
     with cluster.shared():
         tf.train.get_or_create_global_step()
@@ -28,7 +29,8 @@ def count(cluster, folder, inside=lambda step: None):
         inside(step)
         session.run_once(add)
 
-    with cluster.session(checkpoint_dir=folder / "run") as session:
+    hooks = [tf.train.CheckpointSaverHook(str(folder / "run"), 1000)] if has_hook else []
+    with cluster.session(checkpoint_dir=folder / "run", hooks=hooks) as session:
         session.repeat(iterate, until=10_000)
 
 
@@ -84,6 +86,38 @@ def test_a_forked_simulator_can_still_be_ended(session):
     assert child.exitcode == -signal.SIGTERM
 
 
+def test_threads_end_and_their_training_is_saved(session, tmp_path):
+    advance, seen = tf.train.get_or_create_global_step().assign_add(1), []
+
+    def work():
+        while not monitored.should_stop():
+            seen.append(monitored.run(advance))
+            if len(seen) == 3:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    thread, monitored = (
+        threading.Thread(target=work),
+        distributed.Cluster().session(checkpoint_dir=tmp_path),
+    )
+    with pytest.raises(distributed.Stopped), monitored:  # noqa: PT012
+        thread.start()
+        while thread.is_alive():
+            thread.join(0.01)
+    assert tf.train.load_variable(str(tmp_path), "global_step") == seen[-1] >= 3
+
+
+def test_a_run_that_waits_on_a_queue_is_given_up(session, tmp_path, monkeypatch):
+    monkeypatch.setattr("hvp_tf.distributed.workers._QUEUE_SECONDS", 0.1)
+    advance = tf.train.get_or_create_global_step().assign_add(1)
+    blocked = tf.FIFOQueue(1, tf.int32).dequeue()
+    monitored = distributed.Cluster().session(checkpoint_dir=tmp_path)
+    monitored.run(advance)
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()
+    with pytest.raises(distributed.Stopped), monitored:
+        monitored.run(blocked)
+    assert tf.train.load_variable(str(tmp_path), "global_step") == 1
+
+
 def assert_stopped(tasks, number=signal.SIGTERM):
     for task in tasks:
         assert task.result(timeout=25) == f"exit {128 + number}"
@@ -133,18 +167,28 @@ def test_a_loop_of_ones_own_stops_between_two_calls(tmp_path, is_joint):
 
 
 def fail(step):
-    raise ZeroDivisionError
+    if step == 3:
+        raise ZeroDivisionError
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("has_failed", [False, True])
-def test_nobody_waits_for_a_task_that_has_failed_or_not_come(tmp_path, has_failed):
+@pytest.mark.parametrize("fate", ["absent", "failed", "killed", "killed server"])
+def test_nobody_waits_for_a_task_that_is_gone_or_saves_half_a_step(tmp_path, fate):
     with Job(1, 3) as job:
-        tasks = [*job.servers(), *(job.start("worker", w, count, tmp_path) for w in range(2))]
+        tasks = job.servers()
+        tasks += [job.start("worker", w, count, tmp_path, int, w == 0) for w in range(2)]
         wait_for((tmp_path / "run" / "checkpoint").exists)
-        if has_failed:
+        if fate != "absent":
+            tasks.append(job.start("worker", 2, count, tmp_path, fail if fate == "failed" else int))
+            wait_for((tmp_path / "step 3").exists)
+        if fate == "failed":
             with pytest.raises(Failed, match="ZeroDivisionError"):
-                job.start("worker", 2, count, tmp_path, fail).result()
-        tasks[1].signal(signal.SIGTERM)
-        assert_stopped(tasks)
-    assert saved(tmp_path / "run") == [0, 0]
+                tasks.pop().result()
+        elif fate != "absent":
+            tasks.pop(0 if fate == "killed server" else -1).kill()
+        for task in tasks:
+            task.signal(signal.SIGTERM)
+        for task in tasks:
+            assert task.status(timeout=25) == 143
+    steps, halves = saved(tmp_path / "run")
+    assert halves == 2 * steps

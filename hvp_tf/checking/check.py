@@ -11,13 +11,13 @@ from hvp_tf.checking.blame import op_at_fault
 from hvp_tf.checking.examination import Errors, Examination
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature
+from hvp_tf.curvature.operator import Operator
 from hvp_tf.errors import InputError, InputTypeError, UnsupportedOpError
 from hvp_tf.graph.layout import plain_variables
 from hvp_tf.graph.refusal import describe
 from hvp_tf.graph.scopes import Lazy
 from hvp_tf.rules.paths import smooth_ancestors
 from hvp_tf.rules.rule import epsilon
-from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.runner import Setting
 from hvp_tf.runtime.team import Team, binding_team
@@ -82,28 +82,22 @@ def check(
             raise InputError("A bound operator has its data and session. Give check nothing else.")
         graph_form, setting, multiply = operator.binding
         return setting.team.attempt(lambda: _check(graph_form, setting, multiply=multiply))
-    if not isinstance(operator, Curvature):
+    if not (isinstance(operator, Operator) and operator.is_curvature):
         raise InputTypeError(
             f"check takes an operator, such as Hessian, or what bind returns; got {operator!r}."
         )
-    if not operator.recipe:
-        session = sessions.resolve(session, operator.params.graph)
-    team = binding_team(session, all_reduce, joint)
-    return team.attempt(lambda: _check_unbound(operator, Setting(feeds, session, team), twice=True))
+    with operator.on(session, feeds) as (graph_form, session, feeds):
+        setting = Setting(feeds, session, binding_team(session, all_reduce, joint))
+        # In eager code, all that runs an operator fixes its draws.
+        return setting.team.attempt(
+            lambda: _check(graph_form, setting, twice=graph_form is operator)
+        )
 
 
 def check_first_batch(bound: Any) -> CheckReport:
     """Tests a bound operator's ops, at a fraction of the cost."""
     operator, setting, _ = bound.binding
     return _check(operator, setting._replace(feeds=next(iter(setting.feeds.feeds))))
-
-
-def _check_unbound(operator: Curvature, setting: Setting, *, twice: bool) -> CheckReport:
-    feeds, session, team, _ = setting
-    if operator.recipe:  # All that runs such an operator fixes its draws.
-        with operator.recipe.on(session, feeds) as (operator, session, feeds):
-            return _check_unbound(operator, Setting(feeds, session, team), twice=False)
-    return _check(operator, setting, twice=twice)
 
 
 def _check(

@@ -22,7 +22,7 @@ from hvp_tf.graph import effects
 from hvp_tf.graph.layout import check_scalar
 from hvp_tf.graph.walk import ancestors, distinct, key
 from hvp_tf.keras import batch as one
-from hvp_tf.keras.binding import ModelCurvature, check_built
+from hvp_tf.keras.binding import check_built
 from hvp_tf.keras.data import Given, ModelData
 from hvp_tf.keras.models import Weights
 from hvp_tf.runtime.cutting import FEW_ROWS
@@ -70,13 +70,13 @@ def _of_keras(options: argparse.Namespace, path: AnyPath, data: Arrays) -> Subje
     check_built(model)
     (x, y, weights), used = keras_files.arguments(model, data)
     arrays = _used(options, data, used)
-    rows = ModelData(model, Given(x, y, weights, None, options.batch_size))
+    rows = ModelData(model, Given((x, y, weights), batch_size=options.batch_size))
     params = Weights(model)
     chosen = _starting_with(options.variables, dict(zip(params.names, params)))
-    curvature = ModelCurvature(model, rows, loss=loss, matrix="hessian", training=False)
-    bound = curvature.bind(chosen if len(chosen) < len(params.variables) else None)
+    curvature = hvp_tf.keras.operator(model, loss=loss, variables=chosen)
+    bound = curvature.bind(rows)
     if options.loss:
-        signatures.check_outputs(options.loss, curvature.some_outputs())
+        signatures.check_outputs(options.loss, curvature.some_outputs(rows))
     return Subject(bound, arrays)
 
 

@@ -55,6 +55,7 @@ class Term(NamedTuple):
 class Curvature(Operator):
     """The sum of its `terms`, plus `damping` times the identity. `loss` is the user's."""
 
+    is_curvature = True
     # What to do about an op that cannot meet a term's need.
     way_out = DIFFERENCES
     # So that a NumPy number on the left defers to `__rmul__`.

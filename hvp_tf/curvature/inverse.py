@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any, Callable
 
@@ -13,15 +14,12 @@ from hvp_tf.autodiff.linear_map import Result, VectorFunction
 from hvp_tf.autodiff.survey import Need
 from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import Binding, Symmetric
-from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.errors import HvpError, InputTypeError
 from hvp_tf.graph.refusal import checked_one
 from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.rules.rule import one, zero
 from hvp_tf.runtime.eager.recipe import Recipe
-from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.team import Team
 from hvp_tf.solvers.cg import dot, solve
 from hvp_tf.solvers.host_cg import dot as host_dot
 from hvp_tf.solvers.host_cg import solve_on_host
@@ -33,32 +31,58 @@ _WAY_OUT = (
 )
 
 
+@dataclasses.dataclass(frozen=True)
+class _Settings:
+    damping: float = 0.0
+    max_iterations: int = 1000
+    tolerance: float = 1e-6
+
+    def __post_init__(self) -> None:
+        check_number(self.damping, "damping")
+        check_count(self.max_iterations, "max_iterations", least=1)
+        check_number(self.tolerance, "tolerance", positive=True)
+
+    def enough(self, operator: Any) -> float:
+        """The tolerance, or the relative error to expect of a product if that is more."""
+        point, errors = operator.linearised()[0], [self.tolerance]
+        for term in operator.terms:
+            differenced = term.need is Need.GRADIENT
+            rounding = point.rounding(point[term.loss], differenced=differenced)
+            exact = min(512 * rounding, max(4 * rounding, 1e-4))
+            errors.append(32 * rounding ** (2 / 3) if differenced else exact)
+        return float(max(errors))
+
+
 class Inverse(Operator):
     """(A + damping·I)⁻¹, by conjugate gradient. A solve that does not reach `tolerance` raises.
 
     The residual that the recurrence tracks drifts from b − A·x. So one more product measures the
     true one, and the solve starts again from there for as long as that halves it. A tolerance
     below a product's own rounding counts as that rounding.
+
+    The inverse of what a `bind` has returned is bound too.
     """
+
+    def __new__(cls, operator: Any = None, *_: Any, **options: Any) -> Any:
+        if hasattr(type(operator), "binding"):
+            return _BoundInverse(operator, _Settings(**options))
+        return super().__new__(cls)
 
     def __init__(
         self,
-        operator: Curvature,
+        operator: Any,
         *,
         damping: float = 0.0,
         max_iterations: int = 1000,
         tolerance: float = 1e-6,
     ) -> None:
-        if not isinstance(operator, Curvature):
-            raise InputTypeError(f"Inverse takes an operator, such as Hessian, got {operator!r}.")
-        check_number(damping, "damping")
-        check_count(max_iterations, "max_iterations", least=1)
-        check_number(tolerance, "tolerance", positive=True)
-        settings = {"damping": damping, "max_iterations": max_iterations, "tolerance": tolerance}
-        recipe = operator.recipe and Recipe(Inverse, operator.recipe, **settings)
+        if not (isinstance(operator, Operator) and operator.is_curvature):
+            raise InputTypeError(
+                f"Inverse takes an operator, such as Hessian, bound or not; got {operator!r}."
+            )
+        self._operator, self._settings = operator, _Settings(damping, max_iterations, tolerance)
+        recipe = operator.recipe and Recipe(Inverse, operator.recipe, **vars(self._settings))
         super().__init__(operator.params, recipe)
-        self._operator, self._damping = operator, float(damping)
-        self._stopping = Stopping(max_iterations, tolerance)
 
     def add_ops(self) -> None:
         self._operator.build()
@@ -66,26 +90,16 @@ class Inverse(Operator):
     def use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
         return self._operator.use(lambda multiply: consumer(lambda b: self._solve(multiply, b)))
 
-    def bound(self, feeds: Feeds, session: Any, team: Team) -> LinearOperator:
-        """The inverse of the matrix over all the batches."""
-        bound = self._operator.bound(feeds, session, team)
-        return _BoundInverse(bound, self._damping, self._stopping, self._enough())
-
-    def _enough(self) -> float:
-        """The tolerance, or the relative error to expect of a product if that is more."""
-        point, errors = self._operator.linearised()[0], [self._stopping.relative]
-        for term in self._operator.terms:
-            differenced = term.need is Need.GRADIENT
-            rounding = point.rounding(point[term.loss], differenced=differenced)
-            exact = min(512 * rounding, max(4 * rounding, 1e-4))
-            errors.append(32 * rounding ** (2 / 3) if differenced else exact)
-        return float(max(errors))
+    def bind(self, *arguments: Any, **options: Any) -> LinearOperator:
+        """The inverse of the matrix over all the batches. It takes what the operator's takes."""
+        return _BoundInverse(self._operator.bind(*arguments, **options), self._settings)
 
     def _solve(self, undamped: VectorFunction, b: tf.Tensor) -> tf.Tensor:
-        largest, stopping, enough = tf.reduce_max(tf.abs(b)), self._stopping, self._enough()
+        largest, settings = tf.reduce_max(tf.abs(b)), self._settings
+        enough = settings.enough(self._operator)
 
         def multiply(v: tf.Tensor) -> tf.Tensor:
-            return undamped(v) + self._damping * v
+            return undamped(v) + float(settings.damping) * v
 
         def size(r: tf.Tensor) -> tf.Tensor:
             r, unit = (tf.div_no_nan(each, largest) for each in (r, b))
@@ -95,7 +109,7 @@ class Inverse(Operator):
             return tf.equal(status, int(Status.CONVERGED)) & (left > enough) & (2 * left < before)
 
         def restart(x: Any, status: Any, left: Any, before: Any, residual: Any, spent: Any) -> Any:
-            rest = Stopping(stopping.max_iterations - spent, stopping.relative / size(residual))
+            rest = Stopping(settings.max_iterations - spent, settings.tolerance / size(residual))
             solution, _ = solve(multiply, residual, rest)
             x += solution.x
             residual = tf.ensure_shape(b - multiply(x), b.shape)
@@ -110,11 +124,20 @@ class Inverse(Operator):
 
 
 class _BoundInverse(Symmetric):
-    def __init__(self, bound: Any, damping: float, stopping: Stopping, enough: float) -> None:
-        super().__init__(bound.dtype, bound.shape)
-        self.params, self.team = bound.params, bound.team
-        self._bound, self._damping, self._stopping = bound, damping, stopping
-        self._enough = enough
+    def __init__(self, bound: Any, settings: _Settings) -> None:
+        self._bound, self._settings = bound, settings
+        # An objective's matrix is its Hessian, at the weights of its `bind`.
+        operator, setting, self._multiply = bound.binding
+        if isinstance(bound, Symmetric):
+            self._multiply = bound.matvec
+        elif isinstance(bound, LinearOperator):
+            raise InputTypeError(
+                "Inverse needs a symmetric matrix from bind, which a Jacobian is not. For JᵀJ, "
+                "bind the GaussNewton of half the outputs' sum of squares."
+            )
+        super().__init__(np.dtype(operator.dtype.as_numpy_dtype), operator.shape)
+        self.params, self.team = getattr(bound, "params", operator.params), setting.team
+        self._enough = settings.enough(operator)
 
     @property
     def binding(self) -> Binding:
@@ -126,11 +149,11 @@ class _BoundInverse(Symmetric):
 
     def _solve(self, b: np.ndarray) -> np.ndarray:
         def multiply(v: np.ndarray) -> np.ndarray:
-            return self._bound @ v + self._damping * v
+            return self._multiply(v) + float(self._settings.damping) * v
 
         x, residual, left, spent = np.zeros_like(b), b, 1.0, 0
         while b.any():
-            rest = Stopping(self._stopping.max_iterations - spent, self._stopping.relative / left)
+            rest = Stopping(self._settings.max_iterations - spent, self._settings.tolerance / left)
             solution, _ = solve_on_host(multiply, residual, rest)
             x, spent = x + solution.x, spent + solution.iterations
             residual = b - multiply(x)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import inspect
-from typing import Any, Callable, TypeVar, cast
+from typing import Any, Callable, Iterator, TypeVar, cast
 
 from scipy.sparse.linalg import LinearOperator
 
@@ -25,6 +26,8 @@ _Constructor = TypeVar("_Constructor", bound=Callable[..., None])
 
 class Operator(abc.ABC):
     is_symmetric = True
+    # Whether it is a matrix of a loss, as `check` and `Inverse` need.
+    is_curvature = False
 
     def __init__(self, params: Any, recipe: Recipe[Any] | None = None) -> None:
         """One of eager code has a `recipe` for its graph form, which does all the work."""
@@ -40,9 +43,18 @@ class Operator(abc.ABC):
     def add_ops(self) -> None:
         """`build`, for the graph form."""
 
-    @abc.abstractmethod
     def bound(self, feeds: Feeds, session: Any, team: Team) -> LinearOperator:
-        """`bind`, for the graph form."""
+        """`bind`, for an operator that `on` gives."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def on(self, session: Any, feeds: Any) -> Iterator[tuple[Any, ...]]:
+        """This operator over tensors, with its session and its feeds."""
+        if not self.recipe:
+            yield self, sessions.resolve(session, self.params.graph), feeds
+            return
+        with self.recipe.on(session, feeds) as made:
+            yield made
 
     def build(self: Self) -> Self:
         """Adds the ops that `bind` needs."""
@@ -63,12 +75,9 @@ class Operator(abc.ABC):
         It covers other processes' data too with `all_reduce`, which averages an array over them, or
         if it is `joint`, in a cluster's session. They must then all make the same calls.
         """
-        if not self.recipe:
-            session = sessions.resolve(session, self.params.graph)
-            return self.bound(feeds, session, binding_team(session, all_reduce, joint))
-        with self.recipe.on(session, feeds) as (operator, session, feeds):
-            bound = operator.bind(feeds, session, all_reduce=all_reduce, joint=joint)
-        bound.params = self.params
+        with self.on(session, feeds) as (operator, session, feeds):
+            bound = operator.bound(feeds, session, binding_team(session, all_reduce, joint))
+            bound.params = self.params
         return bound
 
     @property

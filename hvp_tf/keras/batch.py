@@ -17,14 +17,19 @@ Batch = Tuple[Any, Any, Any]
 _COMPOSITE = (tf.SparseTensor, tf.RaggedTensor)
 
 
-def as_batch(element: Any) -> Batch:
-    """A private copy of what a dataset, a loader or a generator gives."""
+def parts_of(element: Any) -> Batch:
     parts = tuple(element) if isinstance(element, (list, tuple)) else (element,)
     if not 1 <= len(parts) <= 3:
         raise InputError(
             f"A batch must be x, (x, y) or (x, y, weights), but has {len(parts)} parts."
         )
-    return each(_own, nested((*parts, None, None)[:3]))
+    x, y, weights = (*parts, None, None)[:3]
+    return x, y, weights
+
+
+def as_batch(element: Any) -> Batch:
+    """A private copy of what a dataset, a loader or a generator gives."""
+    return each(_own, nested(parts_of(element)))
 
 
 def nested(value: Any) -> Any:
@@ -100,11 +105,6 @@ def form_of(batch: Batch) -> Any:
         return tf.TensorSpec(shape, tf.string if part.dtype == object else part.dtype)
 
     return each(spec, batch)
-
-
-def arrays_of(batch: Batch) -> list[np.ndarray]:
-    parts = tf.nest.flatten(batch, expand_composites=True)
-    return [np.asarray(part) for part in parts if part is not None]
 
 
 def _shape(part: Any) -> tuple[Any, ...]:

@@ -1,27 +1,28 @@
-"""A model and its data, as a bound operator."""
+"""A model's curvature, as an operator that is traced once and bound to data many times."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import threading
-from typing import Any, Iterable
+from typing import Any, Callable, Iterable, Iterator
 
 from scipy.sparse.linalg import LinearOperator
 
 from hvp_tf import compat
+from hvp_tf.curvature.operator import Operator
 from hvp_tf.errors import InputError
+from hvp_tf.graph.layout import same_variables
+from hvp_tf.graph.settings import check_number
 from hvp_tf.keras import batch as one
 from hvp_tf.keras.comparing import OtherLossError, reporting_data
-from hvp_tf.keras.data import Given, ModelData
-from hvp_tf.keras.losses import ModelLoss
+from hvp_tf.keras.data import Given, ModelData, as_data
 from hvp_tf.keras.models import Weights, check_model, fixed_rows
-from hvp_tf.keras.traced import TracedModel
+from hvp_tf.keras.traced import MATRICES, Options, TracedModel
+from hvp_tf.runtime import sessions
 from hvp_tf.runtime.cutting import FEW_ROWS
 from hvp_tf.runtime.eager.captures import Captures
-from hvp_tf.runtime.params import FlatParams
-
-MATRICES = ("hessian", "gauss_newton", "empirical_fisher")
 
 # A call leaves its losses in the layers, which models may share.
 _TURN = threading.RLock()
@@ -29,6 +30,25 @@ _LOSS_NAMES = ("loss", "compute_loss", "_compile_loss", "compiled_loss")
 # Keras's default batch size, and the most rows that we put in a batch whose size must be known.
 _USUAL_ROWS = 32
 _MOST_FIXED_ROWS = 1024
+_MOST_TRACES = 8
+
+
+def operator(
+    model: Any,
+    *,
+    loss: Any = None,
+    matrix: str = "hessian",
+    training: bool = False,
+    damping: Any = 0.0,
+    variables: Iterable[Any] | None = None,
+) -> ModelOperator:
+    """A matrix of the model's loss, plus damping·I, to bind to any data at any later weights.
+
+    The model is traced at the first `bind`, and again only if its settings or the data's dtypes
+    or row shapes change. `variables` are some of `model.trainable_variables`, by default all.
+    `damping` is a number or a variable. The other options are those of `keras.bind`.
+    """
+    return ModelOperator(model, Options(loss, matrix, training, damping), variables)
 
 
 def bind(
@@ -48,76 +68,151 @@ def bind(
     The data are as for `model.evaluate`, and `class_weight` is as for `fit`. The loss is the one
     that `evaluate` reports for all the rows in one batch, whatever the `batch_size`; where ours
     differs from it on a few rows, this raises. `loss` replaces the compiled one. `matrix` is
-    "hessian", "gauss_newton" or "empirical_fisher". The model is left exactly as it is.
+    "hessian", "gauss_newton", "empirical_fisher" or "finite_difference". The model is left exactly
+    as it is. To bind one model many times, use `keras.operator`.
     """
-    check_matrix(matrix)
-    check_model(model)
-    check_built(model)
-    data = ModelData(model, Given(x, y, sample_weight, class_weight, batch_size))
-    return ModelCurvature(model, data, loss=loss, matrix=matrix, training=training).bind()
+    return operator(model, loss=loss, matrix=matrix, training=training).bind(
+        as_data(x, y), sample_weight=sample_weight, class_weight=class_weight, batch_size=batch_size
+    )
 
 
-class ModelCurvature:
-    """Binds one model's data again and again. It traces anew if the model's settings change."""
+class ModelOperator(Operator):
+    """`params` are those of the latest `bind`: freezing a layer changes them."""
 
-    def __init__(self, model: Any, data: ModelData, *, loss: Any, **options: Any) -> None:
-        self._model, self._data, self._loss, self._options = model, data, loss, options
-        self._known: tuple[Captures, Weights, TracedModel] | None = None
+    is_curvature = True
 
-    def bind(self, variables: Iterable[Any] | None = None) -> LinearOperator:
-        with _TURN, compat.outside_strategy():
-            if not self._known or self._known[0].changes()[0]:
-                captures = Captures([self._model, self._loss], _LOSS_NAMES)
-                params = Weights(self._model)
-                self._known = captures, params, self._traced(params)
-                captures.settle()
-            _, params, traced = self._known
-            with reporting_data():
-                operator, batches = traced.on_data()
-                if variables is not None:
-                    params = Weights(self._model, variables)
-                    operator = operator.block(traced.stage.twins(params))
-                bound = operator.bind(batches, traced.stage.session)
-        bound.params = params
-        return bound
+    def __init__(self, model: Any, options: Options, variables: Iterable[Any] | None) -> None:
+        check_matrix(options.matrix)
+        check_model(model)
+        self._model, self._options = model, options
+        self.loss, self.damping = options.loss, options.damping
+        is_variable = compat.is_eager(self.damping) or compat.is_keras_variable(self.damping)
+        check_number(self.damping.numpy() if is_variable else self.damping, "damping")
+        with compat.outside_strategy():
+            self._chosen = None if variables is None else Weights(model, variables)
+            self._weights = self._trainable()
+        super().__init__(self._chosen or self._weights)
+        self._captures: Captures | None = None
+        # By the data's form and a batch's rows, the latest last. None where that cannot be traced.
+        self._traces: dict[tuple[str, int | None], TracedModel | None] = {}
 
-    def some_outputs(self) -> Any:
-        """The model's, for a few rows. `bind` comes first."""
-        assert self._known
-        return self._known[2].some_outputs()
+    def bind(  # type: ignore[override]
+        self,
+        data: Any,
+        session: None = None,
+        *,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        batch_size: int | None = None,
+    ) -> LinearOperator:
+        """One fixed matrix, as a SciPy operator: on these data, with the weights as they are.
 
-    def _traced(self, params: FlatParams) -> TracedModel:
-        losses, errors = ModelLoss(self._model, self._loss), []
+        `data` is x, (x, y) or (x, y, weights); or else a list, a dataset, a loader or a generator
+        of such batches. The options are those of `keras.bind`.
+        """
+        sessions.check_absent(session)
+        return super().bind(self._read(data, sample_weight, class_weight, batch_size))
 
-        def trace(size: int | None) -> TracedModel:
-            return TracedModel(losses, params, self._data, size, **self._options)
+    @contextlib.contextmanager
+    def on(self, session: Any, feeds: Any) -> Iterator[tuple[Any, ...]]:
+        sessions.check_absent(session)
+        data = self._read(feeds)
+        with _TURN, compat.outside_strategy(), reporting_data():
+            traced = self._traced(data)
+            made, batches = traced.on(data)
+            yield made, traced.stage.session, batches
 
-        for size in self._sizes():
-            try:
-                return trace(size)
-            except InputError as error:
-                errors.append(error)
-            if size is None and isinstance(errors[0], OtherLossError):
-                # Unless a known number of rows mends it, there is no need to try a large one.
-                trace(min(FEW_ROWS, next(filter(None, self._data.rows))))
-        raise errors[0]
+    def some_outputs(self, data: ModelData) -> Any:
+        """The model's, for a few of the rows."""
+        return self._traced(data).some_outputs(data)
 
-    def _sizes(self) -> list[int | None]:
-        """The numbers of rows to trace for, until one serves. None leaves it open."""
-        data, state = self._data, fixed_rows(self._model)
-        common, asked = functools.reduce(math.gcd, data.rows), data.given.batch_size
-        if state:
-            if common % state or (asked or state) != state:
+    def use(self, consumer: Callable[..., Any]) -> Any:
+        raise InputError("A Keras operator has no tensors. Call its bind(data).")
+
+    def add_ops(self) -> None:
+        """There is no graph that the user could finalise."""
+
+    def _read(self, data: Any, *options: Any) -> Any:
+        check_model(self._model)
+        if isinstance(data, ModelData):  # The callback reads its data once.
+            return data
+        return ModelData(self._model, Given(data, *options))
+
+    def _trainable(self) -> Weights:
+        check_built(self._model)
+        weights = Weights(self._model)
+        known = {id(variable.handle) for variable in weights}
+        for variable in self._chosen or ():
+            if id(variable.handle) not in known:
                 raise InputError(
-                    f"The model keeps a state for {state} rows, so each batch must have that many. "
-                    f"Give a multiple of {state} rows, and leave out batch_size."
+                    f"Variable {variable.name!r} is not one of the model's trainable variables. "
+                    "Unfreeze it, or leave it out of variables."
                 )
-            return [state]
-        most = min(common, asked or _MOST_FIXED_ROWS)
-        largest = next(size for size in range(most, 0, -1) if common % size == 0)
-        declared = [tensor.shape[0] for tensor in one.members(getattr(self._model, "inputs", None))]
-        fixed = (size for size in (largest, *declared, _USUAL_ROWS) if size and common % size == 0)
-        return [None, *dict.fromkeys(fixed)]
+        return weights
+
+    def _traced(self, data: ModelData) -> TracedModel:
+        """A trace that gives the model's own loss on these data."""
+        weights = self._trainable()
+        is_same = self._traces and same_variables(weights, self._weights)
+        if is_same and self._captures and not self._captures.changes()[0]:
+            with contextlib.suppress(OtherLossError):  # Something unseen may have changed.
+                return self._first_that_serves(data)
+        self._weights, self.params, self._traces = weights, self._chosen or weights, {}
+        self._captures = Captures([self._model, self._options.loss], _LOSS_NAMES)
+        return self._first_that_serves(data)
+
+    def _first_that_serves(self, data: ModelData) -> TracedModel:
+        form = repr(data.form)
+        errors: dict[int | None, InputError] = {}
+        for size in _sizes(self._model, data):
+            known = self._traces.get((form, size))
+            if known:
+                known.compare(data)
+                traced = known
+            elif (form, size) in self._traces:
+                continue
+            else:
+                try:
+                    traced = self._new_trace(data, size)
+                except InputError as error:
+                    errors[size] = error
+                    if size is None and isinstance(error, OtherLossError):
+                        # Unless a known number of rows mends it, do not try a large one.
+                        self._new_trace(data, min(FEW_ROWS, next(filter(None, data.rows))))
+                    continue
+            self._traces.pop((form, size), None)
+            self._traces.update({**{(form, each): None for each in errors}, (form, size): traced})
+            self._traces = dict(list(self._traces.items())[-_MOST_TRACES:])
+            return traced
+        raise next(iter(errors.values()), OtherLossError("No number of rows serves."))
+
+    def _new_trace(self, data: ModelData, size: int | None) -> TracedModel:
+        assert self._captures
+        try:
+            model, options = self._model, self._options
+            traced = TracedModel(model, options, self._weights, self.params, data.form, size)
+            traced.compare(data)
+        finally:
+            self._captures.settle()
+        return traced
+
+
+def _sizes(model: Any, data: ModelData) -> list[int | None]:
+    """The numbers of rows to trace for, until one serves. None leaves it open."""
+    state = fixed_rows(model)
+    common, asked = functools.reduce(math.gcd, data.rows), data.given.batch_size
+    if state:
+        if common % state or (asked or state) != state:
+            raise InputError(
+                f"The model keeps a state for {state} rows, so each batch must have that many. "
+                f"Give a multiple of {state} rows, and leave out batch_size."
+            )
+        return [state]
+    most = min(common, asked or _MOST_FIXED_ROWS)
+    largest = next(size for size in range(most, 0, -1) if common % size == 0)
+    declared = [tensor.shape[0] for tensor in one.members(getattr(model, "inputs", None))]
+    fixed = (size for size in (largest, *declared, _USUAL_ROWS) if size and common % size == 0)
+    return [None, *dict.fromkeys(fixed)]
 
 
 def check_matrix(matrix: str) -> None:

@@ -14,9 +14,9 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.settings import check_count
 from hvp_tf.keras import batch as one
-from hvp_tf.keras.binding import ModelCurvature, check_built, check_matrix
+from hvp_tf.keras.binding import check_matrix, operator
 from hvp_tf.keras.comparing import reporting_data
-from hvp_tf.keras.data import Given, ModelData
+from hvp_tf.keras.data import Given, ModelData, as_data
 from hvp_tf.keras.models import build, check_model
 from hvp_tf.spectrum.hook import FIGURES, measure, summary_of
 
@@ -52,7 +52,7 @@ class CurvatureCallback(_keras.callbacks.Callback):
         check_matrix(matrix)
         check_count(every_epochs, "every_epochs", least=1)
         check_count(products, "products", least=4)
-        self._given = Given(x, y, sample_weight, class_weight, batch_size)
+        self._given = Given(as_data(x, y), sample_weight, class_weight, batch_size)
         self._data: ModelData | None = None
         self._options: dict[str, Any] = {"loss": loss, "matrix": matrix, "training": training}
         self._folder = None if log_dir is None else os.fspath(log_dir)
@@ -66,10 +66,9 @@ class CurvatureCallback(_keras.callbacks.Callback):
             self._data = ModelData(model, self._given)
         if not model.built:
             build(model, one.as_tensors(self._data.sample(self._given.batch_size or 32)[0][0][0]))
-        check_built(model)
-        self._curvature = ModelCurvature(model, self._data, **self._options)
+        self._curvature = operator(model, **self._options)
         with reporting_data():
-            bound = self._curvature.bind()
+            bound = self._curvature.bind(self._data)
             bound @ np.ones(bound.shape[0])
         self._writer: Any = None
         self._epochs = 0
@@ -77,7 +76,7 @@ class CurvatureCallback(_keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         figures, self._epochs = {}, self._epochs + 1
         if (self._epochs - 1) % self._every == 0:
-            bound = self._curvature.bind()
+            bound = self._curvature.bind(self._data)
             figures = measure(bound, self._products, self._seed, f"after epoch {epoch + 1}")
         if logs is not None:
             logs.update({name: figures.get(name, math.nan) for name in FIGURES})

@@ -16,31 +16,51 @@ from hvp_tf.graph.settings import check_count
 from hvp_tf.keras import batch as one
 from hvp_tf.keras.batch import Batch
 from hvp_tf.keras.models import has_own_evaluate, keras_of, passed_on
-from hvp_tf.runtime.eager.data import Limit, common_form
+from hvp_tf.runtime.eager.data import Limit, arrays_of, common_form
 from hvp_tf.runtime.feeds import CHANGED, Batches, Mapped
 from hvp_tf.runtime.holding import private
+from hvp_tf.runtime.planning import some_places
+
+_WHOLE_BATCHES = (
+    "The data come in whole batches, so leave out y, sample_weight and batch_size. Each batch is a "
+    "tuple (x, y) or (x, y, sample_weight)."
+)
+
+
+def as_data(x: Any, y: Any) -> Any:
+    """`evaluate`'s arguments, as eager code gives data."""
+    if not _gives_batches(x):
+        return x, y
+    if y is not None:
+        raise InputError(_WHOLE_BATCHES)
+    return x
 
 
 class Given:
     """The user's arguments, as far as they can be tested without the model."""
 
     def __init__(
-        self, x: Any, y: Any, sample_weight: Any, class_weight: Any, batch_size: int | None
+        self,
+        data: Any,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        batch_size: int | None = None,
     ) -> None:
         self.class_weight, self.batch_size = class_weight, batch_size
-        self.settings = x if isinstance(x, Batches) else None
-        self.source = x.feeds if self.settings else x
+        self.settings = data if isinstance(data, Batches) else None
+        self.source = data.feeds if self.settings else data
         self.arrays: Any = None
         if batch_size is not None:
             check_count(batch_size, "batch_size", least=1)
-        if self.settings or _gives_batches(x):
-            if not (y is None and sample_weight is None and batch_size is None):
-                raise InputError(
-                    "x gives whole batches, so leave out y, sample_weight and batch_size. Each "
-                    "batch is a tuple (x, y) or (x, y, sample_weight)."
-                )
+        if isinstance(data, list) or _gives_batches(data):
+            if not (sample_weight is None and batch_size is None):
+                raise InputError(_WHOLE_BATCHES)
             return
-        self.arrays = one.each(_adaptable, one.nested((x, y, sample_weight)))
+        x, y, weights = one.parts_of(data)
+        if not (weights is None or sample_weight is None):
+            raise InputError("The data hold sample weights already. Leave out sample_weight.")
+        weights = sample_weight if weights is None else weights
+        self.arrays = one.each(_adaptable, one.nested((x, y, weights)))
         if not one.rows_of(self.arrays):
             raise InputError("x, y and sample_weight have no rows. They need at least one.")
 
@@ -64,7 +84,7 @@ class ModelData:
         self.longest, kept, forms = 1, [], []
         for element in self._source:
             batch = self._read(element)
-            limit.add(one.arrays_of(batch))
+            limit.add(arrays_of(batch))
             self.rows.append(one.rows_of(batch))
             forms.append(one.form_of(batch))
             kept += [batch] if keeps else []
@@ -80,6 +100,11 @@ class ModelData:
             self._first = [(element, batch) for element, (_, batch) in zip(firsts, self._first)]
         self.form = common_form(forms)
         self.batches: Iterable[Batch] = kept or Mapped(self._read, self._source)
+        weights = given.settings and given.settings.weights
+        if weights and len(weights) != len(self.rows):
+            raise InputError(f"There are {len(weights)} weights, but not as many batches.")
+        # Whether the user has said how their batches combine.
+        self.is_weighted = bool(weights or (given.settings and given.settings.reduction == "sum"))
 
     def pieces(self, most: int) -> tuple[Iterable[Batch], list[int]]:
         """The batches cut to at `most` so many rows, and the rows of each piece."""
@@ -96,9 +121,8 @@ class ModelData:
         ][:count]
         pair, places = spans[0]
         is_sparse = any(isinstance(part, tf.SparseTensor) for part in one.members(pair))
-        if count == 1 and not is_sparse:  # The data may be sorted.
-            choice = np.random.RandomState(0).choice(one.rows_of(pair[1]), len(places), False)
-            spans = [(pair, np.sort(choice))]
+        if count == 1 and not is_sparse:
+            spans = [(pair, some_places(one.rows_of(pair[1]), len(places)))]
         given = [one.take_at(_as_given(self.given, pair[0]), places) for pair, places in spans]
         batches = [one.take_at(pair[1], places) for pair, places in spans]
         if self._has_own and self._is_dataset:  # It may have been shuffled since.
@@ -116,9 +140,7 @@ class ModelData:
         if not self._has_own:
             return False
         arguments = self.sample(4)[1]
-        first, second = (
-            one.arrays_of(one.as_batch(next(iter(self._own(arguments))))) for _ in "ab"
-        )
+        first, second = (arrays_of(one.as_batch(next(iter(self._own(arguments))))) for _ in "ab")
         return not all(map(np.array_equal, first, second))
 
     def _read(self, element: Any) -> Batch:
@@ -180,11 +202,13 @@ class _Pieces:
                 yield batch if stop - start == rows else one.take(batch, start, stop)
 
 
-def dataset_of(batches: Sequence[Batch]) -> Any:
-    def packed(batch: Batch) -> Any:
-        x, y, weights = one.as_tensors(batch)
-        return (x, y, weights) if weights is not None else (x,) if y is None else (x, y)
+def packed(batch: Batch) -> Any:
+    """As Keras's steps get it."""
+    x, y, weights = one.as_tensors(batch)
+    return (x, y, weights) if weights is not None else (x,) if y is None else (x, y)
 
+
+def dataset_of(batches: Sequence[Batch]) -> Any:
     first, *others = (tf.data.Dataset.from_tensors(packed(batch)) for batch in batches)
     return first.concatenate(others[0]) if others else first
 
@@ -196,7 +220,7 @@ def _as_given(given: Given, element: Any) -> Batch:
 def _gives_batches(x: Any) -> bool:
     is_loader = hasattr(x, "on_epoch_end") or hasattr(x, "element_spec")
     is_array = hasattr(x, "shape") or isinstance(x, (list, tuple, dict))
-    return is_loader or (isinstance(x, Iterable) and not is_array)
+    return is_loader or isinstance(x, Batches) or (isinstance(x, Iterable) and not is_array)
 
 
 def _adaptable(part: Any) -> Any:

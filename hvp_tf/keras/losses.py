@@ -7,7 +7,7 @@ from typing import Any
 
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
-from hvp_tf.keras.models import overrides, stand_in, without_cudnn
+from hvp_tf.keras.models import overrides, stand_ins, without_cudnn
 
 
 class ModelLoss:
@@ -22,7 +22,7 @@ class ModelLoss:
                 "The model has no compiled loss, and may compute one in its own train_step. Give "
                 "loss=..., or pass that loss as a function to hvp_tf.Hessian."
             )
-        self._twin = stand_in(model, loss, eagerly=True)
+        self._twin = stand_ins(model, loss, eagerly=True)()
 
     def __call__(self, x: Any, y: Any, sample_weight: Any, *, training: bool) -> list[Any]:
         """The loss, and the model's outputs."""

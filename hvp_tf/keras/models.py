@@ -7,7 +7,7 @@ import functools
 import importlib
 import inspect
 import sys
-from typing import Any, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
@@ -75,8 +75,8 @@ def build(model: Any, x: Any) -> None:
         state.assign(tf.zeros_like(state))
 
 
-def stand_in(model: Any, loss: Any, *, eagerly: bool) -> Any:
-    """The same layers, compiled anew with no metrics and no strategy.
+def stand_ins(model: Any, loss: Any, *, eagerly: bool) -> Callable[[], Any]:
+    """Makes the same layers as they then are, compiled once with no metrics and no strategy.
 
     Compiling the model itself would reset its optimizer, and evaluating it would leave traces in
     its caches. Another `loss` replaces all of the model's own ways to compute one.
@@ -88,14 +88,18 @@ def stand_in(model: Any, loss: Any, *, eagerly: bool) -> Any:
     before = dict(vars(blank))
     blank.compile("sgd", **options, run_eagerly=eagerly, jit_compile=False)
     changed = {k: v for k, v in vars(blank).items() if before.get(k, blank) is not v}
-    fresh = {name: None for name in _CACHES if name in vars(model)}
-    twin = object.__new__(type(model))
-    vars(twin).update(
-        {**vars(model), **fresh, **changed, "optimizer": vars(model).get("optimizer")}
-    )
-    for name in ("compute_loss", "test_step") if loss is not None else ():
-        vars(twin)[name] = functools.partial(getattr(keras.Model, name), twin)
-    return twin
+
+    def stand_in() -> Any:
+        fresh = {name: None for name in _CACHES if name in vars(model)}
+        twin = object.__new__(type(model))
+        vars(twin).update(
+            {**vars(model), **fresh, **changed, "optimizer": vars(model).get("optimizer")}
+        )
+        for name in ("compute_loss", "test_step") if loss is not None else ():
+            vars(twin)[name] = functools.partial(getattr(keras.Model, name), twin)
+        return twin
+
+    return stand_in
 
 
 class _Reached(BaseException):
@@ -111,7 +115,7 @@ def passed_on(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
 
     below = type("Below", (base,), {"evaluate": evaluate})
     twin: Any = object.__new__(type(type(model).__name__, (type(model), below), {}))
-    vars(twin).update(vars(stand_in(model, None, eagerly=True)))
+    vars(twin).update(vars(stand_ins(model, None, eagerly=True)()))
     try:
         twin.evaluate(**arguments, verbose=0)
     except _Reached as reached:

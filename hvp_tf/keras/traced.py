@@ -3,198 +3,195 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable, NamedTuple, Sequence
 
 import numpy as np
 
+from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.empirical_fisher import EmpiricalFisher
+from hvp_tf.curvature.finite_difference import FiniteDifference
 from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.curvature.hessian import Hessian
 from hvp_tf.errors import InputError
-from hvp_tf.graph.scopes import Lazy, Once
+from hvp_tf.graph.scopes import Lazy
 from hvp_tf.keras import batch as one
 from hvp_tf.keras.batch import Batch
-from hvp_tf.keras.comparing import Evaluation, feed_of
+from hvp_tf.keras.comparing import Evaluation
 from hvp_tf.keras.data import ModelData
 from hvp_tf.keras.losses import ModelLoss
 from hvp_tf.keras.outputs import network_outputs
 from hvp_tf.runtime import cutting, sessions
 from hvp_tf.runtime.agreement import Shake
 from hvp_tf.runtime.cutting import FEW_ROWS
+from hvp_tf.runtime.eager.data import feed_of
 from hvp_tf.runtime.eager.stage import Stage
-from hvp_tf.runtime.feeds import Batches, Mapped, beside
+from hvp_tf.runtime.feeds import Batches, Feed, Mapped, beside
 from hvp_tf.runtime.holding import Watched
 from hvp_tf.runtime.params import FlatParams
-from hvp_tf.runtime.shares import Shares
+from hvp_tf.runtime.planning import CannotCutError, Cut, Planner, unequal_parts
+
+MATRICES = ("hessian", "gauss_newton", "empirical_fisher", "finite_difference")
+
+
+class Options(NamedTuple):
+    loss: Any
+    matrix: str
+    training: bool
+    damping: Any
 
 
 class TracedModel:
-    """It has been compared with `evaluate`. Its batches have `size` rows, or any number."""
+    """It holds no data. Its batches have this `form`, and `size` rows or else any number."""
 
     def __init__(
         self,
-        losses: ModelLoss,
+        model: Any,
+        options: Options,
+        weights: FlatParams,
         params: FlatParams,
-        data: ModelData,
+        form: Any,
         size: int | None,
-        *,
-        matrix: str,
-        training: bool,
     ) -> None:
-        self._data, self._size, self._matrix, self._training = data, size, matrix, training
-        function = functools.partial(losses, training=training)
-        self.stage = stage = Stage([function], _with_rows(data.form, size), [params])
-        (self._loss, self._predicted), self._params = stage.results[function], stage.twins(params)
-        self._evaluation = Evaluation(losses, data, stage, training=training)
-        self._evaluation.require_same(self._loss, size or FEW_ROWS, 2 if stage.state else 1)
-        inputs = one.members(tf.nest.flatten(stage.inputs, expand_composites=True))
-        lazy = functools.partial(Lazy, stage.session.graph, "model")
-        self._shares = Once(lambda: Shares(self._loss, inputs, self._params))
-        self._each_row = lazy(lambda: self._shares().of_each_row())
-        self._plain, self._shared = (
-            lazy(self._operator),
-            lazy(lambda: self._operator(self._shares())),
-        )
-        self._plan = Once(self._new_plan)
+        """The operator is the block of `params`, which are some of the trainable `weights`."""
+        self._options, self._size, losses = options, size, ModelLoss(model, options.loss)
 
-    def on_data(self) -> tuple[Curvature, Batches]:
+        def function(*batch: Any) -> list[Any]:
+            damping = options.damping
+            is_variable = compat.is_eager(damping) or compat.is_keras_variable(damping)
+            results = losses(*batch, training=options.training)
+            return [*results, tf.convert_to_tensor(damping) if is_variable else damping]
+
+        self.stage = stage = Stage([function], _with_rows(form, size), [weights])
+        self._loss, self._predicted, self._damping = stage.results[function]
+        self._weights, self._params = stage.twins(weights), stage.twins(params)
+        self._evaluation = Evaluation(losses, stage, self._loss, training=options.training)
+        inputs = one.members(tf.nest.flatten(stage.inputs, expand_composites=True))
+        self._planner = Planner(self._loss, inputs, self._weights, stage.session)
+        self._shares = self._planner.shares
+        lazy = functools.partial(Lazy, stage.session.graph, "model")
+        self._each_row = lazy(lambda: self._shares().of_each_row())
+        self._plain = lazy(lambda: self._operator(is_shared=False))
+        self._shared = lazy(lambda: self._operator(is_shared=True))
+
+    def compare(self, data: ModelData) -> None:
+        """Raises unless the trace gives the model's own loss, on a few of the rows."""
+        self._evaluation.require_same(data, self._size or FEW_ROWS)
+
+    def on(self, data: ModelData) -> tuple[Curvature, Batches]:
         """The operator and its batches, for the variables as they are now."""
         self.stage.load()
-        settings, session = self._data.given.settings, self.stage.session
-        most, is_shared, keep_bytes = self._plan()
-        pieces, rows = self._data.pieces(most)
+        settings, cut = data.given.settings, self._cut(data)
+        pieces, rows = data.pieces(cut.most)
         feeds = self._feeds(pieces)
         if len(rows) > 1 and self.stage.carries:
             feeds = beside(feeds, list(self.stage.carried(feeds)))
-        if is_shared:
-            feeds = beside(feeds, self._shares().extras(feeds, rows, session))
-        weights: Any = rows
-        if settings and self._is_weighted:
-            pairs = zip(settings.weights or (), self._data.rows)
-            weights = settings.weights and [weight for weight, count in pairs if count]
-        batches = Batches(
-            feeds if isinstance(feeds, list) else Watched(feeds),
-            weights=weights,
-            reduction=settings.reduction if settings else "mean",
-            keep_bytes=settings.keep_bytes if settings else keep_bytes,
-        )
-        return self._shared() if is_shared else self._plain(), batches
+        if cut.is_shared:
+            feeds = beside(feeds, self._shares().extras(feeds, rows, self.stage.session))
+        options: dict[str, Any] = {"weights": rows}
+        if settings:
+            options.update(reduction=settings.reduction, keep_bytes=settings.keep_bytes)
+            if data.is_weighted:
+                pairs = zip(settings.weights or (), data.rows)
+                options["weights"] = settings.weights and [w for w, count in pairs if count]
+        elif cut.is_free and not data.given.batch_size:
+            options["keep_bytes"] = cutting.KEEP_BYTES
+        batches = Batches(feeds if isinstance(feeds, list) else Watched(feeds), **options)
+        return self._shared() if cut.is_shared else self._plain(), batches
 
-    def some_outputs(self) -> Any:
-        (batch,), _ = self._data.sample(self._size or FEW_ROWS)
-        return sessions.run(self.stage.session, self._predicted, feed_of(self.stage, batch))
+    def some_outputs(self, data: ModelData) -> Any:
+        (batch,), _ = data.sample(self._size or FEW_ROWS)
+        return sessions.run(self.stage.session, self._predicted, feed_of(self.stage.inputs, batch))
 
-    @property
-    def _is_weighted(self) -> bool:
-        """Whether the user has said how their batches combine."""
-        settings = self._data.given.settings
-        if settings and settings.weights and len(settings.weights) != len(self._data.rows):
-            raise InputError(f"There are {len(settings.weights)} weights, but not as many batches.")
-        return bool(settings and (settings.weights or settings.reduction == "sum"))
-
-    def _new_plan(self) -> tuple[int, bool, int]:
-        """The most rows in a batch, whether the loss is `Shares`', and the bytes to keep."""
-        data, usual = self._data, Batches([]).keep_bytes
-        given, is_fisher = max(data.rows), self._matrix == "empirical_fisher"
-        asked = self._size or min(given, data.given.batch_size or given)
-        is_free = not (self._size or data.given.batch_size)
-        most = cutting.most_rows(self._loss, given, data.longest) if is_free else asked
-        is_theirs = self._is_weighted or self.stage.state
-        if not is_fisher and (is_theirs or most == sum(data.rows)):
-            return asked, False, usual
+    def _cut(self, data: ModelData) -> Cut:
+        given, total, size = max(data.rows), sum(data.rows), self._size or data.given.batch_size
+        asked = self._size or min(given, size or given)
+        wanted = asked if size else cutting.most_rows(self._loss, given, data.longest)
+        is_theirs = data.is_weighted or self.stage.state
+        if self._options.matrix != "empirical_fisher":
+            return Cut(asked) if is_theirs or wanted == total else self._plan(data, asked, wanted)
         shares = self._shares()
-        if is_fisher and shares.obstacle:
+        if shares.obstacle:
             raise InputError(
                 f"Because of {shares.obstacle}, the loss is not made of one loss for each row, as "
                 'the empirical Fisher needs. Use matrix="gauss_newton", or give another loss=....'
             )
-        has_statistics = self._training and shares.totals.has_statistics
-        if is_theirs or has_statistics or shares.obstacle or not self._can_cut():
-            is_exempt = is_theirs or (has_statistics and not shares.obstacle)
-            if asked < sum(data.rows) and not is_exempt:
-                raise InputError(self._cannot_cut(shares.obstacle))
-            if is_fisher and asked > 1 and not shares.has_plain_rows:
-                raise InputError(_NO_ROWS)
-            return asked, is_fisher or (has_statistics and not shares.obstacle), usual
-        if is_fisher and not self._keeps_rows():
-            if (self._size or 1) > 1:
-                raise InputError(_NO_ROWS)
-            most = 1
-        return most, True, usual if data.given.batch_size else cutting.KEEP_BYTES
+        cut = Cut(asked) if is_theirs else self._plan(data, asked, wanted)
+        if not (self._keeps_rows(data) if cut.is_free else shares.has_plain_rows):
+            if cut.most > 1 and (self._size or not cut.is_free):
+                raise InputError(
+                    "The empirical Fisher cannot tell the rows' losses apart in these batches. Sum "
+                    'or average each term of the loss in one op, or use matrix="gauss_newton".'
+                )
+            cut = cut._replace(most=1)
+        return cut._replace(is_shared=True)
 
-    def _can_cut(self) -> bool:
+    def _plan(self, data: ModelData, asked: int, wanted: int) -> Cut:
+        total, can_cut = sum(data.rows), functools.partial(self._can_cut, data)
+        try:
+            training = self._options.training
+            return self._planner.plan(total, asked, wanted, can_cut, training=training)
+        except CannotCutError as reason:
+            raise InputError(
+                f"Cutting the rows into batches may change the loss, {reason}. Pass them as "
+                f"arrays, with batch_size={total}. Or, for the mean of each batch's own loss, pass "
+                "hvp_tf.Batches(dataset, weights=...), with each batch's rows as its weight."
+            ) from None
+
+    def _can_cut(self, data: ModelData) -> bool:
         """Whether a few rows give the same loss in pieces as they do together."""
         shares, session, size = self._shares(), self.stage.session, self._size
-        (whole,), _ = self._data.sample(2 * size if size else FEW_ROWS)
-        count = one.rows_of(whole)
+        (whole,), _ = data.sample(2 * size if size else FEW_ROWS)
+        count, feed = one.rows_of(whole), functools.partial(self._feed_of_rows, whole)
         if count < 2 * (size or 1):
             return True
-        first = size or max(count // 3, 1)
-        rows = [first, count - first]
-        parts = self._feeds([one.take(whole, 0, first), one.take(whole, first, count)])
         if not size:
-            return self._holds(feed_of(self.stage, whole), parts, rows, session)
+            return self._planner.agrees_in_parts(feed, unequal_parts(count))
 
-        def measure(shake: Shake) -> Any:
-            shaken = list(map(shake, parts))
-            feeds = beside(shaken, shares.extras(shaken, rows, session))
-            return np.mean([sessions.run(session, shares.loss, feed) for feed in feeds])
+        def measure(shake: Shake) -> Any:  # The trace cannot take the whole, but `evaluate` may.
+            parts = [shake(feed(0, size)), shake(feed(size, count))]
+            feeds = beside(parts, shares.extras(parts, [size, size], session))
+            return np.mean([sessions.run(session, shares.loss, each) for each in feeds])
 
         try:
-            return self._evaluation.other_than(measure, self._loss, count, 1) is None
+            return self._evaluation.other_than(measure, data, count, 1) is None
         except InputError:  # The model takes no other number of rows, so there is no whole.
             return True
 
-    def _keeps_rows(self) -> bool:
+    def _keeps_rows(self, data: ModelData) -> bool:
         """Whether each row has the same loss in a batch as it has alone."""
-        (whole,), _ = self._data.sample(self._size or 4)
+        (whole,), _ = data.sample(self._size or 4)
         count, shares = one.rows_of(whole), self._shares()
         if self._size or count == 1:
             return shares.has_plain_rows and bool(self._size)
-        parts = self._feeds([one.take(whole, row, row + 1) for row in range(count)])
-        feed, session = feed_of(self.stage, whole), self.stage.session
+        feed = functools.partial(self._feed_of_rows, whole)
         is_dense = all(isinstance(part, np.ndarray) for part in one.members(whole[1:]))
         is_regular = shares.has_plain_rows and is_dense and not shares.totals.selects_rows
-        return is_regular and self._holds(feed, parts, [1] * count, session, self._each_row())
+        return is_regular and self._planner.agrees_in_parts(feed, [1] * count, self._each_row())
 
-    def _holds(self, *arguments: Any) -> bool:
-        """`Shares.is_true_to`, at other weights and then at the present ones."""
-        verdicts = []
-        for nudge in (True, False):
-            self.stage.load(nudge=nudge)
-            verdicts.append(self._shares().is_true_to(*arguments))
-        return all(verdicts)
-
-    def _cannot_cut(self, obstacle: str | None) -> str:
-        reason = f"because of {obstacle}" if obstacle else "since its rows interact"
-        return (
-            f"Cutting the rows into batches may change the loss, {reason}. Pass them as arrays, "
-            f"with batch_size={sum(self._data.rows)}. Or, for the mean of each batch's own loss, "
-            "pass hvp_tf.Batches(dataset, weights=...), with each batch's rows as its weight."
-        )
+    def _feed_of_rows(self, batch: Batch, start: int, stop: int) -> Feed:
+        return feed_of(self.stage.inputs, one.take(batch, start, stop))
 
     def _feeds(self, batches: Iterable[Batch]) -> Any:
-        feeds = Mapped(functools.partial(feed_of, self.stage), batches)
+        feeds = Mapped(functools.partial(feed_of, self.stage.inputs), batches)
         return list(feeds) if isinstance(batches, Sequence) else feeds
 
-    def _operator(self, shares: Shares | None = None) -> Curvature:
-        loss = shares.loss if shares else self._loss
-        if self._matrix == "hessian":
-            return Hessian(loss, self._params)
-        if self._matrix == "empirical_fisher":
-            return EmpiricalFisher(self._each_row(), self._params)
-        outputs = network_outputs(self._loss, self._predicted)
-        return GaussNewton(
-            loss, self._params, outputs=[shares[t] if shares else t for t in outputs]
-        )
+    def _operator(self, *, is_shared: bool) -> Curvature:
+        def own(tensor: tf.Tensor) -> tf.Tensor:
+            return self._shares()[tensor] if is_shared else tensor
 
-
-_NO_ROWS = (
-    "The empirical Fisher cannot tell the rows' losses apart in these batches. Sum or average each "
-    'term of the loss in one op, or use matrix="gauss_newton".'
-)
+        matrix, weights, damping = self._options.matrix, self._weights, self._damping
+        whole: Curvature
+        if matrix == "empirical_fisher":
+            whole = EmpiricalFisher(self._each_row(), weights, damping=damping)
+        elif matrix == "gauss_newton":
+            outputs = list(map(own, network_outputs(self._loss, self._predicted)))
+            whole = GaussNewton(own(self._loss), weights, outputs=outputs, damping=damping)
+        else:
+            kind = Hessian if matrix == "hessian" else FiniteDifference
+            whole = kind(own(self._loss), weights, damping=damping)
+        return whole.block(self._params)
 
 
 def _with_rows(form: Any, rows: int | None) -> Any:

@@ -50,3 +50,18 @@ def test_an_inverse_serves_as_an_operator(session):
         hvp_tf.cg(hvp_tf.Jacobian(w * scales, [w]), np.ones(4))
     with pytest.raises(TypeError):  # Over batches, the inverse of a mean is no mean of inverses.
         hessian + inverse
+
+
+def test_the_inverse_of_what_is_bound(session):
+    w, scales = variable(np.ones(2)), np.array([1.0, 3])
+    loss = tf.reduce_sum(scales * w**3) / 6
+    initialize()
+    bounds = hvp_tf.Hessian(loss, [w]).bind(), hvp_tf.methods.Objective(loss, [w]).bind()
+    session.run(w.assign([5, 5]))
+    for bound in bounds:
+        inverse = hvp_tf.Inverse(bound, damping=1)
+        assert_close(inverse @ np.ones(2), 1 / (1 + scales))
+        assert hvp_tf.check(inverse).ok
+    assert_close(hvp_tf.Inverse(inverse) @ np.ones(2), 1 + scales, 1e-5)
+    with pytest.raises(hvp_tf.HvpError, match="Jacobian is not"):
+        hvp_tf.Inverse(hvp_tf.Jacobian(w * scales, [w]).bind())

@@ -46,7 +46,7 @@ class Data:
         for given in self._source:
             batch = self._read(given)
             forms.append(form_of(batch))
-            limit.add(_arrays(batch))
+            limit.add(arrays_of(batch))
             if keeps:
                 self._kept.append(batch)
             if sizes.widen(batch):
@@ -226,12 +226,14 @@ def with_arrays(value: Any) -> Any:
     return value
 
 
-def _arrays(batch: Any) -> Iterable[np.ndarray]:
-    return (array for array in tf.nest.flatten(batch) if array is not None)
+def arrays_of(batch: Any) -> list[np.ndarray]:
+    """A sparse or ragged tensor has several."""
+    parts = tf.nest.flatten(batch, expand_composites=True)
+    return [np.asarray(part) for part in parts if part is not None]
 
 
 def _sizes(batch: Any) -> list[int]:
-    return [size for array in _arrays(batch) for size in array.shape]
+    return [size for array in arrays_of(batch) for size in array.shape]
 
 
 def form_of(batch: Any) -> Form:
@@ -244,5 +246,5 @@ def _spec(array: np.ndarray) -> tf.TensorSpec:
 
 
 def feed_of(inputs: Any, batch: Any) -> Feed:
-    pairs = zip(tf.nest.flatten(inputs), tf.nest.flatten(batch))
-    return {tensor: array for tensor, array in pairs if tensor is not None}
+    tensors = tf.nest.flatten(inputs, expand_composites=True)
+    return dict(zip((each for each in tensors if each is not None), arrays_of(batch)))

@@ -16,7 +16,7 @@ from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.layout import Layout
 from hvp_tf.graph.walk import ancestors
 from hvp_tf.runtime import sessions
-from hvp_tf.runtime.agreement import Shake, nudged
+from hvp_tf.runtime.agreement import Shake
 from hvp_tf.runtime.eager.data import Form
 from hvp_tf.runtime.eager.state import follow_writes, is_seed
 from hvp_tf.runtime.feeds import Feed
@@ -65,7 +65,6 @@ class Stage:
             for layout in layouts:
                 for variable, name in zip(layout, layout.names):
                     self._twin(variable.handle, name, is_trainable=True)
-            self._parameters = list(self._values)
             for variable in watched:
                 self._twin(variable.handle, variable.name[:-2], is_trainable=variable.trainable)
             for outer, inner in captures:
@@ -86,14 +85,12 @@ class Stage:
     def twins(self, layout: Layout) -> FlatParams:
         return FlatParams([self._twins[id(variable.handle)] for variable in layout])
 
-    def load(self, *, draw: int = 0, nudge: bool = False, shake: Shake = lambda feed: feed) -> None:
+    def load(self, *, draw: int = 0, shake: Shake = lambda feed: feed) -> None:
         """Copies the eager variables' present values. Each `draw` has its own seeds."""
         feed = {t: x.numpy() for ts, read in self._readers for t, x in zip(ts, read())}
         for seed in self._seeds if draw else ():
             value = self._values[seed]
             feed[value] = (feed[value] + np.int64(draw * _SEED_STRIDE)).astype(feed[value].dtype)
-        for twin in self._parameters if nudge else ():
-            feed[self._values[twin]] = nudged(np.asarray(feed[self._values[twin]]))
         sessions.run(self.session, self._loads, shake(feed))
 
     @contextlib.contextmanager

@@ -86,8 +86,7 @@ def _of_signature(options: argparse.Namespace, source: sources.Source, data: Arr
     chosen = _starting_with(options.variables, dict(zip(eager.params.names, eager.params)))
     members = one.members(whole)
     few = one.take(whole, 0, FEW_ROWS) if one.rows_of(whole) else whole
-    assert eager.recipe
-    with eager.recipe.on(None, few) as (hessian, session, feed):
+    with eager.on(None, few) as (hessian, session, feed):
         twins = dict(zip(map(id, eager.params), hessian.params))
         params = [twins[id(variable)] for variable in chosen]
         bound = cutting.bound(

@@ -19,6 +19,7 @@ from hvp_tf.autodiff.point import DIFFERENCES, Point
 from hvp_tf.autodiff.survey import Demand, Need
 from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import BoundOperator, BoundPrograms
+from hvp_tf.curvature.eager import EagerOperator, wrap
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import as_tensor, check_scalar, same_variables
@@ -53,7 +54,10 @@ class Term(NamedTuple):
 
 
 class Curvature(Operator):
-    """The sum of its `terms`, plus `damping` times the identity. `loss` is the user's."""
+    """The sum of its `terms`, plus `damping` times the identity. `loss` is the user's.
+
+    In eager code, `loss` is a function of a batch, and a sum shows its `damping` as it first was.
+    """
 
     is_curvature = True
     # What to do about an op that cannot meet a term's need.
@@ -74,6 +78,11 @@ class Curvature(Operator):
     @abc.abstractmethod
     def linearise(self, point: Point) -> LinearMap:
         """The undamped matrix at `point`."""
+
+    @staticmethod
+    def loss_function(given: Callable[..., Any]) -> Callable[..., Any]:
+        """`loss`, for the function that the constructor is given."""
+        return given
 
     def point(self, **options: Any) -> Point:
         """A copy of the model that suits this operator. `options` ask `Point` for more."""
@@ -122,14 +131,12 @@ class Curvature(Operator):
 
     def block(self: _Self, variables: Iterable[Any]) -> _Self:
         """The diagonal block of these variables, in the order given."""
-        block, params = copy.copy(self), as_params(variables, () if self.recipe else self.loss)
-        recipe = self.recipe and Recipe(lambda whole, part: whole.block(part), self.recipe, params)
-        Operator.__init__(block, params, recipe)
+        params = as_params(variables, self.loss)
         known = {id(compat.variable_source(variable)) for variable in self.params}
-        for variable in block.params:
+        for variable in params:
             if id(compat.variable_source(variable)) not in known:
                 raise InputError(f"Variable {variable.name!r} is not one of the operator's.")
-        return block
+        return self.derived(type(self)._block, params)
 
     def __add__(self, other: Curvature) -> Curvature:
         return _sum((1.0, self), (1.0, other)) if isinstance(other, Curvature) else NotImplemented
@@ -150,6 +157,11 @@ class Curvature(Operator):
     def __neg__(self) -> Curvature:
         return self * -1
 
+    def _block(self: _Self, params: FlatParams) -> _Self:
+        block = copy.copy(self)
+        Operator.__init__(block, params)
+        return block
+
     def _linearised(self) -> tuple[Point, LinearMap, tf.Tensor]:
         point = self.point()
         return point, self.linearise(point), setting_tensor(self.damping, self.dtype)
@@ -164,26 +176,23 @@ class Curvature(Operator):
         return LinearMap(multiply, self.dtype, self.shape[1:], sequences=point.sequences, **options)
 
 
-class Deferred(Curvature):
-    """Whatever curvature `recipe` builds."""
-
-    def __init__(self, params: FlatParams, recipe: Recipe[Any]) -> None:
-        Operator.__init__(self, params, recipe)
-
-    def linearise(self, point: Point) -> LinearMap:
-        raise NotImplementedError("Only the graph form has points.")
-
-
 def _sum(*parts: tuple[float, Curvature]) -> Curvature:
     scales, operators = zip(*parts)
-    params, recipes = operators[0].params, [each.recipe for each in operators]
+    params = operators[0].params
+    recipes = [each.recipe for each in operators if isinstance(each, EagerOperator)]
     if any(not same_variables(each.params, params) for each in operators):
         raise InputError("Only operators over the same variables, in one order, can be added.")
-    if not any(recipes):
+    if not recipes:
         return Sum(*parts)
-    if not all(recipes):
+    if len(recipes) < len(operators):
         raise InputError("Make the operators of a sum all from functions, or all from tensors.")
-    return Deferred(params, Recipe(lambda *made: Sum(*zip(scales, made)), *recipes))
+
+    def loss(*batch: Any) -> Any:
+        return sum(scale * each.loss(*batch) for scale, each in parts)
+
+    recipe = Recipe(lambda *made: Sum(*zip(scales, made)), *recipes)
+    damping = sum(scale * float(each.damping) for scale, each in parts)
+    return wrap(Sum.__new__(Sum), params, recipe, loss=loss, damping=damping)
 
 
 class Sum(Curvature):
@@ -204,9 +213,9 @@ class Sum(Curvature):
         # One for each term.
         self._parts: list[Curvature] = [p for _, a in parts for p in getattr(a, "_parts", [a])]
 
-    def block(self, variables: Iterable[Any]) -> Sum:
-        block = super().block(variables)
-        block._parts = [part.block(block.params) for part in self._parts]
+    def _block(self, params: FlatParams) -> Sum:
+        block = super()._block(params)
+        block._parts = [part.block(params) for part in self._parts]
         return block
 
     def linearise(self, point: Point) -> LinearMap:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 from hvp_tf.autodiff.per_example import checked_losses
 from hvp_tf.compat import tf
+from hvp_tf.curvature.eager import takes_functions
 from hvp_tf.curvature.gauss_newton import GaussNewton
-from hvp_tf.curvature.operator import takes_functions
 from hvp_tf.graph.scopes import building
 
 
@@ -25,3 +25,7 @@ class EmpiricalFisher(GaussNewton):
             mean_loss = tf.reduce_mean(losses)
         super().__init__(half_square, params, outputs=losses, damping=damping)
         self.loss = mean_loss
+
+    @staticmethod
+    def loss_function(given: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *batch: tf.reduce_mean(given(*batch))

@@ -14,6 +14,7 @@ from hvp_tf.autodiff.linear_map import Result, VectorFunction
 from hvp_tf.autodiff.survey import Need
 from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import Binding, Symmetric
+from hvp_tf.curvature.eager import EagerOperator, wrap
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.errors import HvpError, InputTypeError
 from hvp_tf.graph.refusal import checked_one
@@ -81,8 +82,9 @@ class Inverse(Operator):
                 f"Inverse takes an operator, such as Hessian, bound or not; got {operator!r}."
             )
         self._operator, self._settings = operator, _Settings(damping, max_iterations, tolerance)
-        recipe = operator.recipe and Recipe(Inverse, operator.recipe, **vars(self._settings))
-        super().__init__(operator.params, recipe)
+        super().__init__(operator.params)
+        if isinstance(operator, EagerOperator):  # For a step, which takes it as a preconditioner.
+            wrap(self, self.params, Recipe(Inverse, operator.recipe, **vars(self._settings)))
 
     def add_ops(self) -> None:
         self._operator.build()

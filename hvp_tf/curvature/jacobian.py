@@ -16,8 +16,9 @@ from hvp_tf.autodiff.survey import Demand, Need
 from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import Binding
+from hvp_tf.curvature.eager import takes_functions
 from hvp_tf.curvature.gauss_newton import GaussNewton
-from hvp_tf.curvature.operator import Operator, takes_functions
+from hvp_tf.curvature.operator import Operator
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import as_array, as_tensor, check_graph
 from hvp_tf.graph.refusal import checked_one
@@ -41,10 +42,7 @@ class Jacobian(Operator):
             raise InputTypeError(f"outputs must be floating-point, but are {outputs.dtype.name}.")
         with self.params.graph.as_default():
             self._outputs = tf.convert_to_tensor(outputs)
-
-    @property
-    def shape(self) -> tuple[Any, int]:
-        return None if self.recipe else self._outputs.shape.num_elements(), self.params.size
+        self.rows = self._outputs.shape.num_elements()
 
     def use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
         return consumer(self._push)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import functools
-import inspect
-from typing import Any, Callable, Iterator, TypeVar, cast
+from typing import Any, Callable, ContextManager, TypeVar
 
 from scipy.sparse.linalg import LinearOperator
 
@@ -15,24 +13,22 @@ from hvp_tf.compat import tf
 from hvp_tf.graph.layout import as_tensor
 from hvp_tf.graph.scopes import Lazy, building
 from hvp_tf.runtime import sessions
-from hvp_tf.runtime.eager.recipe import Recipe, is_function, traced, traced_outputs
 from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.params import FlatParams, as_params
+from hvp_tf.runtime.params import FlatParams
 from hvp_tf.runtime.team import Team, binding_team
 
 Self = TypeVar("Self", bound="Operator")
-_Constructor = TypeVar("_Constructor", bound=Callable[..., None])
 
 
 class Operator(abc.ABC):
     is_symmetric = True
     # Whether it is a matrix of a loss, as `check` and `Inverse` need.
     is_curvature = False
+    # Of one that is not symmetric, where that is known.
+    rows: int | None = None
 
-    def __init__(self, params: Any, recipe: Recipe[Any] | None = None) -> None:
-        """One of eager code has a `recipe` for its graph form, which does all the work."""
+    def __init__(self, params: Any) -> None:
         self.params: FlatParams = params
-        self.recipe = recipe
         self._cache: dict[Any, Lazy[Any]] = {}
 
     @abc.abstractmethod
@@ -41,25 +37,23 @@ class Operator(abc.ABC):
 
     @abc.abstractmethod
     def add_ops(self) -> None:
-        """`build`, for the graph form."""
+        """What `build` does."""
 
     def bound(self, feeds: Feeds, session: Any, team: Team) -> LinearOperator:
         """`bind`, for an operator that `on` gives."""
         raise NotImplementedError
 
-    @contextlib.contextmanager
-    def on(self, session: Any, feeds: Any) -> Iterator[tuple[Any, ...]]:
+    def on(self, session: Any, feeds: Any) -> ContextManager[tuple[Any, ...]]:
         """This operator over tensors, with its session and its feeds."""
-        if not self.recipe:
-            yield self, sessions.resolve(session, self.params.graph), feeds
-            return
-        with self.recipe.on(session, feeds) as made:
-            yield made
+        return contextlib.nullcontext((self, sessions.resolve(session, self.params.graph), feeds))
+
+    def derived(self: Self, build: Callable[[Self, FlatParams], Self], params: FlatParams) -> Self:
+        """`build(self, params)`, where `build` needs an operator over tensors."""
+        return build(self, params)
 
     def build(self: Self) -> Self:
         """Adds the ops that `bind` needs."""
-        if not self.recipe:
-            self.add_ops()
+        self.add_ops()
         return self
 
     def bind(
@@ -82,7 +76,7 @@ class Operator(abc.ABC):
 
     @property
     def shape(self) -> tuple[Any, int]:
-        return self.params.size, self.params.size
+        return self.params.size if self.is_symmetric else self.rows, self.params.size
 
     @property
     def dtype(self) -> tf.DType:
@@ -98,29 +92,3 @@ class Operator(abc.ABC):
         """`build(self)`, which adds its ops the first time."""
         lazy = Lazy(self.params.graph, type(self).__name__.lstrip("_"), lambda: build(self))
         return self._cache.setdefault(build, lazy)()
-
-
-def takes_functions(constructor: _Constructor) -> _Constructor:
-    """Lets an operator's first argument, and then its `outputs`, be functions of a batch."""
-    signature = inspect.signature(constructor)
-    first = list(signature.parameters)[1]
-
-    @functools.wraps(constructor)
-    def construct(self: Operator, *arguments: Any, **options: Any) -> None:
-        given, kind = dict(signature.bind(self, *arguments, **options).arguments), type(self)
-        del given["self"]
-        given["params"] = params = as_params(given["params"], given[first])
-        if not is_function(given[first], params):
-            return constructor(self, **given)
-
-        def graph_form(**tensors: Any) -> Operator:
-            operator = kind.__new__(kind)
-            constructor(operator, **tensors)
-            return operator
-
-        given[first] = traced(given[first], first)
-        if first != "outputs" and "outputs" in given:
-            given["outputs"] = traced_outputs(given["outputs"], given[first])
-        Operator.__init__(self, params, Recipe(graph_form, **given))
-
-    return cast(_Constructor, construct)

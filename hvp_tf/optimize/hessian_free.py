@@ -10,6 +10,7 @@ import numpy as np
 
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature
+from hvp_tf.curvature.eager import EagerOperator
 from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.curvature.hessian import Hessian
 from hvp_tf.curvature.solving import check_preconditioner
@@ -55,7 +56,8 @@ class HessianFree:
         operator = (
             Hessian(loss, params) if outputs is None else GaussNewton(loss, params, outputs=outputs)
         )
-        self._adaptation = Adaptation(params, float(damping), is_eager=bool(operator.recipe))
+        is_eager = isinstance(operator, EagerOperator)
+        self._adaptation = Adaptation(params, float(damping), is_eager=is_eager)
         stopping = Stopping(cg_iterations, relative=tolerance)
         search = LineSearch(backtrack_ratio, max_backtracks)
 
@@ -64,9 +66,7 @@ class HessianFree:
             return Step("HessianFree", problem, self._scale, search, adaptation=self._adaptation)
 
         given = {"curvature": operator, "preconditioner": preconditioner}
-        self._step = (
-            EagerStep(new_step, params, **given) if operator.recipe else new_step(params, **given)
-        )
+        self._step = EagerStep(new_step, params, **given) if is_eager else new_step(params, **given)
 
     @property
     def damping(self) -> float:

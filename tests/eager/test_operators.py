@@ -204,3 +204,27 @@ def test_bad_input():
     ]:
         with pytest.raises(hvp_tf.HvpError, match=message):
             call()
+
+
+def test_an_operator_of_functions_is_whole():
+    class Noted:
+        note = "mixed in"
+
+    class Own(Noted, hvp_tf.Hessian):
+        def __init__(self, model):
+            super().__init__(model.loss, model.variables, damping=2.0)
+            self.data = model.x, model.y
+
+        def bind(self):
+            return super().bind(self.data)
+
+    model = Regression()
+    own, fisher = Own(model), hvp_tf.EmpiricalFisher(model.losses, model.variables)
+    assert isinstance(own, Own)
+    assert isinstance(fisher, hvp_tf.GaussNewton)
+    assert_close(own.bind() @ V, model.truth()["hessian"] @ V + 2 * V)
+    assert own.block([model.b]).bind().shape == (1, 1)
+    loss = float(model.loss(*own.data))
+    for operator, scale, damping in [(own, 1, 2), (fisher, 1, 0), (3 * own - fisher, 2, 6)]:
+        assert_close([float(operator.loss(*own.data)), operator.damping], [scale * loss, damping])
+    assert hvp_tf.Jacobian(model.outputs, model.variables).shape == (None, 4)

@@ -17,7 +17,7 @@ LAYERS = """
     rules
     autodiff
     runtime
-    solvers
+    eager solvers
     curvature
     checking optimize
     distributed export heads spectrum

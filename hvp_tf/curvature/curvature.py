@@ -21,13 +21,13 @@ from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import BoundOperator, BoundPrograms
 from hvp_tf.curvature.eager import EagerOperator, wrap
 from hvp_tf.curvature.operator import Operator
+from hvp_tf.eager.recipe import Recipe
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import as_tensor, check_scalar, same_variables
 from hvp_tf.graph.loops import each_row
 from hvp_tf.graph.scopes import Lazy, building, hoisted
 from hvp_tf.graph.settings import check_setting, setting_tensor
 from hvp_tf.runtime.averaging import Averaging
-from hvp_tf.runtime.eager.recipe import Recipe
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params
 from hvp_tf.runtime.program import build_fallbacks

@@ -8,7 +8,7 @@ import inspect
 from typing import Any, Callable, ContextManager, TypeVar, cast
 
 from hvp_tf.curvature.operator import Operator
-from hvp_tf.runtime.eager.recipe import Recipe, is_function, traced, traced_outputs
+from hvp_tf.eager.recipe import Recipe, is_function, traced, traced_outputs
 from hvp_tf.runtime.params import FlatParams, as_params
 
 _Constructor = TypeVar("_Constructor", bound=Callable[..., None])

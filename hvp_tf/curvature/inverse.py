@@ -16,11 +16,11 @@ from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import Binding, Symmetric
 from hvp_tf.curvature.eager import EagerOperator, wrap
 from hvp_tf.curvature.operator import Operator
+from hvp_tf.eager.recipe import Recipe
 from hvp_tf.errors import HvpError, InputTypeError
 from hvp_tf.graph.refusal import checked_one
 from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.rules.rule import one, zero
-from hvp_tf.runtime.eager.recipe import Recipe
 from hvp_tf.solvers.cg import dot, solve
 from hvp_tf.solvers.host_cg import dot as host_dot
 from hvp_tf.solvers.host_cg import solve_on_host

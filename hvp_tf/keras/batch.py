@@ -8,8 +8,8 @@ import numpy as np
 import scipy.sparse
 
 from hvp_tf.compat import tf
+from hvp_tf.eager.data import plain_array, with_arrays
 from hvp_tf.errors import InputError
-from hvp_tf.runtime.eager.data import plain_array, with_arrays
 from hvp_tf.runtime.holding import private
 
 Batch = Tuple[Any, Any, Any]

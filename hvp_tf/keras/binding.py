@@ -12,6 +12,7 @@ from scipy.sparse.linalg import LinearOperator
 
 from hvp_tf import compat
 from hvp_tf.curvature.operator import Operator
+from hvp_tf.eager.captures import Captures
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import same_variables
 from hvp_tf.graph.settings import check_number
@@ -22,7 +23,6 @@ from hvp_tf.keras.models import Weights, check_model, fixed_rows
 from hvp_tf.keras.traced import MATRICES, Options, TracedModel
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.cutting import FEW_ROWS
-from hvp_tf.runtime.eager.captures import Captures
 
 # A call leaves its losses in the layers, which models may share.
 _TURN = threading.RLock()

@@ -9,6 +9,8 @@ from typing import Any, Callable, ContextManager, Iterator, Sequence
 import numpy as np
 
 from hvp_tf.compat import tf
+from hvp_tf.eager.data import feed_of
+from hvp_tf.eager.stage import Stage
 from hvp_tf.errors import HvpError, InputError, cause
 from hvp_tf.keras import batch as one
 from hvp_tf.keras.batch import Batch
@@ -24,8 +26,6 @@ from hvp_tf.keras.models import (
 )
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.agreement import Shake, agrees, nudged, rounding_of
-from hvp_tf.runtime.eager.data import feed_of
-from hvp_tf.runtime.eager.stage import Stage
 
 _WAY_OUT = (
     "It may have its own test_step or evaluate. To measure one of Keras's losses on the model's "

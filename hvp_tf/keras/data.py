@@ -11,12 +11,12 @@ import numpy as np
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
+from hvp_tf.eager.data import Limit, arrays_of, common_form
 from hvp_tf.errors import HvpError, InputError, cause
 from hvp_tf.graph.settings import check_count
 from hvp_tf.keras import batch as one
 from hvp_tf.keras.batch import Batch
 from hvp_tf.keras.models import has_own_evaluate, keras_of, passed_on
-from hvp_tf.runtime.eager.data import Limit, arrays_of, common_form
 from hvp_tf.runtime.feeds import CHANGED, Batches, Mapped
 from hvp_tf.runtime.holding import private
 from hvp_tf.runtime.planning import some_places

@@ -11,9 +11,9 @@ from typing import Any, Callable, Iterable, Iterator
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
+from hvp_tf.eager.captures import Captures
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import numbered
-from hvp_tf.runtime.eager.captures import Captures
 from hvp_tf.runtime.params import FlatParams
 
 _CACHES = (

@@ -14,6 +14,8 @@ from hvp_tf.curvature.empirical_fisher import EmpiricalFisher
 from hvp_tf.curvature.finite_difference import FiniteDifference
 from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.curvature.hessian import Hessian
+from hvp_tf.eager.data import feed_of
+from hvp_tf.eager.stage import Stage
 from hvp_tf.errors import InputError
 from hvp_tf.graph.scopes import Lazy
 from hvp_tf.keras import batch as one
@@ -25,8 +27,6 @@ from hvp_tf.keras.outputs import network_outputs
 from hvp_tf.runtime import cutting, sessions
 from hvp_tf.runtime.agreement import Shake
 from hvp_tf.runtime.cutting import FEW_ROWS
-from hvp_tf.runtime.eager.data import feed_of
-from hvp_tf.runtime.eager.stage import Stage
 from hvp_tf.runtime.feeds import Batches, Feed, Mapped, beside
 from hvp_tf.runtime.holding import Watched
 from hvp_tf.runtime.params import FlatParams

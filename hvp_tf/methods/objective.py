@@ -13,12 +13,12 @@ from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import Binding
 from hvp_tf.curvature.hessian import Hessian
+from hvp_tf.eager.recipe import Recipe, is_function, traced
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import as_array, check_scalar
 from hvp_tf.graph.scopes import Lazy, hoisted
 from hvp_tf.graph.settings import check_number
 from hvp_tf.runtime.averaging import Averaging
-from hvp_tf.runtime.eager.recipe import Recipe, is_function, traced
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import as_params
 from hvp_tf.runtime.program import Program, products

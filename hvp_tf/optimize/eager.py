@@ -9,14 +9,14 @@ from typing import Any, Callable
 from hvp_tf.compat import tf
 from hvp_tf.curvature.eager import EagerOperator
 from hvp_tf.curvature.operator import Operator
+from hvp_tf.eager.recipe import Recipe
+from hvp_tf.eager.traces import Traced
 from hvp_tf.errors import InputTypeError
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.replay import Replay
 from hvp_tf.optimize.direction import Direction
 from hvp_tf.optimize.report import StepReport
 from hvp_tf.optimize.step import Step
-from hvp_tf.runtime.eager.recipe import Recipe
-from hvp_tf.runtime.eager.traces import Traced
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams
 

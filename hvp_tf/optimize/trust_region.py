@@ -13,6 +13,7 @@ from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.fisher import Fisher
 from hvp_tf.curvature.solving import check_preconditioner
+from hvp_tf.eager.recipe import is_function, traced
 from hvp_tf.errors import HvpError, InputError, InputTypeError
 from hvp_tf.graph.layout import check_scalar, same_variables
 from hvp_tf.graph.settings import check_count, check_setting
@@ -24,7 +25,6 @@ from hvp_tf.optimize.programs import Problem
 from hvp_tf.optimize.report import Reason, StepReport
 from hvp_tf.optimize.step import Step
 from hvp_tf.rules.rule import epsilon
-from hvp_tf.runtime.eager.recipe import is_function, traced
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params
 from hvp_tf.runtime.team import check_all_reduce

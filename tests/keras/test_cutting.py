@@ -8,8 +8,8 @@ import tensorflow as tf
 
 import hvp_tf
 from hvp_tf import spectrum
+from hvp_tf.eager import data
 from hvp_tf.runtime import cutting
-from hvp_tf.runtime.eager import data
 from tests.keras.support import batch_count, column, line, matrix_of
 from tests.truth import assert_close, normal
 

@@ -53,7 +53,7 @@ def unreduced(keras):
 
 MENDS = {
     preprocessing: ("keras.data.passed_on", lambda model, arguments: arguments),
-    stateful: ("runtime.eager.stage.Stage.carried", lambda self, feeds: [{} for _ in feeds]),
+    stateful: ("eager.stage.Stage.carried", lambda self, feeds: [{} for _ in feeds]),
     series: ("keras.data._adapted", lambda model, arrays: (arrays[0], np.float32(arrays[1]))),
     unreduced: ("keras.losses._reported", tf.reduce_sum),
 }

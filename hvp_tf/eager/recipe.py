@@ -8,12 +8,12 @@ from typing import Any, Callable, Generic, Iterator, TypeVar
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
+from hvp_tf.eager.stage import Stage
+from hvp_tf.eager.traces import Traced, Traces
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import Layout, is_eager
 from hvp_tf.graph.likeness import alike
 from hvp_tf.runtime import sessions
-from hvp_tf.runtime.eager.stage import Stage
-from hvp_tf.runtime.eager.traces import Traced, Traces
 
 _Made = TypeVar("_Made")
 

@@ -9,12 +9,8 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from hvp_tf.compat import tf
-from hvp_tf.errors import InputError, cause
-from hvp_tf.graph.layout import Layout
-from hvp_tf.runtime import sessions
-from hvp_tf.runtime.agreement import Shake, agrees, rounding_of
-from hvp_tf.runtime.eager.captures import Captures
-from hvp_tf.runtime.eager.data import (
+from hvp_tf.eager.captures import Captures
+from hvp_tf.eager.data import (
     Data,
     Form,
     Sizes,
@@ -23,7 +19,11 @@ from hvp_tf.runtime.eager.data import (
     feed_of,
     joined,
 )
-from hvp_tf.runtime.eager.stage import Stage
+from hvp_tf.eager.stage import Stage
+from hvp_tf.errors import InputError, cause
+from hvp_tf.graph.layout import Layout
+from hvp_tf.runtime import sessions
+from hvp_tf.runtime.agreement import Shake, agrees, rounding_of
 
 _MOST_STAGES = 8
 _WAYS_OUT = (

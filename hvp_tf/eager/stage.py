@@ -11,14 +11,14 @@ import numpy as np
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
+from hvp_tf.eager.data import Form
+from hvp_tf.eager.state import follow_writes, is_seed
 from hvp_tf.errors import HvpError, InputError, UnsupportedOpError
 from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.layout import Layout
 from hvp_tf.graph.walk import ancestors
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.agreement import Shake
-from hvp_tf.runtime.eager.data import Form
-from hvp_tf.runtime.eager.state import follow_writes, is_seed
 from hvp_tf.runtime.feeds import Feed
 from hvp_tf.runtime.params import FlatParams
 

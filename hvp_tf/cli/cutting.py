@@ -13,7 +13,7 @@ from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.runtime.cutting import FEW_ROWS, KEEP_BYTES, most_rows
 from hvp_tf.runtime.feeds import Feed, beside, prepare
-from hvp_tf.runtime.shares import Shares
+from hvp_tf.runtime.planning import CannotCutError, Planner, some_places, unequal_parts
 
 
 def bound(
@@ -35,29 +35,36 @@ def bound(
     if len(feeds) == 1:
         return kind(loss, params).bind(feeds[0], session)
     inputs = [tensor for tensor, value in batches[0].items() if value.shape != arrays[tensor].shape]
-    shares = Shares(loss, inputs, params)
-    is_asked = options.batch_size is not None
-    if not shares.obstacle and (
-        is_asked
-        if shares.totals.has_statistics
-        else _can_cut(shares, inputs, arrays, constants, session)
-    ):
-        feeds = list(beside(feeds, shares.extras(feeds, rows, session)))
-        budget: Any = {} if is_asked else {"keep_bytes": KEEP_BYTES}
-        return kind(shares.loss, params).bind(
-            hvp_tf.Batches(feeds, weights=rows, **budget), session
-        )
-    if not is_asked:
+    planner, total = Planner(loss, inputs, params, session), sum(rows)
+
+    def can_cut() -> bool:
+        if any(tensor.shape[:1].is_fully_defined() for tensor in inputs):
+            return True  # The graph takes no other number of rows, so there is no whole to compare.
+        places = some_places(total, min(total, FEW_ROWS))
+
+        def feed(start: int, stop: int) -> Feed:
+            some = {tensor: arrays[tensor][places[start:stop]] for tensor in inputs}
+            return {**prepare({**arrays, **some}, graph), **constants}
+
+        return planner.agrees_in_parts(feed, unequal_parts(len(places)))
+
+    try:
+        cut = planner.plan(total, options.batch_size or total, rows[0], can_cut, training=True)
+    except CannotCutError as reason:
+        if not options.reduction:
+            raise InputError(
+                f"--batch_size may change the loss, {reason}. Leave it out, or ask for the mean or "
+                "the sum of the batches' own losses with --reduction."
+            ) from None
+        weights = rows if options.reduction == "mean" else None
+        batched = hvp_tf.Batches(feeds, weights=weights, reduction=options.reduction)
+        return kind(loss, params).bind(batched, session)
+    if cut.most == total:
         return kind(loss, params).bind({**arrays, **constants}, session)
-    if not options.reduction:
-        reason = f"because of {shares.obstacle}" if shares.obstacle else "as it does on a few rows"
-        raise InputError(
-            f"--batch_size may change the loss, {reason}. Leave it out, or ask for the mean or the "
-            "sum of the batches' own losses with --reduction."
-        )
-    weights = rows if options.reduction == "mean" else None
-    batched = hvp_tf.Batches(feeds, weights=weights, reduction=options.reduction)
-    return kind(loss, params).bind(batched, session)
+    shares = planner.shares()
+    feeds = list(beside(feeds, shares.extras(feeds, rows, session)))
+    budget: Any = {} if options.batch_size else {"keep_bytes": KEEP_BYTES}
+    return kind(shares.loss, params).bind(hvp_tf.Batches(feeds, weights=rows, **budget), session)
 
 
 def _bounded_size(loss: tf.Tensor, arrays: Feed) -> int | None:
@@ -68,19 +75,3 @@ def _bounded_size(loss: tf.Tensor, arrays: Feed) -> int | None:
         return None
     size = most_rows(loss, shapes[0][0], max(max(shape[1:2], default=1) for shape in shapes))
     return size if size < shapes[0][0] else None
-
-
-def _can_cut(
-    shares: Shares, inputs: Sequence[tf.Tensor], arrays: Feed, constants: Feed, session: tf.Session
-) -> bool:
-    if any(tensor.shape[:1].is_fully_defined() for tensor in inputs):
-        return True  # The graph takes no other number of rows, so there is nothing to compare with.
-
-    def rows(start: int, stop: int) -> Feed:
-        feed = {**arrays, **{tensor: arrays[tensor][start:stop] for tensor in inputs}}
-        return {**prepare(feed, session.graph), **constants}
-
-    count = min(len(arrays[inputs[0]]), FEW_ROWS)
-    first = max(count // 3, 1)
-    parts = [rows(0, first), rows(first, count)]
-    return shares.is_true_to(rows(0, count), parts, [first, count - first], session)

@@ -90,3 +90,17 @@ def test_batch_size_never_changes_the_loss(command, tmp_path, monkeypatch):
     assert_close(top("--loss=largest", "--batch_size=2", "--reduction=mean"), [20])
     monkeypatch.setattr("hvp_tf.cli.cutting.most_rows", lambda *_: 3)
     assert_close(top("--loss=mixed") + top("--loss=largest"), [60 + 58 / 3 + 2, 32])
+
+
+@pytest.mark.parametrize(("weight", "zeros"), [(0.0, 0), (1.0, 16)])
+def test_zeros_do_not_hide_that_rows_interact(command, tmp_path, weight, zeros):
+    with tf.Graph().as_default(), tf.Session() as session:
+        x, w = tf.placeholder(tf.float32, [None], "x"), tf.Variable(weight)
+        others = tf.gather(w * x, tf.size(x) - 1 - tf.range(tf.size(x)))
+        tf.reduce_mean(w * x * others, name="loss")
+        session.run(w.initializer)
+        tf.train.Saver().save(session, str(tmp_path / "run" / "model"))
+    np.savez(tmp_path / "data.npz", x=np.r_[np.zeros(zeros), np.arange(40.0)])
+    options = f"--data={tmp_path}/data.npz", f"--out={tmp_path}/out", "--batch_size=8"
+    printed = command("spectrum", tmp_path / "run", "--loss=loss", *options, fails=True)
+    assert "may change the loss" in printed

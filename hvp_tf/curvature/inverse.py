@@ -53,6 +53,30 @@ class _Settings:
             errors.append(32 * rounding ** (2 / 3) if differenced else exact)
         return float(max(errors))
 
+    def restarts(
+        self, multiply: Any, b: Any, enough: float, solve: Any, size: Any
+    ) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """The test and the body of the loop of solves, for tensors or for arrays.
+
+        `size` is a residual's, relative to b. The state has that size as it is `left`, and as it
+        was `before` the last solve.
+        """
+
+        def damped(v: Any) -> Any:
+            return multiply(v) + float(self.damping) * v
+
+        def proceed(x: Any, status: Any, left: Any, before: Any, residual: Any, spent: Any) -> Any:
+            return (status <= int(Status.CONVERGED)) & (left > enough) & (2 * left < before)
+
+        def restart(x: Any, status: Any, left: Any, before: Any, residual: Any, spent: Any) -> Any:
+            rest = Stopping(self.max_iterations - spent, self.tolerance / size(residual))
+            solution, _ = solve(damped, residual, rest)
+            x = x + solution.x
+            residual = b - damped(x)
+            return [x, solution.status, size(residual), left, residual, spent + solution.iterations]
+
+        return proceed, restart
+
 
 class Inverse(Operator):
     """(A + damping·I)⁻¹, by conjugate gradient. A solve that does not reach `tolerance` raises.
@@ -96,31 +120,21 @@ class Inverse(Operator):
         """The inverse of the matrix over all the batches. It takes what the operator's takes."""
         return _BoundInverse(self._operator.bind(*arguments, **options), self._settings)
 
-    def _solve(self, undamped: VectorFunction, b: tf.Tensor) -> tf.Tensor:
-        largest, settings = tf.reduce_max(tf.abs(b)), self._settings
-        enough = settings.enough(self._operator)
-
-        def multiply(v: tf.Tensor) -> tf.Tensor:
-            return undamped(v) + float(settings.damping) * v
+    def _solve(self, multiply: VectorFunction, b: tf.Tensor) -> tf.Tensor:
+        largest, enough = tf.reduce_max(tf.abs(b)), self._settings.enough(self._operator)
 
         def size(r: tf.Tensor) -> tf.Tensor:
             r, unit = (tf.div_no_nan(each, largest) for each in (r, b))
             return tf.sqrt(tf.div_no_nan(dot(r, r), dot(unit, unit)))
 
-        def proceed(x: Any, status: Any, left: Any, before: Any, residual: Any, spent: Any) -> Any:
-            return tf.equal(status, int(Status.CONVERGED)) & (left > enough) & (2 * left < before)
-
-        def restart(x: Any, status: Any, left: Any, before: Any, residual: Any, spent: Any) -> Any:
-            rest = Stopping(settings.max_iterations - spent, settings.tolerance / size(residual))
-            solution, _ = solve(multiply, residual, rest)
-            x += solution.x
-            residual = tf.ensure_shape(b - multiply(x), b.shape)
-            return [x, solution.status, size(residual), left, residual, spent + solution.iterations]
+        def shaped(v: tf.Tensor) -> tf.Tensor:
+            return tf.ensure_shape(multiply(v), b.shape)
 
         # A b that is not finite must fail, and one of zeros is solved already.
         left = tf.where_v2(tf.reduce_all(tf.equal(b, 0)), zero(b), 2 * enough + one(b))
         start = [tf.zeros_like(b), int(Status.CONVERGED), left, 3 * left, b, 0]
-        x, status, left, *_ = compat.light_while(proceed, restart, start)
+        loop = self._settings.restarts(shaped, b, enough, solve, size)
+        x, status, left, *_ = compat.light_while(*loop, start)
         words = f"Inverse did not converge. {_WAY_OUT} Its hvp_tf.Status and residual:"
         return x * checked_one(left <= enough, [words, status, left], x.dtype)
 
@@ -150,22 +164,20 @@ class _BoundInverse(Symmetric):
         return np.stack([self._solve(row) for row in rows])
 
     def _solve(self, b: np.ndarray) -> np.ndarray:
-        def multiply(v: np.ndarray) -> np.ndarray:
-            return self._multiply(v) + float(self._settings.damping) * v
+        def size(r: np.ndarray) -> float:
+            return math.sqrt(host_dot(r, r) / host_dot(b, b))
 
-        x, residual, left, spent = np.zeros_like(b), b, 1.0, 0
-        while b.any():
-            rest = Stopping(self._settings.max_iterations - spent, self._settings.tolerance / left)
-            solution, _ = solve_on_host(multiply, residual, rest)
-            x, spent = x + solution.x, spent + solution.iterations
-            residual = b - multiply(x)
-            before, left = left, math.sqrt(host_dot(residual, residual) / host_dot(b, b))
-            if left <= self._enough:
-                break
-            if solution.status is not Status.CONVERGED or not 2 * left < before:
-                cause = "rounding" if solution.status is Status.CONVERGED else solution.status.name
-                raise HvpError(
-                    f"Inverse did not converge: {cause} after {spent} iterations, with a relative "
-                    f"residual of {left:.1e}. {_WAY_OUT}"
-                )
+        enough = self._enough
+        proceed, restart = self._settings.restarts(self._multiply, b, enough, solve_on_host, size)
+        left = 2 * enough + 1 if b.any() else 0.0
+        state: list[Any] = [np.zeros_like(b), Status.CONVERGED, left, 3 * left, b, 0]
+        while proceed(*state):
+            state = restart(*state)
+        x, status, left, _, _, spent = state
+        if not left <= enough:
+            cause = "rounding" if status is Status.CONVERGED else status.name
+            raise HvpError(
+                f"Inverse did not converge: {cause} after {spent} iterations, with a relative "
+                f"residual of {left:.1e}. {_WAY_OUT}"
+            )
         return x

@@ -6,11 +6,12 @@ from typing import Sequence
 
 from hvp_tf.autodiff.copiers import Moving
 from hvp_tf.autodiff.point import Point
-from hvp_tf.checking.widening import Widening, widened
+from hvp_tf.checking.widening import Widening
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Term
 from hvp_tf.graph import effects
 from hvp_tf.graph.constructs import Reader
+from hvp_tf.graph.dtypes import widened
 from hvp_tf.graph.layout import Layout
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.walk import ancestors

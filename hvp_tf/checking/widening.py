@@ -8,16 +8,13 @@ from hvp_tf import compat
 from hvp_tf.autodiff.copiers import Repeating
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
+from hvp_tf.graph.dtypes import WIDER, widened, wider_attributes
 from hvp_tf.graph.frame import Frame
 from hvp_tf.graph.walk import PathNode
 from hvp_tf.rules import tf32
 from hvp_tf.rules.rule import epsilon, is_inexact
 from hvp_tf.rules.table import rule_for
 
-_WIDER = {
-    narrow.as_datatype_enum: (tf.complex128 if narrow.is_complex else tf.float64).as_datatype_enum
-    for narrow in (tf.bfloat16, tf.float16, tf.float32, tf.complex64)
-}
 _PASSING = ("CheckNumerics", "CheckNumericsV2", "IdentityN", "PreventGradient")
 # In another dtype, these would compute something else.
 _TIED_TO_DTYPE = ("Bitcast", "Const", "NextAfter", "PyFunc", "Stateless")
@@ -52,9 +49,8 @@ class Widening(Repeating):
         if op.type in _PASSING:
             return wide
         is_plumbing = any(t.dtype == tf.variant for t in (*op.inputs, *op.outputs))
-        changes = _wider_attributes(op) if self._widens or is_plumbing else None
-        if changes is not None:
-            return clone(op, wide, **changes)
+        if (self._widens or is_plumbing) and _has_wider_kernel(op):
+            return clone(op, wide, **wider_attributes(op))
         repair = rule_for(op).repair(op, 2)
         if repair and self._widens and op.type.startswith(_BY_FORM):
             return list(repair.form(op, *wide))
@@ -67,30 +63,16 @@ class Widening(Repeating):
         return clone(op, [tf.cast(x, t.dtype.base_dtype) if is_inexact(t) else x for x, t in pairs])
 
 
-def widened(value: Any) -> Any:
-    is_tensor = isinstance(value, tf.Tensor)
-    wider = _WIDER.get(value.dtype.base_dtype.as_datatype_enum) if is_tensor else None
-    return tf.cast(value, tf.as_dtype(wider)) if wider else value
-
-
-def _wider_attributes(op: tf.Operation) -> dict[str, tf.AttrValue] | None:
-    """None if the op has no kernel in float64."""
-    definition, attrs = op.op_def, op.node_def.attr
-    is_fixed = any(arg.type in _WIDER for arg in (*definition.input_arg, *definition.output_arg))
+def _has_wider_kernel(op: tf.Operation) -> bool:
+    definition, changes = op.op_def, wider_attributes(op)
+    is_fixed = any(arg.type in WIDER for arg in (*definition.input_arg, *definition.output_arg))
     if is_fixed or op.type.startswith(_TIED_TO_DTYPE) or compat.is_stateful(op):
-        return None
-    changes, types = {}, {}
-    for attr in definition.attr:
-        if attr.type == "list(type)":
-            wider = [_WIDER.get(each, each) for each in attrs[attr.name].list.type]
-            changes[attr.name] = tf.AttrValue(list={"type": wider})
-        elif attr.type == "type" and attr.name in attrs:
-            types[attr.name] = _WIDER.get(attrs[attr.name].type, attrs[attr.name].type)
-            changes[attr.name] = tf.AttrValue(type=types[attr.name])
-            if types[attr.name] not in (attr.allowed_values.list.type or types.values()):
-                return None
-    has_kernel = any(
-        all(types[name] in allowed for name, allowed in kernel.items() if name in types)
-        for kernel in compat.cpu_kernels(op.type)
-    )
-    return changes if has_kernel else None
+        return False
+    types = {name: value.type for name, value in changes.items() if value.type}
+    declared = {attr.name: attr.allowed_values.list.type for attr in definition.attr}
+
+    def suits(allowed: Any) -> bool:
+        return all(types[name] in allowed[name] for name in types if name in allowed)
+
+    is_declared = suits({name: allowed for name, allowed in declared.items() if allowed})
+    return is_declared and any(map(suits, compat.cpu_kernels(op.type)))

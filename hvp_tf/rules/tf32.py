@@ -8,14 +8,15 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import UnsupportedOpError
 from hvp_tf.graph.copier import clone
+from hvp_tf.graph.dtypes import widened, wider_attributes
 from hvp_tf.graph.refusal import describe
 
 _KINDS = ("BatchMatMul", "Conv2D", "Conv3D", "CudnnRNN", "DepthwiseConv2d", "Einsum", "MatMul")
-_WIDER = {tf.float32: tf.float64, tf.complex64: tf.complex128}
+_DTYPES = (tf.float32, tf.complex64)
 
 
 def is_rounded(op: tf.Operation) -> bool:
-    is_candidate = op.type.startswith(_KINDS) and op.outputs[0].dtype in _WIDER
+    is_candidate = op.type.startswith(_KINDS) and op.outputs[0].dtype in _DTYPES
     return is_candidate and compat.uses_tf32() and not compat.hides_gpus(op.graph)
 
 
@@ -31,8 +32,5 @@ def unrounded(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             f"Differences of {describe(op)} would be lost in TF32's rounding. First call "
             "tf.config.experimental.enable_tensor_float_32_execution(False)."
         )
-    narrow = op.outputs[0].dtype
-    wide, names = _WIDER[narrow], {"T", "Ta", "Tb", "Tout"}.intersection(op.node_def.attr)
-    changes = dict.fromkeys(names, tf.AttrValue(type=wide.as_datatype_enum))
-    inputs = [x if x.dtype.is_integer else tf.cast(x, wide) for x in inputs]
-    return [tf.cast(result, narrow) for result in clone(op, inputs, **changes)]
+    results = clone(op, list(map(widened, inputs)), **wider_attributes(op))
+    return [tf.cast(result, op.outputs[0].dtype) for result in results]

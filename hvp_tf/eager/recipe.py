@@ -96,7 +96,12 @@ class Recipe(Generic[_Made]):
         return self._build(*map(resolved, self._arguments), **options)
 
 
+def is_eager_value(value: Any) -> bool:
+    """Whether an option is a tensor or a variable, and so must be read in the trace."""
+    return compat.is_eager(value) or compat.is_keras_variable(value)
+
+
 def _deferred(value: Any) -> Any:
-    if compat.is_eager(value) or compat.is_keras_variable(value):
+    if is_eager_value(value):
         return Traced(lambda *batch: tf.convert_to_tensor(value))
     return value

@@ -13,6 +13,7 @@ from scipy.sparse.linalg import LinearOperator
 from hvp_tf import compat
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.eager.captures import Captures
+from hvp_tf.eager.recipe import is_eager_value
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import same_variables
 from hvp_tf.graph.settings import check_number
@@ -86,8 +87,8 @@ class ModelOperator(Operator):
         check_model(model)
         self._model, self._options = model, options
         self.loss, self.damping = options.loss, options.damping
-        is_variable = compat.is_eager(self.damping) or compat.is_keras_variable(self.damping)
-        check_number(self.damping.numpy() if is_variable else self.damping, "damping")
+        damping = self.damping.numpy() if is_eager_value(self.damping) else self.damping
+        check_number(damping, "damping")
         with compat.outside_strategy():
             self._chosen = None if variables is None else Weights(model, variables)
             self._weights = self._trainable()
@@ -162,28 +163,25 @@ class ModelOperator(Operator):
         return self._first_that_serves(data)
 
     def _first_that_serves(self, data: ModelData) -> TracedModel:
-        form = repr(data.form)
-        errors: dict[int | None, InputError] = {}
+        """A failure is kept only if another size serves, since the data may be at fault."""
+        errors: dict[tuple[str, int | None], InputError] = {}
         for size in _sizes(self._model, data):
-            known = self._traces.get((form, size))
-            if known:
-                known.compare(data)
-                traced = known
-            elif (form, size) in self._traces:
-                continue
-            else:
+            key = repr(data.form), size
+            traced = self._traces.get(key)
+            if traced:
+                traced.compare(data)
+            elif key not in self._traces:
                 try:
                     traced = self._new_trace(data, size)
                 except InputError as error:
-                    errors[size] = error
+                    errors[key] = error
                     if size is None and isinstance(error, OtherLossError):
                         # Unless a known number of rows mends it, do not try a large one.
                         self._new_trace(data, min(FEW_ROWS, next(filter(None, data.rows))))
-                    continue
-            self._traces.pop((form, size), None)
-            self._traces.update({**{(form, each): None for each in errors}, (form, size): traced})
-            self._traces = dict(list(self._traces.items())[-_MOST_TRACES:])
-            return traced
+            if traced:
+                known = {**self._traces, **dict.fromkeys(errors), key: traced}
+                self._traces = dict(list(known.items())[-_MOST_TRACES:])
+                return traced
         raise next(iter(errors.values()), OtherLossError("No number of rows serves."))
 
     def _new_trace(self, data: ModelData, size: int | None) -> TracedModel:

@@ -7,7 +7,6 @@ from typing import Any, Iterable, NamedTuple, Sequence
 
 import numpy as np
 
-from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.empirical_fisher import EmpiricalFisher
@@ -15,6 +14,7 @@ from hvp_tf.curvature.finite_difference import FiniteDifference
 from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.curvature.hessian import Hessian
 from hvp_tf.eager.data import feed_of
+from hvp_tf.eager.recipe import is_eager_value
 from hvp_tf.eager.stage import Stage
 from hvp_tf.errors import InputError
 from hvp_tf.graph.scopes import Lazy
@@ -58,10 +58,8 @@ class TracedModel:
         self._options, self._size, losses = options, size, ModelLoss(model, options.loss)
 
         def function(*batch: Any) -> list[Any]:
-            damping = options.damping
-            is_variable = compat.is_eager(damping) or compat.is_keras_variable(damping)
-            results = losses(*batch, training=options.training)
-            return [*results, tf.convert_to_tensor(damping) if is_variable else damping]
+            results, damping = losses(*batch, training=options.training), options.damping
+            return [*results, tf.convert_to_tensor(damping) if is_eager_value(damping) else damping]
 
         self.stage = stage = Stage([function], _with_rows(form, size), [weights])
         self._loss, self._predicted, self._damping = stage.results[function]

@@ -1,4 +1,5 @@
 import gc
+import logging
 import math
 import os
 
@@ -64,3 +65,10 @@ def variable_kind(request, session):
 def control_flow(request):
     with control_flow_version(request.param == "v2"):
         yield request.param
+
+
+@pytest.fixture(autouse=True)
+def _logging_is_on():
+    """The command turns it off for its whole process."""
+    yield
+    logging.disable(logging.NOTSET)

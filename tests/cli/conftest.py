@@ -1,4 +1,3 @@
-import logging
 import warnings
 
 import pytest
@@ -15,7 +14,6 @@ def command(capsys):
     def run(*arguments, fails=False):
         with warnings.catch_warnings():
             status = cli.main([str(argument) for argument in arguments])
-        logging.disable(logging.NOTSET)
         out, err = capsys.readouterr()
         assert status == int(fails), err
         assert not fails or err.count("\n") == 1

@@ -12,6 +12,7 @@ import threading
 import traceback
 import types
 import uuid
+import weakref
 from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence, TypeVar
 
 import tensorflow.compat.v1 as tf
@@ -683,3 +684,23 @@ def fetchable(cls: _Class) -> _Class:
     """Lets `Session.run` and `nest` take a dataclass apart, as they do an `attrs` class."""
     cls.__attrs_attrs__ = dataclasses.fields(cls)  # type: ignore[attr-defined]
     return cls
+
+
+def prepare_cleanup(session: tf.Session, key: tf.Tensor, op: tf.Operation) -> Callable[[Any], None]:
+    """A function that runs `op` with a value for `key`, and raises once the session is gone.
+
+    A finaliser may call it: it takes no lock, reads no graph, and needs none of the pool's threads.
+    """
+    limits = {"timeout_in_ms": 2000} if session.sess_str else {"inter_op_thread_pool": -1}
+    options = config_pb2.CallableOptions(feed=[key.name], target=[op.name], run_options=limits)
+    made = session._do_call(session._make_callable_from_options, options)
+    call, handle, made._handle = type(made).__call__, made._handle, None
+    reference = weakref.ref(session)
+
+    def run(value: Any) -> None:
+        living = reference()
+        if living is None or living._closed:
+            raise tf.errors.CancelledError(None, None, "The session is closed.")
+        call(types.SimpleNamespace(_session=living, _handle=handle), value)
+
+    return run

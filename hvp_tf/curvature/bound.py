@@ -56,7 +56,7 @@ class BoundPrograms:
         self.point, self.layout, leaves = point, layout, point.leaves_of(layout)
         self.averaging = averaging
         self.product = products(point, matrix, frozen=True)
-        by_rows = functools.partial(products, point, matrix, by_rows=True, frozen=True)
+        by_rows = functools.partial(products, point, matrix, frozen=True, single=self.product)
         self.by_rows = Lazy(layout.graph, "matmat", by_rows, late=True)
         self.kfac = Lazy(layout.graph, "kfac", preconditioned, late=True)
         self.loss = Program(point, [point.scalar(loss)], leaves, frozen=True)

@@ -43,7 +43,7 @@ def held(batches: Batches, graph: tf.Graph, *, lasting: bool, any_order: bool) -
         if not lasting:
             return batches
         if len(feeds) == 1 or sum(map(_size, prepared)) <= physical_memory() // 4:
-            result.feeds = [{t: _own(value) for t, value in feed.items()} for feed in prepared]
+            result.feeds = [{t: own_copy(value) for t, value in feed.items()} for feed in prepared]
             return result
     if not isinstance(feeds, Watched):
         result.feeds = feeds = Watched(prepared, any_order=any_order)
@@ -80,7 +80,7 @@ def _require(is_same: bool) -> None:
         )
 
 
-def _own(value: Any) -> Any:
+def own_copy(value: Any) -> Any:
     return private(value) if isinstance(value, np.ndarray) else copy.deepcopy(value)
 
 

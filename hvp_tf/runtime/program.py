@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Collection, Sequence
 
 from hvp_tf import compat
@@ -16,6 +17,7 @@ from hvp_tf.graph.stand_ins import detached
 from hvp_tf.graph.walk import Key, ancestors, descendants, distinct, frontier, key, values_behind
 from hvp_tf.runtime.draws import can_pin, changes_in, may_change
 from hvp_tf.runtime.relay import relay_loop
+from hvp_tf.runtime.store import StoredProgram, Tensors
 
 
 class Program:
@@ -27,6 +29,8 @@ class Program:
     which nothing can pin, two runs must be compared.
 
     One that is `frozen` uses variables only through its `reads`, so that feeding those fixes them.
+    One that `is_stored` has a second form, which reads all that is fixed from TensorFlow's memory.
+    That form shares what it can with the program that it is made `beside`.
     """
 
     def __init__(
@@ -38,6 +42,8 @@ class Program:
         frozen: bool = False,
         is_valid: tf.Tensor | None = None,
         fallback: Callable[[], Program] | None = None,
+        is_stored: bool = False,
+        beside: Program | None = None,
     ) -> None:
         results: list[Any] = [*outputs, is_valid] if fallback else list(outputs)
         results = _with_whole_reads(results, point) if frozen else results
@@ -59,12 +65,17 @@ class Program:
             if op.type in ("ReadVariableOp", "Variable", "VariableV2") and can_pin(op.outputs[0])
         }
         self.residuals: list[tf.Tensor] = []
+        self.stored: Lazy[StoredProgram] | None = None
         if inputs:
             point.require_repeatable()
             moving = descendants([tensor.op for tensor in inputs], ops)
-            varying = descendants([op for op in ops if op.type != "Const" and not op.inputs], ops)
+            varying = descendants(filter(_brings_values, ops), ops)
             fixed = frontier(self.outputs, lambda t: t.op not in moving and _is_worth_keeping(t))
             self.residuals = [t for t in fixed if t.op in varying and t.op.inputs]
+        if is_stored:
+            kept = [t for t in fixed if t.op in varying and not compat.is_ref(t)]
+            build = functools.partial(_stored_form, self.outputs, fixed, kept, beside)
+            self.stored = Lazy(point.layout.graph, "stored", build, late=True)
 
     def draws_beside(self, batch: Collection[Any]) -> list[tf.Tensor]:
         """Those that are still needed: a feed may replace what an input pipeline gives."""
@@ -80,28 +91,38 @@ class Program:
 
 
 def build_fallbacks(*programs: Program) -> None:
+    """Adds the ops that these programs have put off."""
     for program in programs:
+        if program.stored:
+            program.stored()
         if program.fallback:
-            program.fallback()
+            build_fallbacks(program.fallback())
 
 
 def products(
-    point: Point, matrix: LinearMap, *, by_rows: bool = False, frozen: bool = False
+    point: Point, matrix: LinearMap, *, frozen: bool = False, single: Program | None = None
 ) -> Program:
-    """From a vector to its product, or with `by_rows` from several, one a row."""
+    """From a vector to its product. Given that program as `single`, from several, one a row."""
     vector, other = matrix.vector, matrix.fallback
-    if by_rows:
+    if single:
         vector = tf.placeholder(vector.dtype, [None, *vector.shape.as_list()], name="vectors")
     multiply = matrix.compiled
-    result = each_row(multiply, vector, matrix.dtype) if by_rows else multiply(vector)
+    result = each_row(multiply, vector, matrix.dtype) if single else multiply(vector)
 
     def build_fallback() -> Program:
         assert other
-        return products(point, other(), by_rows=by_rows, frozen=frozen)
+        its_single = single.fallback() if single and single.fallback else None
+        return products(point, other(), frozen=frozen, single=its_single)
 
-    fallback = Lazy(vector.graph, "fallback", build_fallback, late=True) if other else None
     return Program(
-        point, [result], [vector], frozen=frozen, is_valid=matrix.is_valid, fallback=fallback
+        point,
+        [result],
+        [vector],
+        frozen=frozen,
+        is_valid=matrix.is_valid,
+        fallback=Lazy(vector.graph, "fallback", build_fallback, late=True) if other else None,
+        is_stored=True,
+        beside=single,
     )
 
 
@@ -116,6 +137,18 @@ def relayed_products(point: Point, matrix: LinearMap) -> Program:
     program = Program(point, [ended], [first, number], is_valid=matrix.is_valid, fallback=fallback)
     program.residuals = []
     return program
+
+
+def _stored_form(
+    outputs: Tensors, fixed: Tensors, kept: Tensors, beside: Program | None
+) -> StoredProgram:
+    stores = beside.stored().stores if beside and beside.stored else []
+    return StoredProgram(outputs, fixed, kept, stores)
+
+
+def _brings_values(op: tf.Operation) -> bool:
+    """Whether a run's feed or the session's state comes in through it."""
+    return op.type == "PlaceholderWithDefault" or (op.type != "Const" and not op.inputs)
 
 
 def _is_worth_keeping(tensor: tf.Tensor) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import copy
+import dataclasses
 import threading
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
@@ -12,11 +12,11 @@ import numpy as np
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
-from hvp_tf.graph.walk import distinct, key
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.averaging import Averaging
+from hvp_tf.runtime.cache import BatchCache, Shared
 from hvp_tf.runtime.callables import aligned
-from hvp_tf.runtime.draws import Noise, compact, require_repeated
+from hvp_tf.runtime.draws import require_repeated
 from hvp_tf.runtime.feeds import CHANGED, Feed, Feeds, as_batches, is_empty, is_single, weighted
 from hvp_tf.runtime.holding import held
 from hvp_tf.runtime.program import Program
@@ -59,7 +59,7 @@ class Runner:
     ) -> None:
         self._point, self._graph = point, point.layout.graph
         self._session = sessions.resolve(session, self._graph)
-        self._team, self._common = team or Team(), aligned(common or {})
+        self._team = team or Team()
         self._weight = self._team.weight(feeds, self._graph)
         # A worker with no rows only takes part in exchanges.
         self.is_idle = self._weight == 0 or (self._weight is None and is_empty(feeds))
@@ -71,56 +71,60 @@ class Runner:
             has_draws = any(each.draws for each in programs)
             may_shuffle = is_stream and not has_draws and averaging.ignores_order(batches)
         self._batches = held(batches, self._graph, lasting=lasting, any_order=may_shuffle)
-        self._programs, self._ahead = ((), ()) if self.is_idle else (programs, ahead)
-        self._keeps = bool(self._ahead)
         self._is_single = is_single(self._batches)
         self._only: list[tuple[Feed, float]] = []
         self._weights: list[float] = []
         self._count: int | None = None
-        self._frozen = dict(frozen or {})
-        # By the batch's number.
-        self._drawn: dict[int, Feed] = collections.defaultdict(dict)
-        self._kept: dict[int, Feed] = collections.defaultdict(dict)
-        # What stands for a program on a batch, and all that it is fed besides its inputs.
-        self._ready: dict[tuple[Program, int], tuple[Program, Feed]] = {}
+        self._shared = Shared(
+            self._session,
+            is_plain=sessions.is_plain(self._session),
+            programs=() if self.is_idle else programs,
+            ahead=() if self.is_idle else ahead,
+            common=aligned(common or {}),
+            frozen=dict(frozen or {}),
+            keeps=bool(ahead) and not self.is_idle,
+            room=None if self._is_single else self._batches.keep_bytes,
+            is_stream=not isinstance(self._batches.feeds, Sequence),
+        )
+        self._caches: dict[int, BatchCache] = {}
         self._repeated: set[Program] = set()
-        self._room = self._batches.keep_bytes
         self._lock = threading.RLock()
+        # A session goes through its whole graph again whenever that has grown.
+        for program in self._shared.ahead:
+            if program.stored:
+                program.stored()
 
     @property
     def setting(self) -> Setting:
-        return Setting(self._batches, self._session, self._team, self._frozen)
+        return Setting(self._batches, self._session, self._team, self._shared.frozen)
 
     def given(self, values: Feed) -> Runner:
         """A runner with the same draws, that feeds `values` too and keeps its own residuals."""
-        other = copy.copy(self)
-        other._common, other._kept = {**self._common, **values}, collections.defaultdict(dict)
-        other._keeps, other._ahead, other._ready = True, (), {}
+        other, common = copy.copy(self), {**self._shared.common, **values}
+        other._shared = dataclasses.replace(self._shared, common=common, keeps=True, ahead=())
+        other._caches = {}
         return other
 
     def together(self, *programs: Program, freeze: bool = False) -> list[list[Any]]:
         """The outputs of several programs, in one run on the first batch. No input is fed.
 
-        With `freeze`, all later runs see the variables as they are in this one.
+        With `freeze`, this run and all later ones see the variables as they are now.
         """
-        pairs = (pair for each in self._programs if freeze for pair in each.reads.items())
         with self._lock:
-            batch, outputs = next(self._each_batch())[0], [each.outputs for each in programs]
-            reads = {variable: read for read, variable in pairs if read not in batch}
-            values, *outputs = self._fetch(0, batch, [[*reads.values()], *outputs], programs, [])
-            # A fetched array may be the variable's own memory.
-            self._frozen.update(aligned(dict(zip(reads, map(np.array, values)))))
-        return outputs
+            batch = self._first_batch()
+            if freeze:
+                self._shared.freeze(batch)
+            return self._cache(0).together(batch, programs)
 
     def first(self, program: Program, *inputs: Any) -> list[Any]:
         """The outputs on the first batch alone."""
         with self._lock:
-            return self._run(0, next(self._each_batch())[0], program, inputs)
+            return self._cache(0).run(self._first_batch(), program, inputs)
 
     def is_valid(self, program: Program) -> bool:
         """On the first batch."""
         with self._lock:
-            return self._chosen(0, next(self._each_batch())[0], program) is program
+            return self.is_idle or self._cache(0).chosen(self._first_batch(), program) is program
 
     def each(
         self, program: Program, inputs: Callable[[int], Sequence[Any]], take: Callable[..., Any]
@@ -128,10 +132,10 @@ class Runner:
         """Calls `take(outputs, weight)` for one batch after another. `inputs` gets its number."""
         with self._lock:
             count = self._count or 0
-            is_kept = count and all((program, index) in self._ready for index in range(count))
+            is_kept = count and all(self._cache(index).holds(program) for index in range(count))
             batches = [({}, weight) for weight in self._weights] if is_kept else self._each_batch()
             for index, (batch, weight) in enumerate(batches):
-                take(self._run(index, batch, program, inputs(index)), weight)
+                take(self._cache(index).run(batch, program, inputs(index)), weight)
 
     def total(self, program: Program, *inputs: Any, name: str = "") -> list[np.ndarray]:
         """The weighted mean or sum of each output, over every batch of every process."""
@@ -149,7 +153,7 @@ class Runner:
         if self._team.is_alone:
             return values
         packed = np.concatenate([np.ravel(value) for value in values])
-        common = inputs or list(self._common.values())
+        common = inputs or list(self._shared.common.values())
         packed = self._team.combine(packed, self._weight, f"combine {name}", common)
         pieces = np.split(packed, np.cumsum([np.size(value) for value in values[:-1]]))
         return [piece.reshape(np.shape(v)).astype(v.dtype) for piece, v in zip(pieces, values)]
@@ -174,71 +178,13 @@ class Runner:
         dtypes = [tensor.dtype.as_numpy_dtype for tensor in program.outputs]
         return [np.asarray(total / divisor, dtype) for total, dtype in zip(totals, dtypes)]
 
-    def _run(self, index: int, batch: Feed, asked: Program, inputs: Sequence[Any]) -> list[Any]:
-        if (asked, index) in self._ready:
-            program, ready = self._ready[asked, index]
-            if self._is_single or all(
-                np.array_equal(v, ready.get(t, ())) for t, v in batch.items()
-            ):
-                feed = {**ready, **dict(zip(program.inputs, inputs))}
-                return sessions.run(self._session, program.outputs, feed)
-            # After a shuffle, its old rows would count twice and others not at all.
-            del self._ready[asked, index]
-            self._kept[index].clear()
-        program = self._chosen(index, batch, asked)
-        given = dict(zip(program.inputs, inputs))
-        keep = program.residuals if self._keeps and (self._is_single or self._room > 0) else []
-        outputs = self._fetch(index, batch, program.outputs, [program], keep, given)
-        if self._is_single:
-            self._ready[asked, index] = program, self._feed(index, batch, [program], keep)
-        elif keep:
-            ready = self._feed(index, batch, [program], keep)
-            self._room -= sum(getattr(value, "nbytes", 0) for value in ready.values())
-            if self._room >= 0:
-                is_held = isinstance(self._batches.feeds, Sequence)  # A stream may reuse buffers.
-                own = ready if is_held else {t: copy.copy(value) for t, value in ready.items()}
-                self._ready[asked, index] = program, aligned(own)
-            for tensor in keep:
-                if tensor is not program.is_valid:
-                    del self._kept[index][tensor]
-        return outputs
+    def _cache(self, index: int) -> BatchCache:
+        if index not in self._caches:
+            self._caches[index] = BatchCache(self._shared, index)
+        return self._caches[index]
 
-    def _chosen(self, index: int, batch: Feed, program: Program) -> Program:
-        if program.fallback is None or self.is_idle:
-            return program
-        if program.is_valid not in self._kept[index]:
-            self._fetch(index, batch, [], [program], [program.is_valid])
-        return program if self._kept[index][program.is_valid] else program.fallback()
-
-    def _fetch(
-        self, index: int, batch: Feed, fetches: Any, programs: Any, keep: list[Any], given: Any = ()
-    ) -> Any:
-        """Also records the draws that are not yet known, and the tensors to `keep`."""
-        drawn, kept, known = self._drawn[index], self._kept[index], (*self._programs, *programs)
-        draws = distinct(t for each in known for t in each.draws_beside(batch) if t not in drawn)
-        if draws and not self._is_single:  # Only seeds are kept, so even this run must use those.
-            values = sessions.run(self._session, draws, self._feed(index, batch, programs, []))
-            for tensor, value in zip(draws, values):
-                is_read = any(key(tensor) in each.behind_draws for each in known)
-                drawn.update(aligned({tensor: value if is_read else compact(tensor, value)}))
-            draws = []
-        feed = {**self._feed(index, batch, programs, keep), **dict(given)}
-        if not (kept or given):  # The batch's first run with no inputs, which may move the point.
-            keep = [*keep, *(each.is_valid for each in self._ahead if each.fallback)]
-            keep += [t for each in self._ahead if self._is_single for t in each.residuals]
-        new = distinct(tensor for tensor in keep if tensor not in kept)
-        outputs, *found = sessions.run(self._session, (fetches, draws, new), feed)
-        for store, tensors, values in zip((drawn, kept), (draws, new), found):
-            store.update(aligned(dict(zip(tensors, values))))
-        return outputs
-
-    def _feed(self, index: int, batch: Feed, programs: Any, keep: list[Any]) -> Feed:
-        known, kept = (*self._programs, *programs) if self._frozen else (), self._kept[index]
-        reads = (pair for each in known for pair in each.reads.items())
-        frozen = {read: self._frozen[v] for read, v in reads if v in self._frozen}
-        drawn = {t: v.draw() if isinstance(v, Noise) else v for t, v in self._drawn[index].items()}
-        residuals = {tensor: kept[tensor] for tensor in keep if tensor in kept}
-        return {**frozen, **self._common, **batch, **drawn, **residuals}
+    def _first_batch(self) -> Feed:
+        return next(self._each_batch())[0]
 
     def _each_batch(self) -> Iterator[tuple[Feed, float]]:
         if self._only:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
@@ -47,14 +47,23 @@ def resolve(session: Any, graph: tf.Graph | None = None) -> Any:
     return session
 
 
+def is_plain(session: Any) -> bool:
+    """Whether `call` reaches one of TensorFlow's own sessions, and not a wrapper around one."""
+    kinds = tf.Session, tf.InteractiveSession
+    return bool(call(session, lambda inner: isinstance(inner, kinds)))
+
+
 def run(session: Any, fetches: Any, feed: dict[Any, Any] | None = None) -> Any:
     """Runs `fetches` past a monitored session's hooks, which would count it as a training step."""
+    return call(session, lambda inner: callables.run(inner, fetches, feed or {}))
+
+
+def call(session: Any, work: Callable[[Any], Any]) -> Any:
+    """Calls `work` on `session`, or on the one inside a monitored session, after each recovery."""
     try:
         if hasattr(session, "run_step_fn"):
-            return compat.past_hooks(
-                session, lambda inner: callables.run(inner, fetches, feed or {})
-            )
-        return callables.run(session, fetches, feed or {})
+            return compat.past_hooks(session, work)
+        return work(session)
     except tf.errors.InvalidArgumentError as error:
         raise_if_guard(error)
         raise

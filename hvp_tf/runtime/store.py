@@ -8,6 +8,7 @@ missing would wait for ever, so an `Entry` notes which session has filled it.
 from __future__ import annotations
 
 import collections
+import contextlib
 import random
 import uuid
 import weakref
@@ -48,6 +49,8 @@ class Store:
     def remover(self, session: tf.Session) -> Callable[[np.ndarray], None]:
         """A function that frees what `session` holds under a key, if anything."""
         if session not in self._removers:
+            if session.sess_str:  # Only in a run does a cluster place new ops, and notice faults.
+                session.run(self._remove, {self.key: -1})
             self._removers[session] = compat.prepare_cleanup(session, self.key, self._remove)
         return self._removers[session]
 
@@ -95,8 +98,9 @@ class Entry:
         left = orphans if session.sess_str else []
         self._finalizer = weakref.finalize(self, _free, remove, self.key, left)
         self._finalizer.atexit = False
-        for _ in range(len(left)):
-            _free(remove, left.pop(0), left)
+        with contextlib.suppress(IndexError):  # Another thread may take some.
+            for _ in range(len(left)):
+                _free(remove, left.pop(0), left)
 
     def confirm(self, session: tf.Session) -> None:
         """Call it after that run."""

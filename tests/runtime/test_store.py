@@ -50,15 +50,18 @@ def matrix(rows=X, w=W):
     return rows.T @ (np.exp(rows @ w)[:, None] * rows) / len(rows)
 
 
-def entries(session):
-    """How many the stores hold."""
-    peeks = [op for op in session.graph.get_operations() if op.type == "MapPeek"]
-    sizes = []
-    for op in peeks:
+def count_entries(graph):
+    """A tensor: how many the stores hold."""
+    sizes = [tf.constant(0)]
+    for op in [op for op in graph.get_operations() if op.type == "MapPeek"]:
         names = {name: op.get_attr(name) for name in ("dtypes", "container", "shared_name")}
         with tf.device(op.device):
             sizes.append(tf.raw_ops.MapSize(**names))
-    return sum(session.run(sizes))
+    return tf.add_n(sizes)
+
+
+def entries(session):
+    return session.run(count_entries(session.graph))
 
 
 def steady_traffic(session, call):

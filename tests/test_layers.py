@@ -15,6 +15,7 @@ LAYERS = """
     compat errors waiting
     checkpoint_files graph
     rules
+    compile
     autodiff
     runtime
     eager solvers

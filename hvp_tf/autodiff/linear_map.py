@@ -15,9 +15,10 @@ from hvp_tf.autodiff.sequences.ties import Ties
 from hvp_tf.autodiff.tuning import Tuning, tuned
 from hvp_tf.autodiff.tuning.rewrite import can_rewrite, waits_idly
 from hvp_tf.compat import tf
+from hvp_tf.compile.split import Split
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.replay import Replay
-from hvp_tf.graph.walk import ancestors, descendants, distinct, frontier, key
+from hvp_tf.graph.walk import distinct, key
 from hvp_tf.rules.rule import number
 
 VectorFunction = Callable[[tf.Tensor], tf.Tensor]
@@ -65,9 +66,9 @@ class LinearMap:
         for tie, port, source in zip(ties, starts[1:], ends[1:]):
             self._ties.add(tie._replace(port=port, source=source))
 
-        moving = descendants([each.op for each in starts], ancestors(ends))
+        split = Split(ends, [each.op for each in starts])
         # A v1 loop or branch is copied whole, so nothing inside one is a residual.
-        fixed = frontier(ends, lambda t: t.op not in moving and not compat.is_in_context(t.op))
+        fixed = split.residuals(lambda tensor: not compat.is_in_context(tensor.op))
         fixed = distinct([*fixed, *(t for tie in ties for t in (tie.steps, tie.rows))])
         tests = [is_valid] if isinstance(is_valid, tf.Tensor) else []
         values = sequences.closed([*fixed, *tests])

@@ -10,11 +10,12 @@ from hvp_tf.autodiff.copiers import Repeating
 from hvp_tf.autodiff.linear_map import LinearMap
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
+from hvp_tf.compile.split import Split
 from hvp_tf.graph.loops import each_row
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.stand_ins import detached
-from hvp_tf.graph.walk import Key, ancestors, descendants, distinct, frontier, key, values_behind
+from hvp_tf.graph.walk import Key, ancestors, descendants, distinct, key, values_behind
 from hvp_tf.runtime.draws import can_pin, changes_in, may_change
 from hvp_tf.runtime.relay import relay_loop
 from hvp_tf.runtime.store import StoredProgram, Tensors
@@ -68,9 +69,8 @@ class Program:
         self.stored: Lazy[StoredProgram] | None = None
         if inputs:
             point.require_repeatable()
-            moving = descendants([tensor.op for tensor in inputs], ops)
             varying = descendants(filter(_brings_values, ops), ops)
-            fixed = frontier(self.outputs, lambda t: t.op not in moving and _is_worth_keeping(t))
+            fixed = Split(self.outputs, [t.op for t in inputs], ops).residuals(_is_worth_keeping)
             self.residuals = [t for t in fixed if t.op in varying and t.op.inputs]
         if is_stored:
             kept = [t for t in fixed if t.op in varying and not compat.is_ref(t)]

@@ -8,9 +8,9 @@ from typing import Any, Callable, Sequence, TypeVar
 import numpy as np
 
 from hvp_tf.compat import tf
+from hvp_tf.compile.split import Split
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import Layout
-from hvp_tf.graph.walk import descendants, frontier
 from hvp_tf.runtime.draws import can_pin, may_change
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.program import Program
@@ -145,6 +145,5 @@ def server_reads(*programs: Program) -> list[tf.Tensor]:
     if not remote:
         return []
     changing = [op for op in ops if op.type.startswith("Placeholder") or may_change(op)]
-    steady = remote - descendants(changing, ops)
     outputs = [tensor for program in programs for tensor in program.outputs]
-    return frontier(outputs, lambda tensor: tensor.op in steady and can_pin(tensor))
+    return Split(outputs, changing, ops).residuals(lambda t: t.op in remote and can_pin(t))

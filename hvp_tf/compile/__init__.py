@@ -1,0 +1,1 @@
+"""Turns graphs into faster ones that give the same numbers."""

@@ -1,7 +1,7 @@
 """Many products in one run, which pauses after each to be told the next vector.
 
-A remote session copies all that it is fed, so residuals must stay inside the run. The run has a
-thread of its own, and the caller's thread does the rest: all waits and errors are the caller's.
+That spares a cluster's session a remote call for each product. The run has a thread of its own, and
+the caller's thread does the rest: all waits and errors are the caller's.
 """
 
 from __future__ import annotations

@@ -185,11 +185,12 @@ def test_a_recovered_session_gets_them_again(session, pieces):
 
 def test_a_wrapper_may_change_its_session(session):
     x, w, _, loss = model()
-    inner = session
-    wrapper = types.SimpleNamespace(run=lambda *arguments: inner.run(*arguments))
+    inner = [session]
+    wrapper = types.SimpleNamespace(run=lambda *arguments: inner[-1].run(*arguments))
     initialize()
     bound = hvp_tf.Hessian(loss, [w]).bind({x: X}, wrapper)
-    with tf.Session() as inner:
+    with tf.Session() as other:
+        inner.append(other)
         assert_close(bound @ V, matrix() @ V)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable, NoReturn, Sequence
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
@@ -32,14 +32,11 @@ class Activations(FlatParams):
             raise InputError(f"shapes must list one shape for each of the {len(tensors)} tensors.")
         Layout.__init__(self, map(_AsVariable, tensors, listed), list)
 
-    def get(self, session: Any = None) -> Any:
-        raise InputError("Activations have no values of their own. Run the tensors with a feed.")
-
-    def set(self, flat: Any, session: Any = None) -> None:
-        self.build()
-
-    def build(self) -> FlatParams:
-        raise InputError("Activations cannot be written, so no step can move them. Pass variables.")
+    def _access(self) -> NoReturn:
+        raise InputError(
+            "Activations have no values of their own and cannot be written, so no step can move "
+            "them. To read them, run the tensors with a feed. For a step, pass variables."
+        )
 
 
 class _AsVariable:

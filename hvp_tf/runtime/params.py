@@ -22,37 +22,20 @@ class FlatParams(Layout):
 
     def __init__(self, variables: Iterable[Any]) -> None:
         super().__init__(variables)
-        self._setter: Once[Any] = (
-            Once(self._trace_setter)
-            if is_eager(self)
-            else Lazy(self.graph, "FlatParams", self._build_setter)
-        )
+        self._values = (_EagerValues if is_eager(self) else _GraphValues)(self)
 
     def build(self) -> FlatParams:
         """Adds the ops that `set` needs."""
-        self._setter()
+        self._access().setter()
         return self
 
     def get(self, session: Any = None) -> np.ndarray:
         """The variables' values. Inside a `tf.function`, they are a tensor."""
-        if is_eager(self):
-            sessions.check_absent(session)
-            flat = self.flatten(self.variables)
-            return flat.numpy() if compat.is_eager(flat) else flat
-        return self.flatten(sessions.run(sessions.resolve(session, self.graph), self.variables))
+        return self._access().get(session)
 
     def set(self, flat: Any, session: Any = None) -> None:
         """Writes all the variables in one run."""
-        if is_eager(self):
-            sessions.check_absent(session)
-            flat = np.asarray(flat) if tf.executing_eagerly() else flat
-            self._setter()(as_tensor(flat, "The flat vector", (self.size,), self.dtype))
-            return
-        # This copies, as it must: a variable may adopt the memory that it is fed.
-        values = as_array(flat, "The flat vector", (self.size,), self.dtype)
-        session = sessions.resolve(session, self.graph)
-        placeholder, assign = self._setter()
-        sessions.run(session, assign, {placeholder: values})
+        self._access().set(flat, session)
 
     def substitute(self, flat: Any, tensors: Any, *, hold_stopped: bool = False) -> Any:
         """`tensors` as they would be if the variables held `flat`, in the same structure.
@@ -80,17 +63,59 @@ class FlatParams(Layout):
             check_graph(part, "Each thing to substitute in", self.graph)
         return tf.convert_to_tensor(value)
 
+    def _access(self) -> _GraphValues | _EagerValues:
+        return self._values
+
+
+class _GraphValues:
+    """Reads and writes a graph's variables, through a session."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self.setter = layout, Lazy(layout.graph, "FlatParams", self._build_setter)
+
+    def get(self, session: Any) -> np.ndarray:
+        layout = self._layout
+        return layout.flatten(
+            sessions.run(sessions.resolve(session, layout.graph), layout.variables)
+        )
+
+    def set(self, flat: Any, session: Any) -> None:
+        layout = self._layout
+        # This copies, as it must: a variable may adopt the memory that it is fed.
+        values = as_array(flat, "The flat vector", (layout.size,), layout.dtype)
+        session = sessions.resolve(session, layout.graph)
+        placeholder, assign = self.setter()
+        sessions.run(session, assign, {placeholder: values})
+
     def _build_setter(self) -> tuple[tf.Tensor, tf.Operation]:
-        placeholder = tf.placeholder(self.dtype, [self.size], name="values")
-        return placeholder, assignment(self, placeholder)
+        placeholder = tf.placeholder(self._layout.dtype, [self._layout.size], name="values")
+        return placeholder, assignment(self._layout, placeholder)
+
+
+class _EagerValues:
+    """Reads and writes eager variables."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self.setter = layout, Once(self._trace_setter)
+
+    def get(self, session: Any) -> np.ndarray:
+        sessions.check_absent(session)
+        flat = self._layout.flatten(self._layout.variables)
+        return flat.numpy() if compat.is_eager(flat) else flat
+
+    def set(self, flat: Any, session: Any) -> None:
+        sessions.check_absent(session)
+        layout, flat = self._layout, np.asarray(flat) if tf.executing_eagerly() else flat
+        self.setter()(as_tensor(flat, "The flat vector", (layout.size,), layout.dtype))
 
     def _trace_setter(self) -> Any:
         """One call writes them all, so that an interrupt cannot come between two."""
+        layout = self._layout
 
         def assign(flat: tf.Tensor) -> None:
-            assignment(traced_with(self, flat), flat)
+            assignment(traced_with(layout, flat), flat)
 
-        return tf.function(assign, [tf.TensorSpec([self.size], self.dtype)], autograph=False)
+        return tf.function(assign, [tf.TensorSpec([layout.size], layout.dtype)], autograph=False)
 
 
 def assignment(params: Layout, flat: Any) -> tf.Operation:

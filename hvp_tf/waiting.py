@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import signal
 import sys
 import threading
@@ -36,7 +35,7 @@ def lengthy(task: str, count_ops: Callable[[], int]) -> Iterator[None]:
     if _thread.is_busy:
         yield
         return
-    with _deferring_interrupts(), _deferring_collection(), _progress(task, count_ops):
+    with _deferring_interrupts(), _progress(task, count_ops):
         try:
             _thread.is_busy = True
             yield
@@ -67,18 +66,6 @@ def _deferring_interrupts() -> Iterator[None]:
     finally:
         signal.signal(signal.SIGINT, handler)
         safe_point()
-
-
-@contextlib.contextmanager
-def _deferring_collection() -> Iterator[None]:
-    """New ops are no garbage, yet every thousand or so make Python search all of TensorFlow."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextlib.contextmanager

@@ -67,18 +67,9 @@ def test_an_interrupted_first_call_can_be_repeated_and_the_process_ends():
     assert subprocess.run(command, cwd=folder, timeout=300, check=False).returncode == 0
 
 
-@pytest.mark.parametrize("switch", [gc.disable, gc.enable])
-def test_garbage_collection_is_left_as_it_was_even_after_an_error(switch):
-    def build():
-        assert not gc.isenabled()
-        raise LookupError
-
-    switch()
-    with pytest.raises(LookupError), waiting.lengthy("building", int):
-        build()
-    was_enabled = gc.isenabled()
-    gc.enable()
-    assert was_enabled == (switch is gc.enable)
+def test_the_garbage_collector_is_left_alone():
+    with waiting.lengthy("building", int):
+        assert gc.isenabled()
 
 
 def test_a_second_interrupt_is_not_held_back(session):

@@ -31,6 +31,8 @@ def rewired(
         node = graph_def.node.add()
         node.CopyFrom(op.node_def)
         node.attr.pop("_class", None)  # It names ops outside the copy.
+        # Some ops refuse inputs of which less is known than when they were made.
+        node.attr["_output_shapes"].CopyFrom(_shapes(op))
         if op.type in ENTER:
             node.attr["frame_name"].s = f"{scope}/".encode() + node.attr["frame_name"].s
         for tensor in op.inputs:
@@ -42,6 +44,10 @@ def rewired(
     names = [tensor.name for tensor in results if tensor.op in copied]
     copies = iter(tf.import_graph_def(graph_def, inputs, names, "rewired") if names else ())
     return [next(copies) if tensor.op in copied else tensor for tensor in results]
+
+
+def _shapes(op: tf.Operation) -> tf.AttrValue:
+    return tf.AttrValue(list={"shape": [tensor.shape.as_proto() for tensor in op.outputs]})
 
 
 def _is_source(op: tf.Operation) -> bool:

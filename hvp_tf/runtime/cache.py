@@ -167,7 +167,7 @@ class BatchCache:
         new, entries = self._missing(batch, keeping, tests)
         # A tensor that is fed and stored counts once.
         counted = [] if shared.room is None else [entry.store for entry in entries]
-        shapes = {t: each.shapes[key(t)] for each in counted for t in each.tensors if t not in feed}
+        shapes = {t: shape for each in counted for t, shape in each.shapes.items() if t not in feed}
         wanted, fed = (fetches, draws, new, [*shapes.values()]), {**feed, **given}
         outputs, drawn, values, sizes = sessions.call(
             shared.session, lambda inner: _run_and_fill(inner, wanted, fed, entries)

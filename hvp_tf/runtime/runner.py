@@ -37,7 +37,8 @@ class Runner:
 
     The first run on a batch fetches the draws of all the `programs`, and the residuals of those in
     `ahead`. Other residuals are kept at their first use, unless nothing is `ahead`. On several
-    batches they are kept only while they fit in the batches' budget.
+    batches they are kept only while they fit in the batches' budget. A product's stay in
+    TensorFlow's memory, until the runner is dropped.
 
     `averaging` vouches for the way in which the batches are combined. A `lasting` runner outlives
     the user's call, so it takes its own copy of their arrays.

@@ -21,6 +21,7 @@ from hvp_tf.compat import tf
 from hvp_tf.graph.rewiring import ops_between, rewired
 from hvp_tf.graph.walk import Key, ancestors, key
 from hvp_tf.runtime.feeds import Feed
+from hvp_tf.waiting import lengthy
 
 Tensors = Sequence[tf.Tensor]
 
@@ -29,12 +30,12 @@ _CONTAINER = "hvp-tf"
 
 
 class Store:
-    """For the `key` that is fed: `fill` keeps the `tensors`, and `values` are what was kept."""
+    """For the `key` that is fed: `fill` keeps `tensors`, and `values` are what was kept."""
 
     def __init__(self, tensors: Tensors, devices: Sequence[str]) -> None:
-        self.tensors, self.key = tensors, tf.placeholder(tf.int64, [], name="key")
+        self.key = tf.placeholder(tf.int64, [], name="key")
         self.values: dict[Key, tf.Tensor] = {}
-        self.shapes: dict[Key, tf.Tensor] = {}
+        self.shapes: dict[tf.Tensor, tf.Tensor] = {}
         groups = collections.defaultdict(list)
         for tensor, device in zip(tensors, devices):
             groups[device].append(tensor)
@@ -51,7 +52,8 @@ class Store:
         if session not in self._removers:
             if session.sess_str:  # Only in a run does a cluster place new ops, and notice faults.
                 session.run(self._remove, {self.key: -1})
-            self._removers[session] = compat.prepare_cleanup(session, self.key, self._remove)
+            with lengthy("preparing the first run", lambda: session.graph.version):
+                self._removers[session] = compat.prepare_cleanup(session, self.key, self._remove)
         return self._removers[session]
 
     def _add_map(self, device: str, tensors: Tensors) -> tuple[tf.Operation, tf.Operation]:
@@ -68,8 +70,10 @@ class Store:
             values = tf.raw_ops.MapPeek(**options)
             for dtype in empty:
                 alike = [tensor for tensor in tensors if tensor.dtype == dtype]
-                self.shapes.update(zip(map(key, alike), tf.raw_ops.ShapeN(input=alike)))
-        self.values.update(zip(map(key, tensors), values))
+                self.shapes.update(zip(alike, tf.raw_ops.ShapeN(input=alike)))
+        for tensor, value in zip(tensors, values):
+            value.set_shape(tensor.shape)
+            self.values[key(tensor)] = value
         with tf.colocate_with(values[0].op):  # Each device has maps of its own.
             put = tf.raw_ops.MapStage(values=tensors, **options)
             # A key that is there keeps its values. One that is not gets some to remove.

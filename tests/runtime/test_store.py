@@ -205,6 +205,13 @@ def test_a_sparse_input_and_a_fed_constant(session):
     assert_close(bound @ V, matrix(X / 2) @ V)
 
 
+def test_an_op_that_needs_its_static_sizes(session):
+    w, v = variable(np.eye(3)), np.eye(3).ravel()
+    half_logdet = tf.reduce_sum(tf.log(tf.linalg.diag_part(tf.cholesky(w))))
+    initialize()
+    assert_close(hvp_tf.Hessian(half_logdet, [w]).bind() @ v, -v / 2)
+
+
 @pytest.mark.skipif(not tf.executing_eagerly(), reason="It is for eager code.")
 def test_eager_code(monkeypatch):
     w, fed, run = tf.Variable(W), [], callables.run

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Iterable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -11,15 +11,18 @@ from hvp_tf import compat
 from hvp_tf.autodiff.backprop import gradients, or_zeros
 from hvp_tf.autodiff.linear_map import LinearMap
 from hvp_tf.autodiff.point import Point
-from hvp_tf.autodiff.some_rows import SomeRows, all_rows, one_row
+from hvp_tf.autodiff.rebatch import Rebatch, Rows, shaped_like
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import Layout, as_layout, check_graph
 from hvp_tf.graph.loops import each_row
+from hvp_tf.graph.refusal import is_guarded
 from hvp_tf.graph.scans import bare
 from hvp_tf.graph.scopes import building
-from hvp_tf.graph.walk import key
+from hvp_tf.graph.walk import ancestors, computed_from, key
+from hvp_tf.rules.batching import Batching
 from hvp_tf.rules.paths import smooth_sources
+from hvp_tf.rules.rows import outer_factors
 
 
 def per_example_gradients(example_losses: tf.Tensor, params: Iterable[Any]) -> tf.Tensor:
@@ -80,7 +83,8 @@ def entry_gradient(tensor: tf.Tensor, leaves: Sequence[tf.Tensor], width: Any) -
     """
 
     def gradient(index: tf.Tensor) -> tf.Tensor:
-        row = SomeRows(tensor, leaves, functools.partial(one_row, index // width)).result
+        can_copy = _copyable(tensor, leaves)
+        row = Rebatch(functools.partial(_one_row, index // width), can_copy)(tensor)
         seed = tf.reshape(tf.one_hot(index % width, width, dtype=row.dtype), tf.shape(row))
         parts = or_zeros(gradients([row], leaves, [seed]), leaves)
         return tf.concat([tf.reshape(part, [-1]) for part in parts], 0)
@@ -88,26 +92,56 @@ def entry_gradient(tensor: tf.Tensor, leaves: Sequence[tf.Tensor], width: Any) -
     return LinearMap(gradient, tf.int32, [])
 
 
+def _copyable(tensor: tf.Tensor, leaves: Sequence[tf.Tensor]) -> Callable[..., bool]:
+    """Tells whether to copy an op before `tensor` on fewer rows."""
+    moving = computed_from(set(map(key, leaves)), ancestors([tensor]))
+
+    def can_copy(op: tf.Operation, way: Batching) -> bool:
+        # A guard can be replayed on fewer rows, unless their number is fixed.
+        can_replay = is_guarded(op) and op.outputs[0].shape.as_list()[way.axis] is None
+        return op in moving and (can_replay or not op.control_inputs)
+
+    return can_copy
+
+
+def _one_row(index: tf.Tensor, tensor: tf.Tensor, rows: Rows) -> tf.Tensor:
+    count = tf.maximum(tf.shape(tensor)[rows.axis], 1)
+    places = (index * rows.span + tf.range(rows.span)) % count
+    if rows == Rows():  # A slice copies nothing, and its gradient is dense.
+        row = tf.strided_slice(tensor, places, places + 1)
+    else:
+        row = tf.gather(tensor[None], places, axis=rows.axis + 1)[0]
+    return shaped_like(tensor, row, rows.axis, rows.span)
+
+
+def _all_rows(count: tf.Tensor, tensor: tf.Tensor, rows: Rows) -> tf.Tensor:
+    times = count // tf.maximum(tf.shape(tensor)[0], 1)
+    return shaped_like(tensor, tf.tile(tensor, [times] + [1] * (tensor.shape.rank - 1)))
+
+
 def _factors(losses: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[list[tf.Tensor]]:
     """For each leaf, two matrices whose rows' outer products are its gradients; or nothing."""
-    rows = SomeRows(losses, leaves, functools.partial(all_rows, tf.size(losses)))
+    take, can_copy = functools.partial(_all_rows, tf.size(losses)), _copyable(losses, leaves)
+    rows = Rebatch(take, lambda op, way: way.is_leading and can_copy(op, way))
+    pairs = zip(gradients([rows(losses)], leaves), leaves)
     own = set(map(key, map(bare, leaves)))
     ends = [*rows.entries, *(t for t in rows.weights if key(bare(t)) not in own)]
     shared = set(smooth_sources(leaves, ends))
-    pairs = zip(gradients([rows.result], leaves), leaves)
     return [[] if g is None or key(x) in shared else _as_factors(bare(g).op, x) for g, x in pairs]
 
 
 def _as_factors(total: tf.Operation, leaf: tf.Tensor) -> list[tf.Tensor]:
     """From the op that sums the leaf's gradient over the rows."""
     shape = leaf.shape.as_list()
-    if total.type == "MatMul" and total.get_attr("transpose_a"):
-        return [] if total.get_attr("transpose_b") else list(total.inputs)
+    if outer_factors(total):
+        return outer_factors(total)
     total = total.inputs[0].op if total.type == "Reshape" else total
     is_bias = total.type == "BiasAddGrad" and total.get_attr("data_format") == b"NHWC"
     if not (is_bias or total.type == "Sum") or (total.inputs[0].shape.rank or 0) <= len(shape):
         return []
     terms = total.inputs[0]
+    if terms.op.type == "Einsum":  # With dots, its gradient has the rows last.
+        return []
     sizes, count = [1] * (terms.shape.rank - len(shape)) + shape, tf.shape(terms)[0]
     rows = tf.reduce_sum(terms, [axis for axis, size in enumerate(sizes) if axis and size == 1])
     return [tf.ones([count, 1], rows.dtype), tf.reshape(rows, [count, int(np.prod(shape))])]

@@ -11,6 +11,7 @@ import numpy as np
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
+from hvp_tf.rules.batching import BatchingRule
 
 Tangents = Sequence[Optional[tf.Tensor]]
 
@@ -102,9 +103,13 @@ class Rule:
     # Their rounding does not shrink with the input, as that of other ops does.
     backward_terms: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] | None = None
 
-    # The inputs that have a batch's rows, if the op keeps those apart or only sums over them.
-    rows: Callable[[tf.Operation], Sequence[int]] = lambda op: ()
-    sums_rows: Callable[[tf.Operation], bool] = lambda op: False
+    # What it does with a batch's rows. An op that `is_elementwise` needs none.
+    batching: BatchingRule | None = None
+    # The input that has a size for each axis of the result, or for a tile its multiple.
+    sizes: int | None = None
+    # Whether the ops of its derivatives keep the rows on the first axis, as those of elementwise
+    # ops do. A loop that holds it can then be opened.
+    in_loops: Callable[[tf.Operation], bool] = lambda op: False
 
     # `seeded(op, seed, *inputs)` draws as the op does, but always the same for one seed.
     seeded: Callable[..., tf.Tensor] | None = None
@@ -149,14 +154,6 @@ def seam_at(
 
 def is_zero(op: tf.Operation, x: tf.Tensor, *rest: tf.Tensor) -> tf.Tensor:
     return tf.equal(x, zero(x))
-
-
-def first_input(op: tf.Operation) -> Sequence[int]:
-    return (0,)
-
-
-def all_inputs(op: tf.Operation) -> Sequence[int]:
-    return range(len(op.inputs))
 
 
 def always(op: tf.Operation) -> bool:

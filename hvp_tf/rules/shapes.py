@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
+
 from hvp_tf.compat import tf
+
+
+def free_axes(tensor: tf.Tensor) -> list[int]:
+    sizes = tensor.shape.as_list() if tensor.shape.rank else []
+    return [axis for axis, size in enumerate(sizes) if size is None]
 
 
 def row_shape(tensor: tf.Tensor) -> list[int]:
@@ -20,3 +29,38 @@ def is_one_axis(tensor: tf.Tensor) -> bool:
 def has_full_rows(tensor: tf.Tensor) -> bool:
     """Whether only a lack of rows can make it empty."""
     return is_one_axis(tensor) and 0 not in row_shape(tensor)
+
+
+def leaves_out(part: tf.Tensor, axis: int) -> bool:
+    """Whether it is a part of a shape, without the size of that axis."""
+    op = part.op
+    if op.type == "Unpack":
+        return bool(part.value_index != axis)
+    if op.type not in ("GatherV2", "Slice", "StridedSlice"):
+        return False
+    count, given = op.inputs[0].shape.num_elements(), list(map(tf.get_static_value, op.inputs[1:3]))
+    if any(each is None for each in given):
+        return False
+    start, other = (np.ravel(each) for each in given)
+    if op.type == "GatherV2" or part.shape.rank == 0:
+        return axis not in (start % count if count else start)
+    if op.type == "Slice":
+        return (
+            axis not in range(count or 64)[start[0] : None if other[0] < 0 else start[0] + other[0]]
+        )
+    ends = [
+        None if op.get_attr(f"{n}_mask") else v[0] for n, v in (("begin", start), ("end", other))
+    ]
+    return axis not in range(count or 64)[slice(*ends)]
+
+
+def constant(tensor: tf.Tensor) -> Any:
+    """TensorFlow folds neither the product of a known shape nor a size picked from it."""
+    op = tensor.op
+    if op.type not in ("Cast", "Prod", "StridedSlice") or tensor.shape.rank != 0:
+        return tf.get_static_value(tensor)
+    sizes = constant(op.inputs[0])
+    if op.type == "StridedSlice" and sizes is not None:
+        place = tf.get_static_value(op.inputs[1])
+        return None if place is None else sizes[tuple(place)]
+    return None if sizes is None else np.prod(sizes)

@@ -16,7 +16,10 @@ from hvp_tf.compat import tf
 from hvp_tf.graph.constructs import Branch, Construct, Loop, Reader
 from hvp_tf.graph.plan import Plan
 from hvp_tf.graph.walk import Key, ancestors, can_vary, key, post_order
-from hvp_tf.rules import row_axes
+from hvp_tf.rules.batching import Effect, reduction
+from hvp_tf.rules.rows import from_input, presumed_axis
+from hvp_tf.rules.shapes import constant, free_axes, leaves_out
+from hvp_tf.rules.table import rule_for
 
 _ADD_UP = ("Sum", "L2Loss", "MatMul", "Einsum", "BiasAddGrad", "Conv2DBackpropFilter")
 _SEGMENTS = re.compile("(Unsorted)?Segment|(Dense)?Bincount|ScatterNd")
@@ -84,7 +87,7 @@ class Totals:
         self._fixed_rows = {t.shape.as_list()[0] for t in rows if t.shape.rank and _is_static(t)}
         given = {key(t): Growth(moves=True) for t in sources}
         for tensor in rows:
-            axis = 0 if 0 in row_axes.free_axes(tensor) else None
+            axis = 0 if 0 in free_axes(tensor) else None
             given[key(tensor)] = Growth(Form.ROWS, reads_values=True, axis=axis)
         self._known = self._follow(losses, given)
         self.losses = [self[loss] for loss in losses]
@@ -196,7 +199,7 @@ class Totals:
             return Growth(Form.ROWS, axis=inputs[0].axis) if forms == {Form.ROWS} else Growth()
         if op.type == "IdentityN":
             return inputs[tensor.value_index]
-        if forms <= {Form.SHAPE, Form.FIXED} and row_axes.leaves_out(tensor, inputs[0].axis or 0):
+        if forms <= {Form.SHAPE, Form.FIXED} and leaves_out(tensor, inputs[0].axis or 0):
             return Growth()
         is_spread = not _is_static(tensor) and op.type not in (*_REARRANGE, *_PICK)
         if Form.ROWS in forms or (Form.SHAPE in forms and is_spread) or _is_list(tensor):
@@ -232,10 +235,10 @@ class Totals:
         self.has_statistics |= op.type.startswith("FusedBatchNorm") and op.get_attr("is_training")
         growth, axis = _combined(op, Form.ROWS, inputs), inputs[0].axis
         rows = [t for t, each in zip(op.inputs, inputs) if each.form is Form.ROWS]
-        if row_axes.mixes(op, axis) or row_axes.pairs(tensor, rows):
+        if _mixes(op, axis) or _pairs(tensor, rows):
             growth = _blocked(growth, op)
         if not self._reduces(tensor, rows, axis):
-            return growth._replace(axis=row_axes.axis_of(tensor, [each.axis for each in inputs]))
+            return growth._replace(axis=presumed_axis(tensor, [each.axis for each in inputs]))
         adds_up = op.type in (*_ADD_UP, "UnsortedSegmentSum")
         shape = rows[0].shape if rows and rows[0].shape.rank and _is_static(rows[0]) else None
         growth = growth._replace(
@@ -269,12 +272,14 @@ class Totals:
 
     def _reduces(self, tensor: tf.Tensor, rows: Sequence[tf.Tensor], axis: int | None) -> bool:
         op = tensor.op
-        if tensor.shape.rank == 0 or row_axes.reduces(op, axis):
+        if tensor.shape.rank == 0 or _reduces_axis(op, axis):
             return not _is_list(tensor)
         if all(map(_is_static, rows)):
             leading = rows[0].shape.as_list()[:1] if rows else []
-            return not self._fixed_rows.isdisjoint(leading) and row_axes.reduces(op, 0)
-        may_reduce = op.type in (*_ADD_UP, *row_axes.REDUCTIONS) or _SEGMENTS.match(op.type)
+            return not self._fixed_rows.isdisjoint(leading) and _reduces_axis(op, 0)
+        may_reduce = (
+            op.type in _ADD_UP or rule_for(op).batching is reduction or _SEGMENTS.match(op.type)
+        )
         has_rows = (
             _SEGMENTS.match(op.type)
             and tensor.shape.rank
@@ -291,6 +296,23 @@ class Totals:
     def _note(self, tensors: list[tf.Tensor], tensor: tf.Tensor) -> None:
         if not self._depth:
             tensors.append(tensor)
+
+
+def _reduces_axis(op: tf.Operation, axis: int | None) -> bool:
+    way = from_input(op, 0, axis) if rule_for(op).batching is reduction else None
+    return way is not None and way.axis is None
+
+
+def _mixes(op: tf.Operation, axis: int | None) -> bool:
+    """Integers may be a ragged tensor's splits."""
+    way = from_input(op, 0, axis)
+    return bool(way and way.effect is Effect.MIXES and op.inputs[0].dtype.is_floating)
+
+
+def _pairs(tensor: tf.Tensor, rows: Sequence[tf.Tensor]) -> bool:
+    """Whether each row of one input meets each row of another, as in a contrastive loss."""
+    meets = rule_for(tensor.op).is_elementwise or tensor.op.type in ("Einsum", "MatMul")
+    return meets and [len(free_axes(each)) for each in (tensor, *rows)] == [2, 1, 1]
 
 
 def _after_loop(loop: Loop, inputs: Sequence[Growth], tensor: tf.Tensor) -> Growth:
@@ -352,7 +374,7 @@ def _is_deviation(op: tf.Operation) -> bool:
 def _divides_by(op: tf.Operation, sizes: Container[int]) -> bool:
     if not sizes or op.type not in (*_DIVIDE, *_MULTIPLY):
         return False
-    values = map(row_axes.constant, op.inputs)
+    values = map(constant, op.inputs)
     factors = [float(np.ravel(each)[0]) for each in values if np.size(each) == 1 and each]
     divisors = factors if op.type in _DIVIDE else [1 / each for each in factors if each != 1]
     return any(np.isclose(each, round(each)) and round(each) in sizes for each in divisors)

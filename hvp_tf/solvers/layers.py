@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Callable, Sequence
 
+from hvp_tf.autodiff.rebatch import Rebatch
 from hvp_tf.compat import tf
 from hvp_tf.graph.convolutions import is_plain_convolution, patches
-from hvp_tf.graph.walk import Key, key
-from hvp_tf.rules.rows import sums_rows
+from hvp_tf.graph.walk import Key, ancestors, descendants, key
+from hvp_tf.rules.batching import Batching, Effect
+from hvp_tf.rules.rows import outer_factors
 from hvp_tf.rules.rule import number
-from hvp_tf.solvers.samples import Samples, some_rows
 
 # Of the rows that a factor is made from.
 SAMPLE_ROWS = 2048
@@ -38,7 +40,18 @@ def find_layers(
 
     The backward pass from the `seeds` is run on the sampled rows alone, as far as it can be.
     """
-    samples = Samples(seeds, [gradient for gradient in gradients if gradient is not None])
+    ends = [gradient for gradient in gradients if gradient is not None]
+    backward = descendants([seed.op for seed in seeds], ancestors(ends))
+
+    def accepts(op: tf.Operation, way: Batching) -> bool:
+        # A lone row's sample is that row. It can be broadcast, but not tiled to the others' count.
+        is_tiled = way.effect is Effect.REPEATS and way.resize
+        return op in backward and way.is_leading and not is_tiled
+
+    @functools.lru_cache(maxsize=None)
+    def samples(count: int) -> Rebatch:
+        return Rebatch(lambda tensor, rows: _some_rows([tensor], count)[0], accepts)
+
     terms = [[] if gradient is None else _terms(gradient) for gradient in gradients]
     biases = {
         (frozenset(map(_origin, parts)), leaf.shape.num_elements()): index
@@ -57,12 +70,21 @@ def find_layers(
             continue
         share = max(SAMPLE_ROWS // len(parts), 1)
         inputs, deltas, rows = zip(*(sample(share) for sample in samplers if sample))
-        origins = frozenset(_origin(part.op.inputs[-1]) for part in parts)
+        all_deltas = [(outer_factors(part.op) or part.op.inputs)[-1] for part in parts]
+        origins = frozenset(map(_origin, all_deltas))
         bias = biases.pop((origins, width), None)
         layers.append(
             Layer(index, bias, tf.concat(inputs, 0), tf.concat(deltas, 0), tf.add_n(rows))
         )
     return layers
+
+
+def _some_rows(tensors: Sequence[tf.Tensor], count: tf.Tensor | int) -> list[tf.Tensor]:
+    """The same in every run. A prime stride cannot fall into step with episodes or positions."""
+    total = tf.shape(tensors[0], out_type=tf.int64)[0]
+    strides = tf.range(tf.minimum(tf.cast(count, tf.int64), total)) * 2_654_435_761
+    chosen = strides - strides // total * total  # 1.15 has no int64 remainder for a GPU.
+    return [tf.gather(tensor, chosen) for tensor in tensors]
 
 
 def _terms(gradient: tf.Tensor) -> list[tf.Tensor]:
@@ -91,11 +113,12 @@ def _origin(delta: tf.Tensor) -> Key:
 
 
 def _sampler(
-    term: tf.Tensor, leaf: tf.Tensor, samples: Samples
+    term: tf.Tensor, leaf: tf.Tensor, samples: Callable[[int], Rebatch]
 ) -> Callable[[int], tuple[tf.Tensor, ...]] | None:
     op = term.op
-    if op.type == "MatMul" and sums_rows(op):
-        return lambda count: (*samples.of(op.inputs, count), tf.shape(op.inputs[0])[0])
+    factors = outer_factors(op)
+    if factors:
+        return lambda count: (*map(samples(count), factors), tf.shape(factors[0])[0])
     if op.type != "Conv2DBackpropFilter" or not is_plain_convolution(op, leaf.shape):
         return None
     height, width, depth, filters = leaf.shape.as_list()
@@ -103,9 +126,9 @@ def _sampler(
     def sample(count: int) -> tuple[tf.Tensor, ...]:
         shape = tf.shape(op.inputs[2])
         enough = tf.maximum(count // (shape[1] * shape[2]), 16)
-        images, deltas = some_rows([op.inputs[0], op.inputs[2]], enough)
+        images, deltas = _some_rows([op.inputs[0], op.inputs[2]], enough)
         seen = patches(op, images, leaf.shape)
         rows = tf.reshape(seen, [-1, height * width * depth]), tf.reshape(deltas, [-1, filters])
-        return (*some_rows(rows, count), tf.reduce_prod(shape[:3]))
+        return (*_some_rows(rows, count), tf.reduce_prod(shape[:3]))
 
     return sample

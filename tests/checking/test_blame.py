@@ -114,6 +114,11 @@ def each(make, prefix):
 
 
 CASES = {
+    "Einsum": Case(
+        lambda x: tf.einsum("...i,ij->...j", tf.reshape(x, [2, 1, 2]), tf.reshape(x, [2, 2])),
+        [0.1, 0.2, 0.3, 0.4],
+        is_needed=False,
+    ),
     "BatchMatMulV2": Case(
         lambda x: raw.BatchMatMulV2(x=tf.reshape(x, [2, 1, 2]), y=tf.reshape(x, [2, 2])),
         normal(4),

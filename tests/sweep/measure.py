@@ -44,7 +44,7 @@ def has_onednn_kernel(name):
 def _has_own_route(name):
     """For any other op, a Gauss-Newton product is a part of the Hessian's."""
     rule = RULES.get(name, Rule())
-    return bool(rule.forward) or rule.rows is not Rule().rows
+    return bool(rule.forward) or bool(rule.batching)
 
 
 def _is_repaired(name):

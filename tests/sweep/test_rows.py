@@ -1,4 +1,4 @@
-"""Each op that is said to keep rows apart, on the two routes that rely on that."""
+"""Each batching rule against the op's values, and on the two routes that differentiate by it."""
 
 import itertools
 
@@ -7,8 +7,11 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import hvp_tf
+from hvp_tf.autodiff.rebatch import on_rows
 from hvp_tf.graph.copier import clone
-from hvp_tf.rules.rowwise import row_sources
+from hvp_tf.rules.batching import Effect, aligned, broadcasting
+from hvp_tf.rules.rows import batchings, to_result
+from hvp_tf.rules.rule import Rule
 from hvp_tf.rules.table import RULES
 from tests import truth
 from tests.autodiff.test_sequences import has_loop_of_ours
@@ -18,19 +21,51 @@ from tests.sweep.recipes import RECIPES, ROWS
 from tests.sweep.variants import Style, built, variants
 
 CUBE = None, ROWS, ROWS
+PLACES = [[2, 0, 0], [1, 1, 2], [0, 2, 1]]
 # All sizes are equal, so no shape tells these from their near misses, which mix the rows.
 ALONG_AXES = {
+    "All Any": lambda op, x: tf.cast(op(x(*CUBE) > 0.3, x.choose(1, 0, [0, -1])), x.dtype),
+    "ArgMax ArgMin": lambda op, x: tf.cast(op(x(*CUBE), x.choose(1, -1, 0)), x.dtype),
+    "BatchMatMul": lambda op, x: op(x(*CUBE), x(*CUBE)),
     "BatchMatMulV2": lambda op, x: op(x(*CUBE), x(*x.choose(CUBE, [1, 3, 3], [3, 3]))),
     "BroadcastTo": lambda op, x: op(x(*x.choose([None, 1], [1, 3], [3])), [3, 3]),
     "ConcatV2": lambda op, x: op([x(*CUBE), x(*CUBE)], x.choose(1, -1, 0, -3)),
-    "Cumsum": lambda op, x: op(x(*CUBE), x.choose(1, -1, 0, -3)),
+    "Cumprod Cumsum CumulativeLogsumexp": lambda op, x: op(x(*CUBE), x.choose(1, -1, 0, -3)),
+    "Einsum": lambda op, x: op(
+        *x.choose(
+            ([x(*CUBE), x(3, 3)], "bti,ij->btj"),
+            ([x(*CUBE), x(3, 3)], "...i,ji->...j"),
+            ([x(*CUBE), x(*CUBE)], "bij,bkj->bki"),
+            ([x(*CUBE), x(*CUBE)], "bij,ibk->bkj"),
+            ([x(*CUBE), x(*CUBE)], "...i,...i->..."),
+            ([x(*CUBE), x(3, 3)], "bbi,ij->bj"),
+            ([x(None, 3), x(3, 3)], "bi,ij->bbj"),
+            ([x(*CUBE)], "bij->jbi"),
+        )
+    ),
     "ExpandDims": lambda op, x: op(x(*CUBE), x.choose(1, -1, 0, -4)),
-    "GatherV2": lambda op, x: op(x(*CUBE), [2, 0, 0], x.choose(1, -1, 0, -3)),
+    "GatherV2": lambda op, x: op(
+        x(*CUBE),
+        *x.choose(
+            ([2, 0, 0], 1),
+            ([2, 0, 0], -1),
+            ([2, 0, 0], 0),
+            (PLACES, -3),
+            (PLACES, 1),
+            (PLACES, 1, 1),
+            (PLACES, 2, 1),
+        ),
+    ),
     "MatMul": lambda op, x: op(x(None, 3), x(*x.choose([3, 3], [None, 3]))),
-    "Max Mean Min Prod Sum": lambda op, x: op(x(*CUBE), x.choose(1, [1, -1], 0, [2, -3])),
+    "EuclideanNorm Max Mean Min Prod Sum": lambda op, x: op(
+        x(*CUBE), x.choose(1, [1, -1], 0, [2, -3])
+    ),
+    "OneHot": lambda op, x: op(PLACES, 3, x(), x(), x.choose(-1, 0, 1)),
     "Pack": lambda op, x: op([x(*CUBE)] * 3, axis=x.choose(1, -1, 0, -4)),
     "Pad": lambda op, x: op(x(None, 3), x.choose([[0, 0], [1, 2]], [[1, 0], [0, 0]])),
     "Reshape": lambda op, x: op(x(*CUBE), x.choose([-1, 9], [3, 1, 9], [-1, 3], [3, -1])),
+    "ReverseV2": lambda op, x: op(x(*CUBE), x.choose([1], [0], [-1, 1])),
+    "Roll": lambda op, x: op(x(*CUBE), 1, x.choose(1, 0, -1)),
     "Select SelectV2": lambda op, x: op(
         x(*x.choose([None, 3], [None])) > 0.4, x(None, 3), x(None, 3)
     ),
@@ -39,45 +74,39 @@ ALONG_AXES = {
     "SplitV": lambda op, x: op(x(*CUBE), [2, 1], x.choose(1, -1, 0, -3), 2),
     "Squeeze": lambda op, x: op(x(None, 1, 3), axis=x.choose([1], [-2])),
     "StridedSlice": lambda op, x: x(*CUBE)[
-        x.choose(np.s_[:, 1], np.s_[..., 1:], np.s_[::-1], np.s_[1], np.s_[..., ::-1, :, :])
+        x.choose(
+            np.s_[:, 1],
+            np.s_[..., 1:],
+            np.s_[::-1],
+            np.s_[1],
+            np.s_[..., ::-1, :, :],
+            np.s_[None, :, 1],
+            np.s_[:, None, ..., 0],
+            np.s_[1:, ::2],
+        )
     ],
     "Tile": lambda op, x: op(x(None, 3), x.choose([1, 2], [2, 1])),
-    "Transpose": lambda op, x: op(x(*CUBE), x.choose([0, 2, 1], [1, 0, 2])),
+    "Transpose": lambda op, x: op(
+        x(*CUBE), x.choose([0, 2, 1], [1, 0, 2], [1, 2, 0], tf.invert_permutation([1, 2, 0]))
+    ),
     "Unpack": lambda op, x: op(x(*CUBE), 3, x.choose(1, -1, 0, -3)),
 }
 OWN_RECIPES = {name: recipe for names, recipe in ALONG_AXES.items() for name in names.split()}
-OTHERS = set(differentiable_ops()).intersection(RULES).difference(OWN_RECIPES, ["Cast"])
-ELEMENTWISE = sorted(name for name in OTHERS if RULES[name].is_elementwise)
-LAYERS = [
-    "AvgPool",
-    "BiasAdd",
-    "Conv2D",
-    "Conv3D",
-    "DepthwiseConv2dNative",
-    "LogSoftmax",
-    "MaxPool",
-    "Softmax",
+BATCHED = [
+    name
+    for name in sorted({*differentiable_ops(), *OWN_RECIPES}.intersection(RULES) - {"Cast"})
+    if hasattr(tf.raw_ops, name) and (RULES[name].batching or RULES[name].is_elementwise)
 ]
-IN_LOOPS = [
-    "BiasAdd",
-    "ConcatV2",
-    "ExpandDims",
-    "LogSoftmax",
-    "MatMul",
-    "Mean",
-    "Pack",
-    "Reshape",
-    "Select",
-    "SelectV2",
-    "Slice",
-    "Softmax",
-    "Split",
-    "SplitV",
-    "Squeeze",
-    "StridedSlice",
-    "Sum",
-    "Unpack",
+ELEMENTWISE = [
+    name
+    for name in BATCHED
+    if RULES[name].batching in (None, aligned, broadcasting) and name not in OWN_RECIPES
 ]
+IN_LOOPS = [name for name in BATCHED if RULES[name].in_loops is not Rule().in_loops]
+IN_LOOPS = sorted({*IN_LOOPS, "Select", "SelectV2"} - {"Tile"})  # That is only for masks.
+FILL_GAPS = "DivNoNan", "MulNoNan", "Xdivy"
+# These have no rows in their results, no float64 kernel or no derivative.
+UNFIT = "All Any ArgMax ArgMin BiasAddGrad Conv2DBackpropFilter FusedBatchNorm LRN OneHot"
 
 
 def each_of(names):
@@ -132,7 +161,48 @@ def trials(name, monkeypatch):
     found.close()
 
 
-@each_of([*ELEMENTWISE, *LAYERS, *OWN_RECIPES])
+def assert_claim_holds(op, way, inputs, results):
+    """On some of the rows in another order, or else on each row alone."""
+
+    def picked(rows):
+        values = list(inputs)
+        for place, axis in way.inputs.items():
+            values[place] = np.take(values[place], rows, axis, mode="wrap")
+        return list(map(tf.constant, values))
+
+    def blocks(size):
+        return np.concatenate([size * block + np.arange(size) for block in (last, 0, last, 0)])
+
+    if way.axis is not None:
+        last = results[0].shape[way.axis] // way.scale.numerator - 1
+        found = on_rows(op, way, picked(blocks(way.scale.denominator)))
+        for copy, result in zip(found, results):
+            expected = np.take(result, blocks(way.scale.numerator), way.axis)
+            np.testing.assert_allclose(copy.eval(), expected, 1e-4, 1e-5)
+    elif way.effect in (Effect.SUMS, Effect.AVERAGES):
+        place, axis = next(iter(way.inputs.items()))
+        terms = [clone(op, picked([row]))[0].eval() for row in range(inputs[place].shape[axis])]
+        combine = np.sum if way.effect is Effect.SUMS else np.mean
+        np.testing.assert_allclose(combine(terms, 0), results[0], 1e-4, 1e-5)
+
+
+@each_of(BATCHED)
+def test_what_a_rule_says_of_each_axis(name, monkeypatch):
+    if name in OWN_RECIPES:
+        monkeypatch.setitem(RECIPES, name, OWN_RECIPES[name])
+    claims = 0
+    for style, picks in itertools.islice(variants(name, [Style(tf.float32, False)]), 12):
+        with built(name, style, picks) as variant:
+            trial = variant.outputs is not None and Trial(variant, name)
+            for way in batchings(trial.op) if trial and trial.point is not None else ():
+                tensors = list(trial.op.inputs), trial.op.outputs[way.results]
+                values = variant.session.run(tensors, trial.feed(trial.point))
+                assert_claim_holds(trial.op, way, *values)
+                claims += 1
+    assert claims
+
+
+@each_of([name for name in BATCHED if not name.startswith(tuple(UNFIT.split()))])
 def test_each_examples_gradient(name, trials):
     is_taken = False
     for trial in trials:
@@ -140,7 +210,7 @@ def test_each_examples_gradient(name, trials):
         found = hvp_tf.per_example_gradients(losses, trial.variables).eval(trial.feed(trial.point))
         d = trial.differences(losses)
         assert (abs(found @ trial.u - d.along_u) <= d.slope_doubt + 1e-8)[d.is_smooth].all()
-        is_taken |= bool(row_sources(trial.op.outputs[0])) and d.is_smooth.any()
+        is_taken |= bool(to_result(trial.op.outputs[0])) and d.is_smooth.any()
     assert is_taken
 
 
@@ -173,5 +243,7 @@ def test_a_product_through_a_loop(name, trials):
             hessian = hvp_tf.Hessian(loss, trial.variables)
             found, d = trial.u @ (hessian.bind(feed) @ trial.v), trial.differences(loss)
             assert (abs(found - d.bend) <= 10 * d.bend_doubt + 1e-6)[d.is_smooth].all()
-            is_taken |= has_loop_of_ours(hessian) and d.is_smooth.any()
+            # Beside an op that fills a gap, the test of smoothness keeps TensorFlow's loops.
+            is_opened = hessian.linearised()[0].sequences.ties if name in FILL_GAPS else None
+            is_taken |= bool(is_opened or has_loop_of_ours(hessian)) and d.is_smooth.any()
     assert is_taken

@@ -21,9 +21,10 @@ _MOST_WIDTH, _MOST_NUMBERS = 2**8, 2**11
 _SIZES = [size << shift for shift in range(2, 29) for size in (2, 3)]
 # These only move and multiply numbers, so XLA's results differ from TensorFlow's by rounding.
 _KINDS = """
-    Add AddN AddV2 BiasAdd BroadcastTo ConcatV2 EluGrad ExpandDims Fill MatMul Mean Mul Neg Pack Pad
-    RealDiv ReluGrad Reshape RsqrtGrad Select SelectV2 Shape SigmoidGrad Slice SoftplusGrad Split
-    SplitV Squeeze StridedSlice StridedSliceGrad Sub Sum TanhGrad Tile Unpack ZerosLike
+    Add AddN AddV2 BiasAdd BroadcastTo ConcatV2 Einsum EluGrad ExpandDims Fill MatMul Mean Mul Neg
+    Pack Pad RealDiv ReluGrad Reshape RsqrtGrad Select SelectV2 Shape SigmoidGrad Slice
+    SoftplusGrad Split SplitV Squeeze StridedSlice StridedSliceGrad Sub Sum TanhGrad Tile
+    Unpack ZerosLike
 """
 _DTYPES = (tf.float32, tf.float64, tf.bool, tf.int32, tf.int64)
 

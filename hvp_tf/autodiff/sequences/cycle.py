@@ -9,9 +9,13 @@ from hvp_tf import compat
 from hvp_tf.autodiff.sequences.ties import Ties
 from hvp_tf.autodiff.tuning.broadcasts import broadcast_at
 from hvp_tf.compat import list_ops, tf
+from hvp_tf.errors import UnsupportedOpError
 from hvp_tf.graph.copier import clone
+from hvp_tf.graph.refusal import describe
 from hvp_tf.graph.walk import Key, distinct, key, post_order
-from hvp_tf.rules.rowwise import SIZES, is_elementwise
+from hvp_tf.rules.rows import batchings
+from hvp_tf.rules.shapes import free_axes
+from hvp_tf.rules.table import rule_for
 
 Tensors = Sequence[tf.Tensor]
 Shaper = Callable[[tf.Tensor], tf.Tensor]
@@ -75,7 +79,7 @@ class Cycle:
         self.width = sum(tie.port.shape[1:].num_elements() for tie in self._ties)
         self.kinds = {op.type for op in self._ops if not _passes_on(op)}
         roles = [self._role(op, index) for op in self._ops for index in range(len(_operands(op)))]
-        roles += [Given(key(t), _may_have_rows(t)) for t in ends]
+        roles += [Given(key(t), True) for t in ends]
         self.given = [each for each in dict.fromkeys(roles) if each.key[0] not in inside]
         self.outside = [self._ties[0].steps, self._ties[0].rows, *(g.tensor for g in self.given)]
 
@@ -140,7 +144,7 @@ class Cycle:
                 copy.set_shape(tensor.shape)
                 found[key(tensor)] = copy
         ends = [*(tie.source for tie in self._ties), *self.kept]
-        results = [value(Given(key(tensor), _may_have_rows(tensor))) for tensor in ends]
+        results = [value(Given(key(tensor), True)) for tensor in ends]
         return results[: len(states)], results[len(states) :]
 
     def _origin(self, tensor: tf.Tensor) -> tf.Tensor:
@@ -154,8 +158,8 @@ class Cycle:
 
     def _role(self, op: tf.Operation, index: int) -> Given:
         tensor, is_copied = _operands(op)[index], not _passes_on(op)
-        has_rows = _may_have_rows(tensor) and not (is_copied and _is_for_all_rows(op, index))
-        is_size = is_copied and SIZES.get(op.type) == index
+        has_rows = tensor.op in self._inside or _takes_rows(op, index)
+        is_size = is_copied and rule_for(op).sizes == index and op.type != "Tile"
         is_transposed = op.type == "MatMul" and index == 1 and op.get_attr("transpose_b")
         return Given(key(tensor), has_rows, is_size, is_transposed)
 
@@ -181,17 +185,19 @@ def _taker(step: tf.Tensor, for_xla: bool) -> Callable[[tf.Tensor], tf.Tensor]:
     return lambda steps: tf.strided_slice(steps, *bounds, shrink_axis_mask=1)
 
 
-def _may_have_rows(tensor: tf.Tensor) -> bool:
-    return bool(tensor.shape.rank and tensor.shape.as_list()[0] is None)
-
-
-def _is_for_all_rows(op: tf.Operation, index: int) -> bool:
-    """Whether the op takes a weight or a setting there, however little is known of its shape."""
-    if not is_elementwise(op):
-        is_weight = op.type in ("BiasAdd", "MatMul") and index == 1
-        return is_weight or op.inputs[index].dtype.is_integer
-    own, rank = op.inputs[index].shape.rank, op.outputs[0].shape.rank
-    return op.type != "Select" and own < (rank or 0)
+def _takes_rows(op: tf.Operation, index: int) -> bool:
+    """Whether an op on a cycle reads each step's own rows there, or one value in all the steps."""
+    tensor = _operands(op)[index]
+    if tensor.shape[:1].is_fully_defined():  # Only a run knows the number of rows.
+        return False
+    if _passes_on(op):
+        return True
+    way = next((way for way in batchings(op) if way.axis == 0 and way.is_leading), None)
+    if way is None and not tensor.dtype.is_integer:
+        raise UnsupportedOpError(
+            f"Cannot tell whether {describe(op)}, in a loop's derivative, reads a batch's rows."
+        )
+    return way is not None and index in way.inputs
 
 
 def _copied(op: tf.Operation, inputs: Tensors, roles: Sequence[Given]) -> list[tf.Tensor]:
@@ -220,8 +226,8 @@ def _passes_on(op: tf.Operation) -> bool:
 
 
 def _has_rows(tensor: tf.Tensor) -> bool:
-    is_rows = _may_have_rows(tensor) and tensor.shape[1:].is_fully_defined()
-    return is_rows and not tensor.dtype.is_integer
+    """For a tensor on a cycle, which is either made of the rows or of their shape."""
+    return free_axes(tensor) == [0] and not tensor.dtype.is_integer
 
 
 def _measures_rows(op: tf.Operation) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, Collection, Sequence
 
 from hvp_tf import compat
 from hvp_tf.autodiff.copiers import Repeating
+from hvp_tf.autodiff.rebatch import on_rows
 from hvp_tf.autodiff.sequences.ties import Tie, Ties
 from hvp_tf.compat import tf
 from hvp_tf.graph.constructs import Loop
@@ -16,7 +17,8 @@ from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.scans import NoSuchForm, Scan, bare, is_count, items_of, require
 from hvp_tf.graph.walk import Key, PathNode, ancestors, descendants, key
 from hvp_tf.rules.paths import differentiable_path
-from hvp_tf.rules.rowwise import is_elementwise, rowwise_inputs
+from hvp_tf.rules.rows import is_elementwise, to_result
+from hvp_tf.rules.table import rule_for
 
 
 class Opener:
@@ -169,16 +171,19 @@ class _Steps:
             steps = _first(steps, self._steps, 0)
             self._enter(op.outputs[0], steps if op.outputs[0].shape.rank else steps[:, None])
             return
-        rowwise = rowwise_inputs(op)
-        inputs = [self._input(op, i, i in rowwise) for i in range(len(op.inputs))]
-        if op.type == "Reshape" and rowwise:
-            inputs[1] = tf.constant([-1, *op.outputs[0].shape.as_list()[1:]])
+        if compat.gradient_override(op) or not (is_elementwise(op) or rule_for(op).in_loops(op)):
+            return
+        way = to_result(op.outputs[0])
+        on_numbers = is_elementwise(op) and op.outputs[0].shape.rank == 0
+        if not (on_numbers or (way and way.is_leading)):
+            return
+        inputs = [self._input(op, i, not way or i in way.inputs) for i in range(len(op.inputs))]
         if any(each is None for each in inputs):
             return
         reach = frozenset().union(*(self._reach.get(key(t), ()) for t in op.inputs if t.shape.rank))
-        for tensor, whole in zip(op.outputs, clone(op, inputs, keep_gradient=True)):
+        copies = on_rows(op, way, inputs) if way else clone(op, inputs)
+        for tensor, whole in zip(op.outputs, copies):
             if tensor.shape[1:].is_fully_defined():
-                whole.set_shape([None, *tensor.shape.as_list()[1:]])
                 self._whole[key(tensor)], self._reach[key(tensor)] = whole, reach
 
     def _read_steps(self, op: tf.Operation) -> tf.Tensor | None:
@@ -202,11 +207,12 @@ class _Steps:
             if key(tensor) not in self._whole:
                 value = self._fixed[key(tensor)][None]
                 self._enter(tensor, value if tensor.shape.rank else value[None])
-        whole, rank = self._whole.get(key(tensor)), op.outputs[0].shape.rank if op.outputs else 0
+        whole, rank = self._whole.get(key(tensor)), op.outputs[0].shape.rank
         if whole is None or has_rows:
             return whole
         is_number = tensor.shape.rank == 0 and rank and is_elementwise(op)
-        return tf.reshape(whole, [-1] + [1] * (rank - 1)) if is_number else None
+        ones = [] if op.type == "Select" else [1] * (rank - 1)  # It takes a truth for each row.
+        return tf.reshape(whole, [-1, *ones]) if is_number else None
 
     def _rows_of(self, entries: Collection[Key]) -> tf.Tensor:
         sizes = [tf.shape(value)[1:2] for k, value in self._entries.items() if k in entries]

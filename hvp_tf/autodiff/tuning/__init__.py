@@ -6,12 +6,12 @@ import enum
 from typing import Container, Mapping
 
 from hvp_tf import compat
-from hvp_tf.autodiff.tuning.broadcasts import Heights
 from hvp_tf.autodiff.tuning.collapsing import Collapsing
 from hvp_tf.autodiff.tuning.rewrite import Tensors
 from hvp_tf.autodiff.tuning.tiles import Tiling
 from hvp_tf.compat import tf
 from hvp_tf.graph.walk import Key
+from hvp_tf.rules.rows import Kind, Role, Roles
 
 
 class Tuning(enum.IntEnum):
@@ -37,7 +37,8 @@ def tuned(
     `heights` of their ties do, and the `looped` ops, which lead from one step to the next.
     """
     may_assume = level >= Tuning.ASSUMING
-    collapsing = Collapsing(results, probes, Heights(heights), looped, may_assume=may_assume)
+    roles = Roles({name: Role(Kind.ROWS, batch=loop) for name, loop in heights.items()})
+    collapsing = Collapsing(results, probes, roles, looped, may_assume=may_assume)
     found = collapsing.run()
     if not compat.has_gpu():  # The rest suits a CPU's kernels.
         found = Tiling(found, probes, cuts=level >= Tuning.TILES and len(probes) == 1).run()

@@ -6,14 +6,10 @@ been broadcast. Mostly there are none.
 
 from __future__ import annotations
 
-from typing import Mapping, NamedTuple
+from typing import NamedTuple
 
 from hvp_tf.compat import tf
-from hvp_tf.graph.walk import Key, key, post_order
-from hvp_tf.rules.rowwise import rowwise_inputs
-
-# Each has the shape of its first input.
-_LIKE_THE_FIRST = ("AddN", "EluGrad", "ReluGrad", "SigmoidGrad", "SoftplusGrad", "TanhGrad")
+from hvp_tf.rules.rows import Kind, Roles
 
 
 class Broadcast(NamedTuple):
@@ -36,6 +32,17 @@ class Broadcast(NamedTuple):
         sizes = self._sizes()
         return sizes is not None and all(b == 1 or a not in (None, 1) or a == b for a, b in sizes)
 
+    def is_idle_by(self, roles: Roles) -> bool:
+        """Whether the only size that could be broadcast is the rows, which are equally many."""
+        shapes = [each.op for each in (self.own, self.other)]
+        if not (self.looks_idle and all(shape.type == "Shape" for shape in shapes)):
+            return False
+        own, other = (shape.inputs[0] for shape in shapes)
+        if own.shape.rank != other.shape.rank or not own.shape[1:].is_fully_defined():
+            return False
+        have_rows = all((roles[t].kind, roles[t].axis) == (Kind.ROWS, 0) for t in (own, other))
+        return have_rows and roles[own].height == roles[other].height
+
     @property
     def is_of_bias(self) -> bool:
         own, other = _static(self.own), _static(self.other)
@@ -46,46 +53,6 @@ class Broadcast(NamedTuple):
         if own is None or other is None or len(own) < len(other):
             return None
         return list(zip(own[::-1], other[::-1]))
-
-
-class Heights:
-    """Which tensors have all the steps' rows of an opened loop. `known` names the loop for some."""
-
-    def __init__(self, known: Mapping[Key, Key]) -> None:
-        self._loops: dict[Key, Key | None] = dict(known)
-
-    def rule_out(self, broadcast: Broadcast) -> bool:
-        """Whether the only size that could be broadcast is the rows, which are equally many."""
-        shapes = [each.op for each in (broadcast.own, broadcast.other)]
-        if not (self._loops and broadcast.looks_idle and all(s.type == "Shape" for s in shapes)):
-            return False
-        own, other = (shape.inputs[0] for shape in shapes)
-        is_alike = own.shape.rank == other.shape.rank and own.shape[1:].is_fully_defined()
-        return (
-            is_alike
-            and self._loop_of(own) is not None
-            and self._loop_of(own) == self._loop_of(other)
-        )
-
-    def _loop_of(self, tensor: tf.Tensor) -> Key | None:
-        def unknown(each: Key) -> list[Key]:
-            return [] if each in self._loops else _givers_of_rows(each[0])
-
-        for each in post_order([key(tensor)], unknown):
-            if each not in self._loops:
-                loops = {self._loops.get(giver) for giver in _givers_of_rows(each[0])}
-                self._loops[each] = loops.pop() if len(loops) == 1 else None
-        return self._loops[key(tensor)]
-
-
-def _givers_of_rows(op: tf.Operation) -> list[Key]:
-    """If these all have equally many rows, then so have the op's results."""
-    if op.type in ("BroadcastTo", "Reshape") and op.inputs[1].op.type == "Shape":
-        return [key(op.inputs[1].op.inputs[0])]
-    if op.type in _LIKE_THE_FIRST:
-        return [key(op.inputs[0])]
-    inputs = [op.inputs[index] for index in rowwise_inputs(op)] if op.inputs else []
-    return [key(tensor) for tensor in inputs if tensor.shape.rank]
 
 
 def broadcast_at(op: tf.Operation) -> Broadcast | None:

@@ -6,11 +6,12 @@ import functools
 from typing import Container, Dict, Hashable, Optional
 
 from hvp_tf import compat
-from hvp_tf.autodiff.tuning.broadcasts import Broadcast, Heights, broadcast_at
+from hvp_tf.autodiff.tuning.broadcasts import Broadcast, broadcast_at
 from hvp_tf.autodiff.tuning.rewrite import Rewrite, Tensors
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.walk import Key, distinct, key, post_order
+from hvp_tf.rules.rows import Roles
 from hvp_tf.rules.rule import number
 
 # Σ coefficient·base, by base. Coefficients are fixed, and None is 1.
@@ -33,7 +34,7 @@ class Collapsing(Rewrite[_Terms]):
         self,
         results: Tensors,
         probes: Tensors,
-        heights: Heights,
+        roles: Roles,
         looped: Container[tf.Operation],
         *,
         may_assume: bool,
@@ -43,7 +44,7 @@ class Collapsing(Rewrite[_Terms]):
             if op.outputs and not self.moves(op.outputs[0]):
                 self.copy(op)
         self._may_assume, self._has_loops = may_assume, len(probes) > 1
-        self._heights, self._looped = heights, looped
+        self._roles, self._looped = roles, looped
         self._sums: dict[Hashable, tf.Tensor] = {}
         self._slopes: dict[tuple[str, Key], tf.Tensor] = {}
         self._assumed: list[Broadcast] = []
@@ -121,7 +122,7 @@ class Collapsing(Rewrite[_Terms]):
         found = broadcast_at(op) if op.outputs and op.outputs[0].dtype in _EXACT_ENOUGH else None
         if found is None or self.moves(found.own) or self.moves(found.other):
             return []
-        if found.is_idle or self._heights.rule_out(found):
+        if found.is_idle or found.is_idle_by(self._roles):
             return [found]
         if found.is_of_bias and found.is_undone:
             return [found]

@@ -8,6 +8,7 @@ from hvp_tf.compat import tf
 from hvp_tf.graph.convolutions import is_plain_convolution, patches
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.walk import key
+from hvp_tf.rules.rows import outer_factors
 
 # A matmul is slow by the width of the operand that it transposes. Below this it hardly matters.
 _NARROW = 32
@@ -36,8 +37,10 @@ class Kernels:
     ) -> tf.Tensor:
         """The result of an op that sums over rows, from its inputs for each part of the batch."""
         shape = op.outputs[0].shape
-        if op.type == "MatMul" and shape.is_fully_defined():
-            return self._contract(tiles, _widths(shape), moving)
+        factors = outer_factors(op)
+        if factors and shape.is_fully_defined():
+            step = 1 if factors[0] is op.inputs[0] else -1
+            return self._contract([each[::step] for each in tiles], _widths(shape), moving[::step])
         if op.type == "Conv2DBackpropFilter" and not moving[0] and _is_matmul(op, shape):
             pixels, count = widths = _widths(shape)
             pairs = [

@@ -8,11 +8,14 @@ from __future__ import annotations
 
 from typing import NamedTuple, Sequence
 
+from hvp_tf.autodiff.rebatch import on_rows, shaped_like
 from hvp_tf.autodiff.tuning.kernels import Kernels, add
 from hvp_tf.autodiff.tuning.rewrite import Rewrite, Tensors
 from hvp_tf.compat import tf
+from hvp_tf.graph.copier import clone
 from hvp_tf.graph.walk import Key, key
-from hvp_tf.rules.rows import as_rows, on_some_rows, row_inputs, row_tensors, sums_rows
+from hvp_tf.rules.batching import Batching, Effect
+from hvp_tf.rules.rows import batchings, is_elementwise, outer_factors, sum_of_rows, to_result
 from hvp_tf.rules.shapes import is_one_axis, row_shape
 
 _TILES = 4
@@ -22,7 +25,7 @@ _MOST_OPS = 128
 # Where an op needs the whole batch, the tiles are copied together.
 _MOST_JOINS = 2
 
-_LAYERS = ("MatMul", "Conv2D", "Conv2DBackpropInput", "DepthwiseConv2dNative")
+_LAYERS = ("Einsum", "MatMul", "Conv2D", "Conv2DBackpropInput", "DepthwiseConv2dNative")
 
 
 class _Tiles(NamedTuple):
@@ -40,23 +43,24 @@ class Tiling(Rewrite[_Tiles]):
         self._kernels = Kernels()
         self._splits: dict[Key, Sequence[tf.Tensor]] = {}
         is_small = cuts and results[0].shape.num_elements() <= _MOST_PARAMETERS
-        self._tiled = self._worth_tiling() if is_small else set()
+        self._tiled = self._worth_tiling() if is_small else {}
 
     def visit(self, op: tf.Operation) -> None:
         moving, result = list(map(self.moves, op.inputs)), op.outputs[0]
         if op in self._tiled:
-            rows = row_inputs(op)
+            way = self._tiled[op]
             columns = [
-                self._parts(tensor) if index in rows else [self.value(tensor)] * _TILES
+                self._parts(tensor) if index in way.inputs else [self.value(tensor)] * _TILES
                 for index, tensor in enumerate(op.inputs)
             ]
             tiles = list(zip(*columns))
-            if sums_rows(op):
+            if way.effect is Effect.SUMS:
                 self.replace(result, self._kernels.total(op, tiles, moving))
-            else:
-                parts = [self._on_tile(op, inputs, moving) for inputs in tiles]
-                self.forms[key(result)] = _Tiles(parts, self._whole_shape(op))
-        elif sums_rows(op):
+                return
+            parts = zip(*(self._on_tile(op, inputs, moving) for inputs in tiles))
+            for tensor, own in zip(op.outputs, parts):
+                self.forms[key(tensor)] = _Tiles(own, self._whole_shape(op))
+        elif outer_factors(op) or op.type == "Conv2DBackpropFilter":
             self.replace(result, self._kernels.total(op, [[*map(self.value, op.inputs)]], moving))
         elif op.type == "Conv2D":
             inputs = list(map(self.value, op.inputs))
@@ -70,38 +74,50 @@ class Tiling(Rewrite[_Tiles]):
         whole = tf.concat(form.parts, 0)
         return whole if form.shape is None else tf.reshape(whole, form.shape)
 
-    def _worth_tiling(self) -> set[tf.Operation]:
-        tiled: set[tf.Operation] = set()
+    def _worth_tiling(self) -> dict[tf.Operation, Batching]:
+        tiled: dict[tf.Operation, Batching] = {}
         cut: set[Key] = set()
         for op in self.ops:
-            rows = row_tensors(op)
-            if rows and (op.type in _LAYERS or sums_rows(op) or cut.intersection(map(key, rows))):
-                tiled.add(op)
-                if not sums_rows(op):
-                    cut.add(key(op.outputs[0]))
-        joins = sum(not tiled.issuperset(self.readers[each]) for each in cut)
-        return tiled if len(tiled) <= _MOST_OPS and joins <= _MOST_JOINS else set()
+            way = _on_tiles(op)
+            if way is None:
+                continue
+            is_total = way.effect is Effect.SUMS
+            is_layer = op.type in _LAYERS or (is_total and op.type != "Sum")
+            if is_layer or any(key(op.inputs[i]) in cut for i in way.inputs):
+                tiled[op] = way
+                cut.update(() if is_total else map(key, op.outputs))
+        joins = sum(any(op not in tiled for op in self.readers[each]) for each in cut)
+        return tiled if len(tiled) <= _MOST_OPS and joins <= _MOST_JOINS else {}
+
+    def _row_tensors(self, op: tf.Operation) -> list[tf.Tensor]:
+        return [op.inputs[index] for index in self._tiled[op].inputs] if op in self._tiled else []
 
     def _on_tile(
         self, op: tf.Operation, inputs: Sequence[tf.Tensor], moving: list[bool]
-    ) -> tf.Tensor:
-        if op.type != "Conv2D":
-            return on_some_rows(op, inputs)
-        return as_rows(op, self._kernels.convolution(op, inputs, moving))
+    ) -> list[tf.Tensor]:
+        result, row = op.outputs[0], row_shape(op.outputs[0])
+        if op.type == "Conv2D":
+            return [shaped_like(result, self._kernels.convolution(op, inputs, moving))]
+        if op.type == "Reshape":
+            is_idle = row == row_shape(op.inputs[0])
+            return [inputs[0] if is_idle else tf.reshape(inputs[0], [-1, *row])]
+        if is_one_axis(result):
+            return on_rows(op, self._tiled[op], inputs)
+        return clone(op, inputs, keep_gradient=True)
 
     def _whole_shape(self, op: tf.Operation) -> tf.Tensor | None:
         if is_one_axis(op.outputs[0]):
             return None
         if op.type == "Reshape":
             return self.value(op.inputs[1])
-        return next(self.forms[key(t)].shape for t in row_tensors(op) if key(t) in self.forms)
+        return next(self.forms[key(t)].shape for t in self._row_tensors(op) if key(t) in self.forms)
 
     def _parts(self, tensor: tf.Tensor) -> Sequence[tf.Tensor]:
         if key(tensor) in self.forms:
             return self.forms[key(tensor)].parts
         if key(tensor) not in self._splits:
             # A fixed tensor with the same rows lets the sizes be worked out once.
-            rows = (row_tensors(op) for op in self.readers[key(tensor)])
+            rows = (self._row_tensors(op) for op in self.readers[key(tensor)])
             beside = [t for each in rows if key(tensor) in map(key, each) for t in each]
             fixed = [t for t in beside if not self.moves(t)] if self.moves(tensor) else []
             whole = self._by_rows(tensor)
@@ -115,3 +131,24 @@ class Tiling(Rewrite[_Tiles]):
     def _by_rows(self, tensor: tf.Tensor) -> tf.Tensor:
         value = self.value(tensor)
         return value if is_one_axis(tensor) else tf.reshape(value, [-1, *row_shape(tensor)])
+
+
+def _on_tiles(op: tf.Operation) -> Batching | None:
+    """How the op takes rows, if it can take tiles. In a tile, leading axes are merged into one."""
+    result = op.outputs[0]
+    way = Batching({0: 0}, 0) if op.type == "Reshape" else sum_of_rows(op) or to_result(result)
+    if not (way and way.is_leading) or way.effect is Effect.REPEATS or way.results.stop:
+        return None
+    ends = [op.inputs[index] for index in way.inputs] + ([] if way.axis is None else op.outputs)
+    rows = list(map(row_shape, ends))
+    if not all(row and 0 not in row for row in rows):
+        return None
+    if op.type == "Reshape":
+        return way if len({tf.TensorShape(row).num_elements() for row in rows}) == 1 else None
+    if all(map(is_one_axis, ends)):
+        return way
+    # The op must not name axes, and must treat all those that are merged as it does the first.
+    takes_any_rank = is_elementwise(op) or op.type in ("BiasAdd", "BiasAddGrad")
+    merged = list(batchings(op))[: (ends[0].shape.rank or 0) - len(rows[0])]
+    are_alike = all((w.inputs.keys(), w.effect) == (way.inputs.keys(), way.effect) for w in merged)
+    return way if takes_any_rank and are_alike and rows.count(rows[0]) == len(rows) else None

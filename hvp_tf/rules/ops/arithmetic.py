@@ -8,6 +8,7 @@ import numpy as np
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
+from hvp_tf.rules.batching import aligned, broadcasting
 from hvp_tf.rules.ops.kinks import AT_ZERO, step_factor
 from hvp_tf.rules.ops.roots import (
     is_even,
@@ -23,7 +24,6 @@ from hvp_tf.rules.rule import (
     Rule,
     SeamKind,
     Tangents,
-    all_inputs,
     bilinear,
     by_type,
     diagonal,
@@ -36,7 +36,6 @@ from hvp_tf.rules.rule import (
     seam_at,
     zero,
 )
-from hvp_tf.rules.shapes import row_shape
 
 
 def _square(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor] | None:
@@ -125,27 +124,14 @@ def _quotient(op: tf.Operation, tangents: Tangents) -> list[tf.Tensor]:
     return [change / y]
 
 
-def _unbroadcast(op: tf.Operation) -> Sequence[int]:
-    """An input has the rows if the other surely does not reach that axis."""
-    ranks = [tensor.shape.rank for tensor in op.inputs]
-    return [i for i in (0, 1) if ranks[1 - i] in range(len(row_shape(op.inputs[i])) + 1)]
-
-
 _SURROGATE = Gap(1, "its gradient is a straight-through estimate")
 _FILLS_ZERO = seam_at(SeamKind.GAP, lambda op, x, y: is_zero(op, y), (1,))
 
 RULES = by_type(
     {
-        "Add AddV2 Sub": Rule(is_elementwise=True, forward=linear, rows=_unbroadcast),
-        "AddN": Rule(is_elementwise=True, forward=_total, rows=all_inputs),
-        "Identity Neg": Rule(is_elementwise=True, forward=linear),
-        "Mul": Rule(
-            is_elementwise=True,
-            rewrite=_multiply,
-            forward=bilinear,
-            kinks=step_factor,
-            rows=_unbroadcast,
-        ),
+        "Add AddV2 Identity Neg Sub": Rule(is_elementwise=True, forward=linear),
+        "AddN": Rule(is_elementwise=True, forward=_total, batching=aligned),
+        "Mul": Rule(is_elementwise=True, rewrite=_multiply, forward=bilinear, kinks=step_factor),
         "Square": Rule(is_elementwise=True, rewrite=_square, forward=diagonal),
         "Pow": Rule(is_elementwise=True, rewrite=_power, seam=root_seam),
         "Exp Sigmoid": Rule(is_elementwise=True, forward=diagonal, backward_terms=tf.multiply),
@@ -159,19 +145,23 @@ RULES = by_type(
         "BesselI0e BesselI1e": Rule(
             [Repair(2, _one_sided_bessel)], decided=_one_sided_bessel, seam=AT_ZERO
         ),
-        "DivNoNan": Rule(seam=_FILLS_ZERO),
+        "DivNoNan": Rule(seam=_FILLS_ZERO, batching=broadcasting),
         "Cast": Rule(is_elementwise=True),
         "RealDiv": Rule(is_elementwise=True, forward=_quotient),
         "SquaredDifference": Rule([Repair(1, _squared_distance, is_complex)], is_elementwise=True),
-        "MulNoNan": Rule([Repair(1, _product_or_zero, is_complex)], seam=_FILLS_ZERO),
+        "MulNoNan": Rule(
+            [Repair(1, _product_or_zero, is_complex)], seam=_FILLS_ZERO, batching=broadcasting
+        ),
         "Digamma": Rule([Repair(1, _in_float64, lambda op: op.get_attr("T") != tf.float64)]),
         "Spence": Rule(limit=_away_from_one),
-        "EluGrad SeluGrad SigmoidGrad SoftplusGrad TanhGrad": Rule(rows=all_inputs),
-        "Xdivy": Rule([Repair(1, _with_zero_factor)], seam=_FILLS_ZERO),
-        "Xlog1py Xlogy": Rule([Repair(1, _with_zero_factor)]),
+        "EluGrad ReciprocalGrad RsqrtGrad SeluGrad SigmoidGrad SoftplusGrad SoftsignGrad SqrtGrad "
+        "TanhGrad": Rule(batching=aligned),
+        "Div Erfc": Rule(batching=broadcasting),
+        "Xdivy": Rule([Repair(1, _with_zero_factor)], seam=_FILLS_ZERO, batching=broadcasting),
+        "Xlog1py Xlogy": Rule([Repair(1, _with_zero_factor)], batching=broadcasting),
         "Atan2": Rule([Repair(1, _atan2)]),
-        "Softsign": Rule([Repair(2, _softsign, is_real)], seam=AT_ZERO),
-        "StopGradient": Rule(is_flat=True),
+        "Softsign": Rule([Repair(2, _softsign, is_real)], seam=AT_ZERO, batching=broadcasting),
+        "StopGradient": Rule(is_flat=True, batching=broadcasting),
         "OnesLike ZerosLike": Rule(is_elementwise=True, is_flat=True),
         "Print": Rule(decides=range(1, 2**31)),  # Those are only shown.
         "EagerPyFunc": Rule(gap=Gap(1, "its gradient rests on a tape that copies cannot share")),

@@ -7,7 +7,8 @@ from typing import Callable, Sequence
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
-from hvp_tf.rules.rule import Repair, Rule, always, bilinear, by_type, first_input, zero
+from hvp_tf.rules.batching import Batching, Effect, counting, first_axis
+from hvp_tf.rules.rule import Repair, Rule, bilinear, by_type, zero
 from hvp_tf.rules.shapes import has_full_rows
 
 
@@ -88,6 +89,12 @@ def _may_be_empty(op: tf.Operation) -> bool:
     return not op.inputs[2].shape.num_elements()
 
 
+def _transposed_batching(op: tf.Operation) -> list[Batching]:
+    """Its sizes may also be just a height and a width."""
+    has_rows = op.inputs[0].shape.num_elements() == 4
+    return [Batching({2: 0}, 0, resize=counting(op, 0, 2, 0))] if has_rows else []
+
+
 _DILATED = Repair(1, _undilated, _is_dilated)
 _IGNORED = Repair(1, _without_dilations, _is_dilated)
 _EMPTY = Repair(0, zero_if_empty(2), _may_be_empty)
@@ -95,17 +102,19 @@ _EMPTY = Repair(0, zero_if_empty(2), _may_be_empty)
 RULES = by_type(
     {
         "Conv2D": Rule(
-            [Repair(1, _unstrided, _skips_pixels), _DILATED], forward=bilinear, rows=first_input
+            [Repair(1, _unstrided, _skips_pixels), _DILATED],
+            forward=bilinear,
+            batching=first_axis(0),
         ),
-        "DepthwiseConv2dNative": Rule([_DILATED], forward=bilinear, rows=first_input),
-        "Conv2DBackpropInput": Rule(rows=lambda op: (2,)),
+        "DepthwiseConv2dNative": Rule([_DILATED], forward=bilinear, batching=first_axis(0)),
+        "Conv3D": Rule(batching=first_axis(0)),
+        "Conv2DBackpropInput": Rule(batching=_transposed_batching, sizes=0),
         "Conv2DBackpropFilter": Rule(
             [
                 Repair(0, _unstrided, _skips_pixels),
                 Repair(0, zero_if_empty(2), _may_be_cropped_away),
             ],
-            rows=lambda op: (0, 2),
-            sums_rows=always,
+            batching=lambda op: [Batching({0: 0, 2: 0}, None, Effect.SUMS)],
         ),
         "Conv3DBackpropFilterV2": Rule([_EMPTY]),
         "DepthwiseConv2dNativeBackpropFilter": Rule([_IGNORED, _EMPTY]),

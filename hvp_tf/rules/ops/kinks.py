@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, Callable, Sequence
 
 from hvp_tf.compat import tf
+from hvp_tf.rules.batching import aligned, broadcasting
 from hvp_tf.rules.ops.roots import guards_root, is_never_negative, root_seam
 from hvp_tf.rules.rule import (
     Kink,
@@ -12,7 +14,6 @@ from hvp_tf.rules.rule import (
     Rule,
     Seam,
     SeamKind,
-    all_inputs,
     by_type,
     diagonal,
     is_complex,
@@ -129,6 +130,8 @@ AT_ZERO = seam_at(SeamKind.SIDES, is_zero)
 _AT_A_TIE = seam_at(SeamKind.SIDES, _are_equal, (0, 1))
 _AT_AN_END = seam_at(SeamKind.SIDES, _is_at_an_end, (0, 1, 2))
 
+_CHOICE = Rule(is_elementwise=True, forward=linear, kinks=_select, seam=root_seam)
+
 RULES = by_type(
     {
         "Abs": Rule(
@@ -149,7 +152,7 @@ RULES = by_type(
         "Relu6": Rule(forward=diagonal, is_elementwise=True, kinks=_relu6, seam=_AT_AN_END),
         "ClipByValue": Rule(seam=_AT_AN_END),
         "LeakyRelu": Rule(forward=diagonal, is_elementwise=True, kinks=_leaky, seam=AT_ZERO),
-        "LeakyReluGrad Relu6Grad ReluGrad": Rule(decides=(1,), rows=all_inputs),
+        "LeakyReluGrad Relu6Grad ReluGrad": Rule(decides=(1,), batching=aligned),
         "Maximum": Rule(
             rewrite=_idle_floor,
             is_elementwise=True,
@@ -157,7 +160,8 @@ RULES = by_type(
             seam=lambda op, live: None if guards_root(op) else _AT_A_TIE(op, live),
         ),
         "Minimum": Rule(is_elementwise=True, kinks=_extreme(-1), seam=_AT_A_TIE),
-        "Select SelectV2": Rule(is_elementwise=True, forward=linear, kinks=_select, seam=root_seam),
+        "Select": dataclasses.replace(_CHOICE, batching=aligned),
+        "SelectV2": _CHOICE,
         "Equal Greater GreaterEqual Less LessEqual NotEqual": Rule(
             is_elementwise=True, decides=(0, 1), seam=_comparison_seam
         ),
@@ -171,6 +175,6 @@ RULES = by_type(
         ),
         "Bitcast Bucketize LowerBound UpperBound": Rule(decides=(0, 1)),
         "FloorMod": Rule(decided=lambda op, x, y: [x - y * (x // y)]),
-        "Ceil Floor FloorDiv Rint Round": Rule(is_flat=True, decides=(0, 1)),
+        "Ceil Floor FloorDiv Rint Round": Rule(is_flat=True, decides=(0, 1), batching=broadcasting),
     }
 )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence
+import string
+from typing import Any, Iterator, Sequence
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.marks import cut
-from hvp_tf.rules.rule import Gap, Limit, Repair, Rule, always, by_type, first_input, linear, one
+from hvp_tf.rules.batching import Batching, along_last, contraction, first_axis, rank
+from hvp_tf.rules.rule import Gap, Limit, Repair, Rule, always, by_type, linear, one
 
 
 def _cross_entropy(op: tf.Operation, logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
@@ -73,16 +75,34 @@ def _unclipped(op: tf.Operation, inputs: Sequence[tf.Tensor], *_: Any) -> Limit 
     return Limit(tf.abs(cells) < op.get_attr("cell_clip"), reason, "Use an LSTMCell instead.")
 
 
+def _bias_batching(op: tf.Operation) -> Iterator[Batching]:
+    letters = string.ascii_letters[: rank(op.inputs[0])]
+    channel = letters[-1 if op.get_attr("data_format") == b"NHWC" else 1]
+    if op.type == "BiasAdd":
+        return contraction([letters, channel], letters)
+    return contraction([letters], channel)
+
+
+def _batch_norm_batching(op: tf.Operation) -> list[Batching]:
+    return [] if op.get_attr("is_training") else [Batching({0: 0}, 0, results=slice(1))]
+
+
 RULES = by_type(
     {
-        "BiasAdd": Rule(forward=linear, rows=first_input),
-        "BiasAddGrad": Rule(forward=linear, rows=first_input, sums_rows=always),
-        "Softmax": Rule(backward_terms=tf.multiply),
-        "LogSoftmax": Rule(backward_terms=lambda seed, result: seed),
+        "BiasAdd": Rule(forward=linear, batching=_bias_batching, in_loops=always),
+        "BiasAddGrad": Rule(forward=linear, batching=_bias_batching),
+        "Softmax": Rule(backward_terms=tf.multiply, batching=along_last, in_loops=always),
+        "LogSoftmax": Rule(
+            backward_terms=lambda seed, result: seed, batching=along_last, in_loops=always
+        ),
         "SoftmaxCrossEntropyWithLogits": Rule([Repair(1, _cross_entropy)]),
-        "SparseSoftmaxCrossEntropyWithLogits": Rule([Repair(2, _sparse_cross_entropy)]),
-        "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3": Rule([Repair(2, _batch_norm)]),
-        "LRN": Rule([Repair(2, _local_response)]),
+        "SparseSoftmaxCrossEntropyWithLogits": Rule(
+            [Repair(2, _sparse_cross_entropy)], batching=first_axis(0, 1)
+        ),
+        "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3": Rule(
+            [Repair(2, _batch_norm)], batching=_batch_norm_batching
+        ),
+        "LRN": Rule([Repair(2, _local_response)], batching=first_axis(0)),
         "BlockLSTM LSTMBlockCell": Rule(limit=_unclipped),
         "BlockLSTMV2": Rule(gap=Gap(1, "its gradient is wrong")),
     }

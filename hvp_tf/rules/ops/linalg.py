@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+import string
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
+from hvp_tf.rules.batching import Batching, NotStatic, broadcasting, contraction, rank
 from hvp_tf.rules.ops.determinant import determinant, log_determinant, regular
 from hvp_tf.rules.ops.spectra import distinct_eigenvalues, distinct_singular_values, scaled_svd
 from hvp_tf.rules.rule import (
@@ -15,20 +17,59 @@ from hvp_tf.rules.rule import (
     Limit,
     Repair,
     Rule,
+    Tangents,
+    always,
     bilinear,
     by_type,
     epsilon,
     is_complex,
+    linear,
     number,
 )
 
 
-def _sums_rows(op: tf.Operation) -> bool:
-    return bool(op.get_attr("transpose_a") and not op.get_attr("transpose_b"))
+def _matmul_batching(op: tf.Operation) -> Iterator[Batching]:
+    a, b = op.get_attr("transpose_a"), op.get_attr("transpose_b")
+    return contraction(["ki" if a else "ik", "jk" if b else "kj"], "ij")
 
 
-def _matmul_rows(op: tf.Operation) -> Sequence[int]:
-    return (0, 1) if _sums_rows(op) else () if op.get_attr("transpose_a") else (0,)
+def _stack_batching(op: tf.Operation) -> Iterator[Batching]:
+    return broadcasting(op, inner=2)
+
+
+def _equation(op: tf.Operation) -> str:
+    """An einsum's, with letters for the dots unless those broadcast two inputs."""
+    equation: str = op.get_attr("equation").decode()
+    terms = equation.partition("->")[0].split(",")
+    dotted = [rank(t) - len(term) + 3 for t, term in zip(op.inputs, terms) if "..." in term]
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    return equation.replace("...", spare[: dotted[0]]) if len(dotted) == 1 else equation
+
+
+def _has_dots(op: tf.Operation) -> bool:
+    return b"..." in op.get_attr("equation")
+
+
+def _einsum_batching(op: tf.Operation) -> Iterator[Batching]:
+    """Not of a diagonal, or of a sum within one input. Their gradients rearrange all the axes."""
+    equation = _equation(op)
+    *terms, result = equation.replace("->", ",").split(",")
+    is_plain = all(term.count(each) == 1 < equation.count(each) for term in terms for each in term)
+    return contraction(terms, result) if is_plain and len(set(result)) == len(result) else iter(())
+
+
+def _without_dots(op: tf.Operation, *inputs: tf.Tensor) -> list[tf.Tensor] | None:
+    """With dots, a weight's gradient is a stack of one for each row, and their sum."""
+    try:
+        equation = _equation(op).encode()
+    except NotStatic:
+        return None
+    is_new = equation != op.get_attr("equation")
+    return clone(op, inputs, equation=tf.AttrValue(s=equation)) if is_new else None
+
+
+def _einsum_forward(op: tf.Operation, tangents: Tangents) -> list[tf.Tensor]:
+    return bilinear(op, tangents) if len(tangents) == 2 else linear(op, tangents)
 
 
 def _as_one_matmul(op: tf.Operation, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor] | None:
@@ -81,9 +122,17 @@ _NOT_COMPLEX = "its gradient is wrong for complex matrices"
 
 RULES = by_type(
     {
-        "MatMul": Rule(forward=bilinear, rows=_matmul_rows, sums_rows=_sums_rows),
-        "BatchMatMul": Rule(forward=bilinear),
-        "BatchMatMulV2": Rule(rewrite=_as_one_matmul, forward=bilinear),
+        "MatMul": Rule(forward=bilinear, batching=_matmul_batching, in_loops=always),
+        "BatchMatMul": Rule(forward=bilinear, batching=_stack_batching, in_loops=always),
+        "BatchMatMulV2": Rule(
+            rewrite=_as_one_matmul, forward=bilinear, batching=_stack_batching, in_loops=always
+        ),
+        "Einsum": Rule(
+            rewrite=_without_dots,
+            forward=_einsum_forward,
+            batching=_einsum_batching,
+            in_loops=lambda op: not _has_dots(op),
+        ),
         "Cholesky": Rule([Repair(1, _from_lower_triangle)]),
         "Eig SelfAdjointEigV2": Rule(limit=distinct_eigenvalues),
         "Svd": Rule([Repair(1, scaled_svd)], limit=distinct_singular_values),

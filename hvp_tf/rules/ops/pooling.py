@@ -7,6 +7,7 @@ from typing import Any, Sequence
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
+from hvp_tf.rules.batching import first_axis
 from hvp_tf.rules.ops.convolutions import zero_if_empty
 from hvp_tf.rules.rule import Limit, Repair, Rule, SeamKind, by_type, linear, seam_at
 from hvp_tf.rules.shapes import has_full_rows
@@ -100,10 +101,11 @@ _ANYWHERE = seam_at(SeamKind.POOL, lambda op, *inputs: True)
 
 RULES = by_type(
     {
-        "AvgPool": Rule(forward=linear),
+        "AvgPool": Rule(forward=linear, batching=first_axis(0)),
         "MaxPool MaxPoolV2": Rule(
             [Repair(1, _pool, _pools_channels), Repair(2, _pool, _is_unsound)],
             limit=_has_rows,
+            batching=first_axis(0),
             seam=_ANYWHERE,
         ),
         "MaxPoolWithArgmax": Rule([Repair(1, _at_argmax)], decides=(0,), seam=_ANYWHERE),

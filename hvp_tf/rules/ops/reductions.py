@@ -8,6 +8,7 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.marks import cut
+from hvp_tf.rules.batching import along_given, along_last, reduction
 from hvp_tf.rules.ops.roots import root_seam, squared_size
 from hvp_tf.rules.rule import (
     Gap,
@@ -15,6 +16,7 @@ from hvp_tf.rules.rule import (
     Rule,
     Seam,
     SeamKind,
+    always,
     by_type,
     is_complex,
     linear,
@@ -121,23 +123,33 @@ def _extreme_seam(op: tf.Operation, live: Sequence[int]) -> Seam | None:
 
 RULES = by_type(
     {
-        "Mean Sum": Rule(forward=linear),
+        "Mean Sum": Rule(forward=linear, batching=reduction, in_loops=always),
+        "All Any Prod": Rule(batching=reduction),
+        "Cumsum": Rule(batching=along_given, in_loops=always),
         "SegmentProd UnsortedSegmentProd": Rule(
             [Repair(1, _product, is_complex), Repair(2, _product)]
         ),
         # The gradient of Prod is made of these.
-        "Cumprod": Rule([Repair(1, _product)]),
-        "Max Min": Rule(seam=_extreme_seam),
-        "ArgMax ArgMin": Rule(decides=(0,), seam=seam_at(SeamKind.POOL, _has_two_extremes)),
-        "NthElement": Rule(seam=seam_at(SeamKind.POOL, _has_equals)),
-        "TopKV2": Rule(decided=_largest, seam=seam_at(SeamKind.POOL, _has_equals)),
+        "Cumprod": Rule([Repair(1, _product)], batching=along_given),
+        "Max Min": Rule(seam=_extreme_seam, batching=reduction),
+        "ArgMax ArgMin": Rule(
+            decides=(0,), seam=seam_at(SeamKind.POOL, _has_two_extremes), batching=reduction
+        ),
+        "NthElement": Rule(seam=seam_at(SeamKind.POOL, _has_equals), batching=along_last),
+        "TopKV2": Rule(
+            decided=_largest, seam=seam_at(SeamKind.POOL, _has_equals), batching=along_last
+        ),
         "SegmentMean": Rule([Repair(2, _segment_mean)]),
         "SegmentMax SegmentMin UnsortedSegmentMax UnsortedSegmentMin": Rule(
             [Repair(2, _segment_mean)], seam=_extreme_seam
         ),
         "UnsortedSegmentSum": Rule([Repair(1, _scattered_sum, _lacks_ranks)]),
-        "EuclideanNorm": Rule([Repair(1, _complex_norm, is_complex)], seam=root_seam),
-        "CumulativeLogsumexp": Rule(gap=Gap(2, "its gradient's own derivative is wrong at zero")),
+        "EuclideanNorm": Rule(
+            [Repair(1, _complex_norm, is_complex)], seam=root_seam, batching=reduction
+        ),
+        "CumulativeLogsumexp": Rule(
+            gap=Gap(2, "its gradient's own derivative is wrong at zero"), batching=along_given
+        ),
         "SparseSegmentMean SparseSegmentMeanWithNumSegments SparseSegmentSqrtN "
         "SparseSegmentSqrtNWithNumSegments SparseSegmentSum SparseSegmentSumWithNumSegments": Rule(
             [Repair(2, _sparse_segments)]

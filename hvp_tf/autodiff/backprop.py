@@ -13,9 +13,9 @@ import functools
 from typing import Any, Sequence
 
 from hvp_tf import compat
-from hvp_tf.autodiff.copiers import Repeating
-from hvp_tf.autodiff.sequences.ties import Parts, Ties
 from hvp_tf.compat import tf
+from hvp_tf.compile.copiers import Repeating
+from hvp_tf.compile.loops.ties import Parts, Ties
 from hvp_tf.errors import UnsupportedOpError
 from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.frame import Frame

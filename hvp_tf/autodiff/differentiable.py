@@ -6,12 +6,12 @@ from typing import Any, Callable, Container, Sequence
 
 from hvp_tf import compat
 from hvp_tf.autodiff import truthfulness
-from hvp_tf.autodiff.copiers import Repeating
 from hvp_tf.autodiff.custom import Wrapping
 from hvp_tf.autodiff.honouring import Honoured, OutOfReachError
 from hvp_tf.autodiff.stops import is_in_variance
 from hvp_tf.autodiff.survey import Demand, Need, Survey
 from hvp_tf.compat import tf
+from hvp_tf.compile.copiers import Repeating
 from hvp_tf.graph import effects
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.frame import Frame

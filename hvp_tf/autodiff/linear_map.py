@@ -6,16 +6,16 @@ import copy
 from typing import Any, Callable, Sequence, TypeVar
 
 from hvp_tf import compat
-from hvp_tf.autodiff.copiers import replayed
-from hvp_tf.autodiff.sequences.closing import closed, ops_on_cycles
-from hvp_tf.autodiff.sequences.compiling import Compiler
-from hvp_tf.autodiff.sequences.cycle import Cycle
-from hvp_tf.autodiff.sequences.sequences import Sequences
-from hvp_tf.autodiff.sequences.ties import Ties
-from hvp_tf.autodiff.tuning import Tuning, tuned
-from hvp_tf.autodiff.tuning.rewrite import can_rewrite, waits_idly
 from hvp_tf.compat import tf
+from hvp_tf.compile.copiers import replayed
+from hvp_tf.compile.loops.closing import closed, ops_on_cycles
+from hvp_tf.compile.loops.compiling import Compiler
+from hvp_tf.compile.loops.cycle import Cycle
+from hvp_tf.compile.loops.sequences import Sequences
+from hvp_tf.compile.loops.ties import Ties
 from hvp_tf.compile.split import Split
+from hvp_tf.compile.tuning import Tuning, tuned
+from hvp_tf.compile.tuning.rewrite import can_rewrite, waits_idly
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.walk import distinct, key

@@ -11,8 +11,8 @@ from hvp_tf import compat
 from hvp_tf.autodiff.backprop import gradients, or_zeros
 from hvp_tf.autodiff.linear_map import LinearMap
 from hvp_tf.autodiff.point import Point
-from hvp_tf.autodiff.rebatch import Rebatch, Rows, shaped_like
 from hvp_tf.compat import tf
+from hvp_tf.compile.rebatch import Rebatch, Rows, shaped_like
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import Layout, as_layout, check_graph
 from hvp_tf.graph.loops import each_row

@@ -14,8 +14,8 @@ import numpy as np
 
 from hvp_tf import compat
 from hvp_tf.autodiff.backprop import gradients, join
-from hvp_tf.autodiff.copiers import Moving
 from hvp_tf.compat import tf
+from hvp_tf.compile.copiers import Moving
 from hvp_tf.graph.layout import Layout
 from hvp_tf.graph.loops import each_row
 from hvp_tf.graph.marks import cut

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from hvp_tf.autodiff.copiers import Moving
 from hvp_tf.autodiff.point import Point
 from hvp_tf.checking.widening import Widening
 from hvp_tf.compat import tf
+from hvp_tf.compile.copiers import Moving
 from hvp_tf.curvature.curvature import Term
 from hvp_tf.graph import effects
 from hvp_tf.graph.constructs import Reader

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from hvp_tf import compat
-from hvp_tf.autodiff.copiers import Repeating
 from hvp_tf.compat import tf
+from hvp_tf.compile.copiers import Repeating
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.dtypes import WIDER, widened, wider_attributes
 from hvp_tf.graph.frame import Frame

@@ -1,1 +1,1 @@
-"""Turns graphs into faster ones that give the same numbers."""
+"""Rewrites graphs so that they run faster: on other rows, without loops, or tuned for products."""

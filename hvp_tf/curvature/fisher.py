@@ -8,8 +8,8 @@ from typing import Any
 from hvp_tf.autodiff.derivatives import pearlmutter
 from hvp_tf.autodiff.linear_map import LinearMap
 from hvp_tf.autodiff.point import Point
-from hvp_tf.autodiff.tuning import Tuning
 from hvp_tf.compat import tf
+from hvp_tf.compile.tuning import Tuning
 from hvp_tf.curvature.curvature import Curvature, Term
 from hvp_tf.curvature.eager import takes_functions
 from hvp_tf.curvature.gauss_newton import checked_outputs

@@ -6,9 +6,9 @@ import threading
 from typing import Any, Iterable
 
 from hvp_tf import compat
-from hvp_tf.autodiff.copiers import replayed
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
+from hvp_tf.compile.copiers import replayed
 from hvp_tf.errors import HvpError, InputError
 from hvp_tf.graph.layout import check_scalar
 from hvp_tf.graph.refusal import checked_one

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Iterable
 
 from hvp_tf import compat
-from hvp_tf.autodiff.copiers import replayed
 from hvp_tf.compat import tf
+from hvp_tf.compile.copiers import replayed
 from hvp_tf.errors import InputTypeError
 from hvp_tf.graph.layout import plain_variables
 from hvp_tf.graph.scopes import building

@@ -6,10 +6,10 @@ import functools
 from typing import Any, Callable, Collection, Sequence
 
 from hvp_tf import compat
-from hvp_tf.autodiff.copiers import Repeating
 from hvp_tf.autodiff.linear_map import LinearMap
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
+from hvp_tf.compile.copiers import Repeating
 from hvp_tf.compile.split import Split
 from hvp_tf.graph.loops import each_row
 from hvp_tf.graph.replay import Replay

@@ -6,8 +6,8 @@ import dataclasses
 import functools
 from typing import Callable, Sequence
 
-from hvp_tf.autodiff.rebatch import Rebatch
 from hvp_tf.compat import tf
+from hvp_tf.compile.rebatch import Rebatch
 from hvp_tf.graph.convolutions import is_plain_convolution, patches
 from hvp_tf.graph.walk import Key, ancestors, descendants, key
 from hvp_tf.rules.batching import Batching, Effect

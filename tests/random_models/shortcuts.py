@@ -6,11 +6,11 @@ from unittest import mock
 
 from hvp_tf import compat
 from hvp_tf.autodiff import linear_map
-from hvp_tf.autodiff.sequences import compiling
-from hvp_tf.autodiff.sequences.cycle import Cycle
-from hvp_tf.autodiff.sequences.opening import Opener
-from hvp_tf.autodiff.tuning.collapsing import Collapsing
-from hvp_tf.autodiff.tuning.tiles import Tiling
+from hvp_tf.compile.loops import compiling
+from hvp_tf.compile.loops.cycle import Cycle
+from hvp_tf.compile.loops.opening import Opener
+from hvp_tf.compile.tuning.collapsing import Collapsing
+from hvp_tf.compile.tuning.tiles import Tiling
 from hvp_tf.runtime import joining, program
 
 # A function that each shortcut calls, and whether its result and arguments show that it was taken.

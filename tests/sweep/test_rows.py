@@ -7,7 +7,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import hvp_tf
-from hvp_tf.autodiff.rebatch import on_rows
+from hvp_tf.compile.rebatch import on_rows
 from hvp_tf.graph.copier import clone
 from hvp_tf.rules.batching import Effect, aligned, broadcasting
 from hvp_tf.rules.rows import batchings, to_result

@@ -10,8 +10,8 @@ import os
 from typing import Any, Callable, NamedTuple, TypeVar
 
 from hvp_tf import compat
-from hvp_tf.autodiff.sequences.cycle import Cycle, Given, Tensors, shapes
 from hvp_tf.compat import tf
+from hvp_tf.compile.loops.cycle import Cycle, Given, Tensors, shapes
 from hvp_tf.graph.walk import key
 
 # With fewer steps, compiling would take hundreds of products to pay for itself.

@@ -6,9 +6,9 @@ import functools
 from typing import Any, Callable, NamedTuple, Sequence
 
 from hvp_tf import compat
-from hvp_tf.autodiff.sequences.ties import Ties
-from hvp_tf.autodiff.tuning.broadcasts import broadcast_at
 from hvp_tf.compat import list_ops, tf
+from hvp_tf.compile.loops.ties import Ties
+from hvp_tf.compile.tuning.broadcasts import broadcast_at
 from hvp_tf.errors import UnsupportedOpError
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.refusal import describe

@@ -8,9 +8,9 @@ import numpy as np
 from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
-from hvp_tf.autodiff.sequences.cycle import Cycle
-from hvp_tf.autodiff.sequences.ties import Ties
 from hvp_tf.compat import tf
+from hvp_tf.compile.loops.cycle import Cycle
+from hvp_tf.compile.loops.ties import Ties
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.walk import Key, key, post_order, producers

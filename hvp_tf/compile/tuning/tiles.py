@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from typing import NamedTuple, Sequence
 
-from hvp_tf.autodiff.rebatch import on_rows, shaped_like
-from hvp_tf.autodiff.tuning.kernels import Kernels, add
-from hvp_tf.autodiff.tuning.rewrite import Rewrite, Tensors
 from hvp_tf.compat import tf
+from hvp_tf.compile.rebatch import on_rows, shaped_like
+from hvp_tf.compile.tuning.kernels import Kernels, add
+from hvp_tf.compile.tuning.rewrite import Rewrite, Tensors
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.walk import Key, key
 from hvp_tf.rules.batching import Batching, Effect

@@ -6,10 +6,10 @@ import enum
 from typing import Container, Mapping
 
 from hvp_tf import compat
-from hvp_tf.autodiff.tuning.collapsing import Collapsing
-from hvp_tf.autodiff.tuning.rewrite import Tensors
-from hvp_tf.autodiff.tuning.tiles import Tiling
 from hvp_tf.compat import tf
+from hvp_tf.compile.tuning.collapsing import Collapsing
+from hvp_tf.compile.tuning.rewrite import Tensors
+from hvp_tf.compile.tuning.tiles import Tiling
 from hvp_tf.graph.walk import Key
 from hvp_tf.rules.rows import Kind, Role, Roles
 

@@ -6,10 +6,10 @@ import functools
 from typing import Any, Collection, Sequence
 
 from hvp_tf import compat
-from hvp_tf.autodiff.copiers import Repeating
-from hvp_tf.autodiff.rebatch import on_rows
-from hvp_tf.autodiff.sequences.ties import Tie, Ties
 from hvp_tf.compat import tf
+from hvp_tf.compile.copiers import Repeating
+from hvp_tf.compile.loops.ties import Tie, Ties
+from hvp_tf.compile.rebatch import on_rows
 from hvp_tf.graph.constructs import Loop
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.frame import Frame

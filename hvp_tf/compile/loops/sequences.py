@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from hvp_tf.autodiff.copiers import Moving, Repeating
-from hvp_tf.autodiff.sequences.closing import closed
-from hvp_tf.autodiff.sequences.opening import Opener
-from hvp_tf.autodiff.sequences.ties import Ties
 from hvp_tf.compat import tf
+from hvp_tf.compile.copiers import Moving, Repeating
+from hvp_tf.compile.loops.closing import closed
+from hvp_tf.compile.loops.opening import Opener
+from hvp_tf.compile.loops.ties import Ties
 from hvp_tf.graph.walk import Key, descendants, key
 
 

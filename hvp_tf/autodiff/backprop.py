@@ -83,7 +83,7 @@ def or_zeros(parts: Parts, like: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
 
 class _Retracing(Repeating):
-    def opens(self, op: tf.Operation) -> bool:
+    def must_retrace(self, op: tf.Operation) -> bool:
         return True
 
 
@@ -91,13 +91,13 @@ class _Repairing(Repeating):
     def __init__(self, order: int) -> None:
         self._order, self._reader = order, Reader()
 
-    def insists(self, op: tf.Operation) -> bool:
+    def must_copy(self, op: tf.Operation) -> bool:
         # Reading a function back into a graph is slow, and most have nothing to repair.
         repairs = (r for kind in compat.op_types(op) if kind in RULES for r in RULES[kind].repairs)
         is_suspect = any(repair.order <= self._order for repair in repairs)
-        return is_suspect and any(map(self.opens, self._reader.nested_ops(op)))
+        return is_suspect and any(map(self.must_retrace, self._reader.nested_ops(op)))
 
-    def opens(self, op: tf.Operation) -> bool:
+    def must_retrace(self, op: tf.Operation) -> bool:
         return rule_for(op).repair(op, self._order) is not None
 
     def copy(self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Frame) -> list[tf.Tensor]:
@@ -113,7 +113,7 @@ def _repaired(results: Parts, version: int, order: int) -> list[tf.Tensor | None
         return [tensor.op for tensor in tensors if compat.is_newer(tensor.op, version)]
 
     ops = post_order(newer(wanted), lambda op: newer(op.inputs))
-    if not any(map(copier.insists, ops)):
+    if not any(map(copier.must_copy, ops)):
         return list(results)
     ends = [*wanted, *(tensor for op in ops for tensor in op.inputs)]
     copies = iter(Replay(wanted, [(t, t) for t in ends if not newer([t])], copier).results)

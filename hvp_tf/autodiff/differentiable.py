@@ -52,11 +52,11 @@ class Differentiable(Repeating):
         # The copied ops that are not smooth everywhere.
         self.seams: list[Site] = []
 
-    def shares(self, op: tf.Operation, follows_values: bool) -> bool:
+    def reuses(self, op: tf.Operation, follows_values: bool) -> bool:
         is_moved = follows_values and rule_for(op).is_reparameterised
-        return super().shares(op, follows_values) and not is_moved
+        return super().reuses(op, follows_values) and not is_moved
 
-    def opens(self, op: tf.Operation) -> bool:
+    def must_retrace(self, op: tf.Operation) -> bool:
         return True
 
     def seeds(self, op: tf.Operation) -> bool:
@@ -213,8 +213,8 @@ class Differentiable(Repeating):
 class Resampling(Differentiable):
     """At other parameters, a sample from the model's own distribution is drawn again."""
 
-    def shares(self, op: tf.Operation, follows_values: bool) -> bool:
-        return super().shares(op, follows_values) and not follows_values
+    def reuses(self, op: tf.Operation, follows_values: bool) -> bool:
+        return super().reuses(op, follows_values) and not follows_values
 
 
 class _Values(Differentiable):

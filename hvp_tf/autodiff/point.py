@@ -96,11 +96,11 @@ class Point:
         gradient = join(layout, gradients(ys, self.leaves_of(layout), seeds))
         return self.vouched_slope(gradient, tensor, layout)
 
-    def lean_scalar(self, tensor: tf.Tensor) -> tf.Tensor:
-        """As `scalar`, but from the loops that `lean_gradient` runs anyway."""
+    def fast_scalar(self, tensor: tf.Tensor) -> tf.Tensor:
+        """As `scalar`, but from the loops that `fast_gradient` runs anyway."""
         return self.sequences.closed([self._opened(tensor)])[0]
 
-    def lean_gradient(self, tensor: tf.Tensor, layout: Layout) -> tf.Tensor:
+    def fast_gradient(self, tensor: tf.Tensor, layout: Layout) -> tf.Tensor:
         """The gradient, faster through loops. `tf.gradients` cannot take it two orders further."""
         sequences, leaves = self.sequences, self.leaves_of(layout)
         parts = gradients([self._opened(tensor)], leaves, ties=sequences.ties)
@@ -130,10 +130,10 @@ class Point:
         copier = Moving(stops=hold_stopped, differenced=differenced)
         return Replay(copies, self.substitutes(layout, flat), copier).results
 
-    def lean_moved(
+    def fast_moved(
         self, layout: Layout, flat: tf.Tensor, tensors: Sequence[tf.Tensor], *, hold_stopped: bool
     ) -> list[tf.Tensor]:
-        """The same for the user's scalars, faster through loops."""
+        """The user's scalar `tensors` as they would be at `flat`, computed by opened loops."""
         self.require_repeatable()
         opened, copier = list(map(self._opened, tensors)), Moving(stops=hold_stopped)
         return self.sequences.moved(opened, self.substitutes(layout, flat), copier)

@@ -11,7 +11,7 @@ from hvp_tf.graph.frame import Frame
 from hvp_tf.graph.walk import can_vary, descendants, key, post_order, producers
 from hvp_tf.rules.paths import smooth_ancestors
 from hvp_tf.rules.table import passes_derivatives
-from hvp_tf.rules.ties import Ties
+from hvp_tf.rules.ties import TiedKinks
 
 
 class Need(enum.IntEnum):
@@ -49,7 +49,7 @@ class Survey:
         self._needs: dict[tf.Operation, Need] = {}
         for need, results, ends, _ in sorted(demands, key=lambda demand: demand.need):
             self._needs.update(dict.fromkeys(self._backward_pass(results, ends), need))
-        self.ties = Ties(frame, self._live.intersection(self._needs))
+        self.ties = TiedKinks(frame, self._live.intersection(self._needs))
 
     def need(self, op: tf.Operation) -> Need:
         return self._needs.get(op, Need.VALUE)

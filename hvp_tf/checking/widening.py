@@ -29,10 +29,10 @@ class Widening(Repeating):
         self._widens = widens
         self.rounding = epsilon(tf.float64)
 
-    def insists(self, op: tf.Operation) -> bool:
+    def must_copy(self, op: tf.Operation) -> bool:
         return "element_dtype" in op.node_def.attr  # A list must suit the items that it will get.
 
-    def opens(self, op: tf.Operation) -> bool:
+    def must_retrace(self, op: tf.Operation) -> bool:
         return True
 
     def keeps(self, assertion: tf.Operation) -> bool:

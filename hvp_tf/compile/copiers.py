@@ -18,7 +18,7 @@ from hvp_tf.rules.table import passes_derivatives, rule_for
 class Repeating(Copier):
     """Keeps every random draw."""
 
-    def shares(self, op: tf.Operation, follows_values: bool) -> bool:
+    def reuses(self, op: tf.Operation, follows_values: bool) -> bool:
         # A py_func that sees only shapes may well be drawing something.
         return is_random(op) or (op.type in ("EagerPyFunc", "PyFunc") and not follows_values)
 
@@ -45,7 +45,7 @@ class Moving(Repeating):
     def keeps(self, assertion: tf.Operation) -> bool:
         return not has_mark(assertion, Mark.GUARD)
 
-    def opens(self, op: tf.Operation) -> bool:
+    def must_retrace(self, op: tf.Operation) -> bool:
         is_dropped = op.type == "Assert" and not self.keeps(op)
         return bool(self.held_inputs(op)) or is_dropped or self._widens(op)
 

@@ -19,7 +19,7 @@ _SHIFTS = ("Add", "AddV2", "Identity", "Mul")
 class Folding(Copier):
     """Also inlines every call, and gives no thought to gradients."""
 
-    def opens(self, op: tf.Operation) -> bool:
+    def must_retrace(self, op: tf.Operation) -> bool:
         return True
 
     def known(self, tensor: tf.Tensor) -> Any:

@@ -21,15 +21,15 @@ def clone(
 class Copier:
     """This one copies each op as it is, and knows nothing of what it computes."""
 
-    def shares(self, op: tf.Operation, follows_values: bool) -> bool:
+    def reuses(self, op: tf.Operation, follows_values: bool) -> bool:
         """Whether to use `op` itself, though new values, or else only their shapes, reach it."""
         return False
 
-    def insists(self, op: tf.Operation) -> bool:
+    def must_copy(self, op: tf.Operation) -> bool:
         """Whether to copy `op` even if no new value reaches it."""
         return False
 
-    def opens(self, op: tf.Operation) -> bool:
+    def must_retrace(self, op: tf.Operation) -> bool:
         """Whether the loop, branch or call that holds `op` must be traced anew."""
         return False
 

@@ -139,7 +139,9 @@ class Frame:
         if any(isinstance(self.value(t), stand_ins.Handle) for t in op.inputs):
             return True
         inside = self.plan.reader.nested_ops(op)
-        return any(self.copier.opens(each) or effects.writes_variable(each) for each in inside)
+        return any(
+            self.copier.must_retrace(each) or effects.writes_variable(each) for each in inside
+        )
 
     def _copy(self, op: tf.Operation, live: tuple[int, ...]) -> list[Any]:
         held = self.copier.held_inputs(op)

@@ -49,7 +49,7 @@ def _steps_to_copy(frame: Frame, ops: list[tf.Operation], changed: set[Key]) -> 
     plan, copier = frame.plan, frame.copier
     writers = [op for each in frame.writes.writers.values() for op in each]
     after_writes, following = descendants(writers, ops), computed_from(changed, ops)
-    shared = {op for op in ops if copier.shares(op, op in following) and op not in after_writes}
+    shared = {op for op in ops if copier.reuses(op, op in following) and op not in after_writes}
     # A fed placeholder waits for nothing, whatever its control inputs say.
     shared.update(op for op in ops if op.type == "Placeholder")
     free = [op for op in ops if op not in shared]
@@ -59,7 +59,7 @@ def _steps_to_copy(frame: Frame, ops: list[tf.Operation], changed: set[Key]) -> 
         for op in free
         if any(key(t) in changed for t in op.inputs)
         or sources.intersection(op.control_inputs)
-        or copier.insists(op)
+        or copier.must_copy(op)
     ]
     moved = descendants([*readers, *writers], free)
 

@@ -56,17 +56,17 @@ class StepPrograms:
         sloped = [loss] if problem.cost is None else [loss, tf.convert_to_tensor(problem.cost)]
         self.point = point = new_point(once=sloped, values=[constraint], way_out=problem.way_out)
         scalars = [*sloped, constraint]
-        gradients = [point.lean_gradient(each, params) for each in sloped]
-        values = list(map(point.lean_scalar, scalars))
+        gradients = [point.fast_gradient(each, params) for each in sloped]
+        values = list(map(point.fast_scalar, scalars))
         self.gradient, self.slope = gradients[0], Program(point, [*values, *gradients])
         bounds = [setting_tensor(each, tf.float64) for each in (problem.bound, problem.max_cost)]
         self.start = Program(point, [params.flatten(point.leaves_of(params)), *bounds])
 
         x = tf.placeholder(params.dtype, [params.size], name="candidate")
         # The loss, any cost, and then each reading of the constraint.
-        moved = point.lean_moved(params, x, scalars, hold_stopped=problem.hold_stopped)
+        moved = point.fast_moved(params, x, scalars, hold_stopped=problem.hold_stopped)
         if problem.hold_stopped and point.has_stops(point[constraint]):
-            moved += point.lean_moved(params, x, [constraint], hold_stopped=False)
+            moved += point.fast_moved(params, x, [constraint], hold_stopped=False)
         self.candidate = Program(point, moved, [x])
         # The whole solve in the graph, by whether the map is valid; and what it was last time.
         self.solves: dict[bool, Lazy[Program]] = {}

@@ -30,7 +30,7 @@ class Site(NamedTuple):
     seam: Seam
     inputs: Sequence[tf.Tensor]
     result: tf.Tensor
-    # If `Ties` knows the op's kinks: their atoms, and what widens those.
+    # If `TiedKinks` knows the op's kinks: their atoms, and what widens those.
     group: tuple[Hashable, Hashable] | None
     # Whether other kinks tie with them, and take the same side.
     is_settled: bool

@@ -26,7 +26,7 @@ _MOST_LEAVES = 8
 _Leaves = Tuple[FrozenSet[int], FrozenSet[int]]
 
 
-class Ties:
+class TiedKinks:
     """The kinks among a frame's steps. `live` are the ops that move smoothly with the variables."""
 
     def __init__(self, frame: Frame, live: Container[tf.Operation]) -> None:

@@ -67,7 +67,7 @@ class _Opening(Repeating):
     def __init__(self, loops: Collection[tf.Operation], ties: Ties) -> None:
         self._loops, self._ties = loops, ties
 
-    def insists(self, op: tf.Operation) -> bool:
+    def must_copy(self, op: tf.Operation) -> bool:
         return op in self._loops
 
     def copy(self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Frame) -> list[Any]:

@@ -5,9 +5,13 @@ from __future__ import annotations
 from typing import Any, Callable, Container, Sequence
 
 from hvp_tf import compat
-from hvp_tf.autodiff import truthfulness
-from hvp_tf.autodiff.custom import Wrapping
-from hvp_tf.autodiff.honouring import Honoured, OutOfReachError
+from hvp_tf.autodiff.custom_gradients import (
+    GradientCopy,
+    OutOfReachError,
+    Wrapping,
+    is_plainly_surrogate,
+    matches_differences,
+)
 from hvp_tf.autodiff.stops import is_in_variance
 from hvp_tf.autodiff.survey import Demand, Need, Survey
 from hvp_tf.compat import tf
@@ -186,14 +190,14 @@ class Differentiable(Repeating):
         opaque = self.refusal(op, frame, "its custom gradient cannot be differentiated", 2)
         untrue = self.refusal(op, frame, "its custom gradient is not its function's derivative", 2)
         try:
-            honoured = Honoured(wrapping, backward, frame, lambda: _InGradient(opaque))
+            gradient_copy = GradientCopy(wrapping, backward, frame, lambda: _InGradient(opaque))
             factor = None
             if self._survey(frame).need(op).order == 2:
-                is_plain = truthfulness.plain_untruth(honoured)
-                is_true = None if is_plain else truthfulness.is_true(honoured, frame, _Values)
-                if is_true is None:
+                is_plain = is_plainly_surrogate(gradient_copy)
+                verdict = None if is_plain else matches_differences(gradient_copy, frame, _Values)
+                if verdict is None:
                     return _blocked(outputs, untrue)
-                factor = gate(is_true, untrue, tf.float32)
+                factor = gate(verdict, untrue, tf.float32)
         except OutOfReachError:
             reason = "its custom gradient reads a tensor that its function does not"
             return _blocked(outputs, self._lost(op, frame, reason))
@@ -201,7 +205,7 @@ class Differentiable(Repeating):
             for tensor in op.outputs:
                 frame.values.pop(key(tensor), None)
         arguments = inputs[len(inputs) - len(wrapping.arguments) :]
-        return honoured.attach(results, arguments, factor)[: len(outputs)]
+        return gradient_copy.attach(results, arguments, factor)[: len(outputs)]
 
     def _lost(self, op: tf.Operation, frame: Frame, reason: str) -> str:
         return (

@@ -8,10 +8,9 @@ from typing import Any, Callable, Sequence, TypeVar
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.compile.copiers import replayed
-from hvp_tf.compile.loops.closing import closed, ops_on_cycles
+from hvp_tf.compile.loops.closing import Sequences, closed, ops_on_cycles
 from hvp_tf.compile.loops.compiling import Compiler
 from hvp_tf.compile.loops.cycle import Cycle
-from hvp_tf.compile.loops.sequences import Sequences
 from hvp_tf.compile.loops.ties import Ties
 from hvp_tf.compile.split import Split
 from hvp_tf.compile.tuning import Tuning, tuned

@@ -11,7 +11,7 @@ from hvp_tf.autodiff.differentiable import PLAIN_OPS, Differentiable, Resampling
 from hvp_tf.autodiff.survey import Demand, Need
 from hvp_tf.compat import tf
 from hvp_tf.compile.copiers import Moving, is_held
-from hvp_tf.compile.loops.sequences import Sequences
+from hvp_tf.compile.loops.closing import Sequences
 from hvp_tf.errors import UnsupportedOpError
 from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.layout import Layout, is_eager, sources

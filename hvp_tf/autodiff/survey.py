@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import Container, Iterable, NamedTuple, Sequence
 
-from hvp_tf.autodiff.custom import Wrapping, wrapping_of
+from hvp_tf.autodiff.custom_gradients import Wrapping, wrapping_of
 from hvp_tf.compat import tf
 from hvp_tf.graph.frame import Frame
 from hvp_tf.graph.walk import can_vary, descendants, key, post_order, producers
@@ -63,10 +63,10 @@ class Survey:
         self, results: Sequence[tf.Tensor], ends: Sequence[tf.Tensor]
     ) -> list[tf.Operation]:
         def inputs_of(op: tf.Operation) -> Iterable[tf.Tensor]:
-            is_honoured = (
+            is_gradient_copy = (
                 op in self._live and op in self.wrappings and self.wrappings[op].backward()
             )
-            return self.wrappings[op].arguments if is_honoured else op.inputs
+            return self.wrappings[op].arguments if is_gradient_copy else op.inputs
 
         return smooth_ancestors(results, {*map(key, ends), *self._plan.given}, inputs_of)
 

@@ -1,12 +1,12 @@
-"""Finds, in one trace of a model, the tensors that another trace of it gives."""
+"""Finds the tensors that equal ops compute from equal inputs."""
 
 from __future__ import annotations
 
-from typing import Any, Hashable, Mapping, Sequence
+from typing import Any, Container, Hashable, Iterable
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.constructs import Reader
-from hvp_tf.graph.walk import ancestors
+from hvp_tf.graph.walk import Key, ancestors, key
 
 # These differ from trace to trace.
 _IGNORED = ("seed", "seed2", "token")
@@ -19,45 +19,51 @@ def alike(patterns: Any, result: tf.Tensor) -> list[Any]:
     """
     patterns = tf.nest.flatten(patterns)
     tensors = [each for each in (*patterns, result) if isinstance(each, tf.Tensor)]
-    kinds = _Kinds().of(tensors, {})
+    numbers = Numbering(Reader(), _IGNORED)
+    numbers.add(ancestors(tensors, controls=lambda op: ()))
     ops = ancestors([result]) if isinstance(result, tf.Tensor) else []
 
     def copies(pattern: Any) -> list[Any]:
-        kind = kinds[pattern.op] if isinstance(pattern, tf.Tensor) else -1
-        return [op.outputs[pattern.value_index] for op in ops if kinds.get(op) == kind]
+        number = numbers[pattern] if isinstance(pattern, tf.Tensor) else -1
+        return [tensor for op in ops for tensor in op.outputs if numbers[tensor] == number]
 
     return [copy for pattern in patterns for copy in copies(pattern) or [pattern]]
 
 
-class _Kinds:
-    """Numbers the ops. Two have one number if they compute the same, random draws apart."""
+class Numbering:
+    """Tensors share a number if the ops added compute them alike, `ignored` attributes apart.
 
-    def __init__(self) -> None:
-        self._numbers: dict[Hashable, int] = {}
-        self._reader = Reader()
+    Any other tensor, such as an input or a variable, has a number of its own.
+    """
 
-    def of(
-        self, results: Sequence[tf.Tensor], arguments: Mapping[tf.Operation, int]
-    ) -> dict[tf.Operation, int]:
-        kinds: dict[tf.Operation, int] = {}
-        for op in ancestors(results, controls=lambda op: ()):
-            description: Hashable
-            if not op.inputs and op.type != "Const":  # An input, a variable or a table.
-                description = arguments.get(op, op)
-            else:
-                description = op.type, _settings(op), *map(self._body, self._reader.functions(op))
-            inputs = tuple((kinds[tensor.op], tensor.value_index) for tensor in op.inputs)
-            kinds[op] = self._numbers.setdefault((description, inputs), len(self._numbers))
-        return kinds
+    def __init__(self, reader: Reader, ignored: Container[str] = ()) -> None:
+        self._ignored, self._reader = ignored, reader
+        self._numbers: dict[Key, int] = {}
+        self._known: dict[Hashable, int] = {}
+
+    def __getitem__(self, tensor: tf.Tensor) -> int:
+        return self._numbers.setdefault(key(tensor), self._intern(key(tensor)))
+
+    def add(self, ops: Iterable[tf.Operation]) -> None:
+        """Each op must come after those that it reads."""
+        for op in ops:
+            if op.inputs or op.type == "Const":
+                bodies = tuple(map(self._body, self._reader.functions(op)))
+                what = op.type, self._settings(op), bodies, *map(self.__getitem__, op.inputs)
+                for tensor in op.outputs:
+                    self._numbers[key(tensor)] = self._intern((what, tensor.value_index))
+
+    def _intern(self, what: Hashable) -> int:
+        return self._known.setdefault(what, len(self._known))
 
     def _body(self, graph: tf.Graph) -> Hashable:
-        kinds = self.of(graph.outputs, {t.op: index for index, t in enumerate(graph.inputs)})
-        return tuple((kinds[tensor.op], tensor.value_index) for tensor in graph.outputs)
+        self._numbers.update((key(t), self._intern(place)) for place, t in enumerate(graph.inputs))
+        self.add(ancestors(graph.outputs, controls=lambda op: ()))
+        return tuple(map(self.__getitem__, graph.outputs))
 
-
-def _settings(op: tf.Operation) -> Hashable:
-    return frozenset(
-        (name, value.SerializeToString())
-        for name, value in op.node_def.attr.items()
-        if not (name.startswith("_") or name in _IGNORED or value.func.name or value.list.func)
-    )
+    def _settings(self, op: tf.Operation) -> Hashable:
+        return frozenset(
+            (name, value.SerializeToString())
+            for name, value in op.node_def.attr.items()
+            if not (name[0] == "_" or name in self._ignored or value.func.name or value.list.func)
+        )

@@ -16,6 +16,7 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.frame import Frame
+from hvp_tf.graph.likeness import Numbering
 from hvp_tf.graph.walk import Key, key, post_order
 from hvp_tf.rules.rule import Kink, epsilon, number
 from hvp_tf.rules.table import rule_for
@@ -31,8 +32,7 @@ class TiedKinks:
 
     def __init__(self, frame: Frame, live: Container[tf.Operation]) -> None:
         self._frame, self._live = frame, live
-        self._numbers: dict[Key, int] = {}
-        self._known: dict[Hashable, int] = {}
+        self._numbers = Numbering(frame.plan.reader)
         self._leaves: dict[Key, _Leaves] = {}
         self._shapes: dict[int, tf.TensorShape] = {}
         self._compound: set[Key] = set()
@@ -78,25 +78,14 @@ class TiedKinks:
 
     def _read(self, ops: Sequence[tf.Operation]) -> None:
         """Numbers tensors by what they compute: each use of a resource variable is a new read."""
+        pure = (op for op in ops if op.type == "ReadVariableOp" or not compat.is_stateful(op))
+        self._numbers.add(pure)
         for op in ops:
-            is_pure = op.type == "ReadVariableOp" or not compat.is_stateful(op)
-            if is_pure and (op.inputs or op.type == "Const"):
-                attrs = op.node_def.attr
-                settings = [attrs[k].SerializeToString() for k in sorted(attrs) if k[0] != "_"]
-                what = (op.type, *settings, *map(self._number, op.inputs))
-                for tensor in op.outputs:
-                    self._numbers[key(tensor)] = self._intern((what, tensor.value_index))
             if rule_for(op).is_elementwise:
                 atoms, widening = self._leaves_of(op.inputs)
                 if atoms and len(atoms) + len(widening) <= _MOST_LEAVES:
                     self._leaves[key(op.outputs[0])] = atoms, widening
                     self._compound.add(key(op.outputs[0]))
-
-    def _intern(self, what: Hashable) -> int:
-        return self._known.setdefault(what, len(self._known))
-
-    def _number(self, tensor: tf.Tensor) -> int:
-        return self._numbers.setdefault(key(tensor), self._intern(key(tensor)))
 
     def _is_atom(self, tensor: tf.Tensor) -> bool:
         is_live = tensor.op in self._live or key(tensor) in self._frame.live
@@ -110,8 +99,8 @@ class TiedKinks:
                 atoms |= self._leaves[key(tensor)][0]
                 fixed |= self._leaves[key(tensor)][1]
             elif self._is_atom(tensor) or tensor.shape.rank != 0:
-                (atoms if self._is_atom(tensor) else fixed).add(self._number(tensor))
-                self._shapes[self._number(tensor)] = tensor.shape
+                (atoms if self._is_atom(tensor) else fixed).add(self._numbers[tensor])
+                self._shapes[self._numbers[tensor]] = tensor.shape
         shapes = self._shapes
         widening = (n for n in fixed if not any(_fits(shapes[n], shapes[atom]) for atom in atoms))
         return frozenset(atoms), frozenset(widening)
@@ -134,8 +123,8 @@ class TiedKinks:
     def _name(self, kink: Kink) -> Hashable:
         """Kinks of one name agree as they are."""
         level = number(kink.b)
-        b = ("tensor", self._number(kink.b)) if level is None else float(level)
-        return self._number(kink.a), b, kink.side, kink.side or kink.pieces
+        b = ("tensor", self._numbers[kink.b]) if level is None else float(level)
+        return self._numbers[kink.a], b, kink.side, kink.side or kink.pieces
 
     def _places(self, kink: Kink) -> tuple[Hashable, set[Any]]:
         """A tensor, and its values at which the kink ties. The two ends of a clip never meet."""
@@ -151,7 +140,7 @@ class TiedKinks:
             elif op.type != "Identity" and (bound is None or bound in places):
                 break
             tensor = op.inputs[0]
-        return self._number(tensor), places
+        return self._numbers[tensor], places
 
     def _sign(self, kink: Kink, way: int) -> tf.Tensor:
         a, b = (self._at(t, way) if compat.is_tensor(t) else t for t in (kink.a, kink.b))
@@ -174,7 +163,7 @@ class TiedKinks:
             if key(original) in self._compound:
                 value = clone(op, [self._nudged[key(t), way] for t in op.inputs])[0]
             elif self._is_atom(original):
-                share = 1 + self._number(original) * 0.618034 % 1
+                share = 1 + self._numbers[original] * 0.618034 % 1
                 value += way * share * epsilon(value.dtype) ** 0.5 * (1 + tf.abs(value))
             self._nudged[key(original), way] = value
         return self._nudged[key(tensor), way]

@@ -11,6 +11,7 @@ from hvp_tf.graph.refusal import is_guarded
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.walk import Key, key, post_order
 from hvp_tf.rules.batching import Batching
+from hvp_tf.rules.broadcasts import broadcast_at
 from hvp_tf.rules.rows import to_result
 from hvp_tf.rules.table import rule_for
 
@@ -78,10 +79,11 @@ class Rebatch:
         def parents(part: _Part) -> list[_Part]:
             return [] if part in self._taken else list(self._sources(part)[1].values())
 
-        for part in post_order([(key(tensor), Rows())], parents):
+        wanted = _origin(tensor), Rows()
+        for part in post_order([wanted], parents):
             if part not in self._taken:
                 self._copy(part)
-        return self._taken[key(tensor), Rows()]
+        return self._taken[wanted]
 
     def _sources(self, part: _Part) -> tuple[Batching | None, dict[int, _Part]]:
         """How its op makes the part, and from which parts of its inputs."""
@@ -90,7 +92,7 @@ class Rebatch:
         if not (way and self._accepts(op, way)) or rows.span % way.scale:
             return None, {}
         span = int(rows.span / way.scale)
-        return way, {i: (key(op.inputs[i]), Rows(axis, span)) for i, axis in way.inputs.items()}
+        return way, {i: (_origin(op.inputs[i]), Rows(a, span)) for i, a in way.inputs.items()}
 
     def _copy(self, part: _Part) -> None:
         ((op, index), rows), (way, sources) = part, self._sources(part)
@@ -102,3 +104,11 @@ class Rebatch:
         self.weights += [t for i, t in enumerate(op.inputs) if i not in sources]
         for result, copy in zip(op.outputs[way.results], on_rows(op, way, inputs)):
             self._taken[key(result), rows] = copy
+
+
+def _origin(tensor: tf.Tensor) -> Key:
+    """The same values, before a backward pass undoes a broadcast that is not there."""
+    found = broadcast_at(tensor.op)
+    if found and found.is_idle and found.source.shape.rank:
+        return _origin(found.source)
+    return key(tensor)

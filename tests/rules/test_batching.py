@@ -124,6 +124,14 @@ def test_rows_are_followed_when_they_are_merged_or_moved(session, layer):
     assert per_example(layer, ROW_BY_ROW)
 
 
+def test_rows_are_followed_through_a_backward_pass(session):
+    def slope(h, w):
+        outputs = tf.raw_ops.Tanh(x=h @ w + w[0])
+        return tf.gradients(outputs, h, outputs)[0]
+
+    assert per_example(slope, ROW_BY_ROW)
+
+
 NEAR_MISSES = {
     "columns reversed": lambda h, w: tf.transpose(tf.transpose(h @ w)[:, ::-1]),
     "reshaped back": lambda h, w: tf.reshape(tf.transpose(h @ w), [-1, 4]),

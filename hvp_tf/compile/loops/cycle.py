@@ -8,11 +8,11 @@ from typing import Any, Callable, NamedTuple, Sequence
 from hvp_tf import compat
 from hvp_tf.compat import list_ops, tf
 from hvp_tf.compile.loops.ties import Ties
-from hvp_tf.compile.tuning.broadcasts import broadcast_at
 from hvp_tf.errors import UnsupportedOpError
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.refusal import describe
 from hvp_tf.graph.walk import Key, distinct, key, post_order
+from hvp_tf.rules.broadcasts import broadcast_at
 from hvp_tf.rules.rows import batchings
 from hvp_tf.rules.shapes import free_axes
 from hvp_tf.rules.table import rule_for

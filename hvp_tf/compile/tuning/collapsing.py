@@ -7,10 +7,10 @@ from typing import Container, Dict, Hashable, Optional
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.compile.tuning.broadcasts import Broadcast, broadcast_at
 from hvp_tf.compile.tuning.rewrite import Rewrite, Tensors
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.walk import Key, distinct, key, post_order
+from hvp_tf.rules.broadcasts import Broadcast, broadcast_at
 from hvp_tf.rules.rows import Roles
 from hvp_tf.rules.rule import number
 

@@ -46,6 +46,11 @@ class Batching(NamedTuple):
         """Whether the rows lie along the first axis of all that has them, one for one."""
         return not (any(self.inputs.values()) or self.axis) and self.scale == 1
 
+    @property
+    def adds_rows(self) -> bool:
+        """Whether the op's sizes may give the result more rows than any input has."""
+        return self.effect is Effect.REPEATS and self.resize is not None
+
 
 BatchingRule = Callable[[tf.Operation], Iterable[Batching]]
 

@@ -10,7 +10,7 @@ from hvp_tf.compat import tf
 from hvp_tf.compile.rebatch import Rebatch
 from hvp_tf.graph.convolutions import is_plain_convolution, patches
 from hvp_tf.graph.walk import Key, ancestors, descendants, key
-from hvp_tf.rules.batching import Batching, Effect
+from hvp_tf.rules.batching import Batching
 from hvp_tf.rules.rows import outer_factors
 from hvp_tf.rules.rule import number
 
@@ -45,8 +45,7 @@ def find_layers(
 
     def accepts(op: tf.Operation, way: Batching) -> bool:
         # A lone row's sample is that row. It can be broadcast, but not tiled to the others' count.
-        is_tiled = way.effect is Effect.REPEATS and way.resize
-        return op in backward and way.is_leading and not is_tiled
+        return op in backward and way.is_leading and not way.adds_rows
 
     @functools.lru_cache(maxsize=None)
     def samples(count: int) -> Rebatch:

@@ -132,6 +132,23 @@ def test_rows_are_followed_through_a_backward_pass(session):
     assert per_example(slope, ROW_BY_ROW)
 
 
+def test_a_cell_may_reshape_by_its_number_of_rows(session):
+    assert in_loops(lambda h, w: tf.reshape(h @ w, [tf.shape(h)[0], 1, 4])[:, 0])
+
+
+def test_a_mask_that_is_tiled_along_the_rows_leaves_a_loop_closed(session):
+    w, masks = weights(2, 2), tf.placeholder_with_default(normal(3, 2, 2) > 0, [None, None, 2])
+
+    def step(h, mask):
+        return tf.where(tf.tile(mask, [2, 1]), tf.sin(h @ w), h)
+
+    loss = tf.reduce_sum(tf.scan(step, masks, tf.placeholder_with_default(normal(4, 2), [None, 2])))
+    initialize()
+    hessian = hvp_tf.Hessian(loss, [w])
+    truth.assert_is_hessian_product(hessian.bind({}).dot, loss, [w], {})
+    assert not has_loop_of_ours(hessian)
+
+
 NEAR_MISSES = {
     "columns reversed": lambda h, w: tf.transpose(tf.transpose(h @ w)[:, ::-1]),
     "reshaped back": lambda h, w: tf.reshape(tf.transpose(h @ w), [-1, 4]),

@@ -175,9 +175,11 @@ class _Steps:
             return
         way = to_result(op.outputs[0])
         on_numbers = is_elementwise(op) and op.outputs[0].shape.rank == 0
-        if not (on_numbers or (way and way.is_leading)):
+        if not (on_numbers or (way and way.is_leading and not way.adds_rows)):
             return
         inputs = [self._input(op, i, not way or i in way.inputs) for i in range(len(op.inputs))]
+        if op.type == "Reshape":  # `on_rows` gives it new sizes, so the old need no copy.
+            inputs[1] = op.inputs[1]
         if any(each is None for each in inputs):
             return
         reach = frozenset().union(*(self._reach.get(key(t), ()) for t in op.inputs if t.shape.rank))

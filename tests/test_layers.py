@@ -101,7 +101,7 @@ def test_no_package_uses_private_names_of_another():
         own[package_of(module)] |= private_names(tree)[0]
     trespasses = set()
     for module, tree in TREES.items():
-        if module != "hvp_tf.compat":  # It holds all of TensorFlow's.
+        if package_of(module) != "compat":  # It holds all of TensorFlow's.
             trespasses |= {(module, n) for n in private_names(tree)[1] - own[package_of(module)]}
         for source, name in imports(tree):
             if package_of(source) != package_of(module) and is_private(name):

@@ -51,6 +51,7 @@ def either_batching(request, monkeypatch):
     """Test batches are tiny, so steps join them. Large ones would stay apart."""
     if request.param == "apart":
         monkeypatch.setattr(joining, "_PASSES", math.inf)
+    return request.param
 
 
 @pytest.fixture(params=["ref", "resource"])

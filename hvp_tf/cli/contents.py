@@ -27,7 +27,9 @@ _TRAINING = re.compile(r"(^|/)(gradients|save)(_\d+)?/")
 _CLASSES = "|".join(name for name in hvp_tf.__all__ if name[0].isupper())
 _OURS = re.compile(rf"(^|/)({_CLASSES}|Objective|ClusterSession|\w+SessionCreator)(_\d+)?/")
 # Those of the ops that they add when they run. In a graph without them, these are the user's words.
-_LATER = re.compile(r"(^|/)(check|counts|fallback|gram|kfac|matmat|probe|shares|step)(_\d+)?/")
+_LATER = re.compile(
+    r"(^|/)(check|counts|fallback|gram|kfac|matmat|probe|shares|step|stored)(_\d+)?/"
+)
 _IN_LOOP = re.compile(r"(^|/)while(_\d+)?/")
 _KINDS = {
     "frozen": "frozen graph",

@@ -29,8 +29,7 @@ def natural_step(problem, feed):
 
 
 @pytest.mark.parametrize("warm_up", ["one feed", "slices", "build"])
-@pytest.mark.usefixtures("either_batching")
-def test_any_feeds_and_route_after_finalising(warm_up, session):
+def test_any_feeds_and_route_after_finalising(warm_up, session, either_batching):
     problem = trpo_problem(gaussian=False)
     problem.variables = problem.variables[1::2]  # Few enough for a dense matrix.
     fisher = hvp_tf.Fisher(problem.kl, problem.variables, outputs=problem.outputs)
@@ -42,7 +41,8 @@ def test_any_feeds_and_route_after_finalising(warm_up, session):
     else:
         report = region.step(problem.feed if warm_up == "one feed" else slices)
         assert (report.accepted, report.route) == (True, Route.GAUSS_NEWTON)
-    assert loops(session.graph) == {"one feed": 1, "slices": 0, "build": 2}[warm_up]
+    is_joined = either_batching == "joined"  # Otherwise they are solved on the host.
+    assert loops(session.graph) == {"one feed": 1, "slices": is_joined, "build": 2}[warm_up]
     size = session.graph.version
     session.graph.finalize()
 

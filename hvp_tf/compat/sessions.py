@@ -47,6 +47,8 @@ def prepare_run(
 
 def past_hooks(monitored: Any, call: Callable[[tf.Session], _Result]) -> _Result:
     """Calls `call` on the session inside a monitored one, and again after each recovery."""
+    if monitored._is_closed():
+        raise RuntimeError("The session is closed. Make this call inside its `with` block.")
     # The step context itself would go on offering the session that was lost.
     return monitored.run_step_fn(lambda step_context: call(monitored._tf_sess()))
 

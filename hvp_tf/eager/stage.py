@@ -61,6 +61,8 @@ class Stage:
         # What gives the twins the present values: ops, and their placeholders with a reader each.
         self._loads: list[tf.Operation] = []
         self._readers: list[tuple[Sequence[tf.Tensor], Callable[[], Sequence[tf.Tensor]]]] = []
+        # Each lookup table's reader, and what it first gave.
+        self._tables: list[tuple[Callable[[], Sequence[tf.Tensor]], Sequence[tf.Tensor]]] = []
         with graph.as_default():
             for layout in layouts:
                 for variable, name in zip(layout, layout.names):
@@ -84,6 +86,11 @@ class Stage:
 
     def twins(self, layout: Layout) -> FlatParams:
         return FlatParams([self._twins[id(variable.handle)] for variable in layout])
+
+    def has_old_tables(self) -> bool:
+        """Loading new contents would also change the operators that are bound here already."""
+        pairs = (pair for read, first in self._tables for pair in zip(read(), first))
+        return not all(np.array_equal(now.numpy(), first.numpy()) for now, first in pairs)
 
     def load(self, *, draw: int = 0, shake: Shake = lambda feed: feed) -> None:
         """Copies the eager variables' present values. Each `draw` has its own seeds."""
@@ -168,8 +175,10 @@ class Stage:
             export = tf.raw_ops.LookupTableExportV2
             read = functools.partial(export, table_handle=handle, Tkeys=keys, Tvalues=values)
             with compat.eager_mode():
-                if read()[1].shape.rank != 1:
-                    break
+                contents = read()
+            if contents[1].shape.rank != 1:
+                break
+            self._tables.append((read, contents))
             twin = tf.raw_ops.MutableHashTableV2(key_dtype=keys, value_dtype=values)
             fed = tf.placeholder(keys), tf.placeholder(values)
             load = tf.raw_ops.LookupTableImportV2(table_handle=twin, keys=fed[0], values=fed[1])

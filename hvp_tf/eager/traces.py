@@ -67,6 +67,7 @@ class Traces:
         """
         self._captures = self._captures or Captures(f.watched or f.own for f in self._functions)
         is_stale, is_doubtful = self._captures.changes()
+        is_stale = is_stale or (compares and any(map(Stage.has_old_tables, self._stages)))
         if is_doubtful:
             self._captures.renew()
         if self._stages and not is_stale:

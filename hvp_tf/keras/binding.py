@@ -28,6 +28,8 @@ from hvp_tf.runtime.cutting import FEW_ROWS
 # A call leaves its losses in the layers, which models may share.
 _TURN = threading.RLock()
 _LOSS_NAMES = ("loss", "compute_loss", "_compile_loss", "compiled_loss")
+# A penalty that is zero at the present weights escapes the comparison, so it is watched too.
+_PENALTY_NAMES = ("_trainable_variables", "_regularizer")
 # Keras's default batch size, and the most rows that we put in a batch whose size must be known.
 _USUAL_ROWS = 32
 _MOST_FIXED_ROWS = 1024
@@ -154,12 +156,14 @@ class ModelOperator(Operator):
     def _traced(self, data: ModelData) -> TracedModel:
         """A trace that gives the model's own loss on these data."""
         weights = self._trainable()
-        is_same = self._traces and same_variables(weights, self._weights)
+        is_same = bool(self._traces) and same_variables(weights, self._weights)
+        if any(each and each.stage.has_old_tables() for each in self._traces.values()):
+            is_same = False
         if is_same and self._captures and not self._captures.changes()[0]:
             with contextlib.suppress(OtherLossError):  # Something unseen may have changed.
                 return self._first_that_serves(data)
         self._weights, self.params, self._traces = weights, self._chosen or weights, {}
-        self._captures = Captures([self._model, self._options.loss], _LOSS_NAMES)
+        self._captures = Captures([self._model, self._options.loss], _LOSS_NAMES + _PENALTY_NAMES)
         return self._first_that_serves(data)
 
     def _first_that_serves(self, data: ModelData) -> TracedModel:

@@ -49,7 +49,7 @@ def assign_all(variables: Sequence[tf.Variable], values: Sequence[Any]) -> tf.Op
 
 def state_variable(layout: Layout, name: str, initial_value: Any) -> tf.Variable:
     """Saved in checkpoints, and kept beside the parameters, as an optimizer's slot is."""
-    with tf.colocate_with(layout.variables[0]):
+    with layout.graph.colocate_with(layout.variables[0]):
         return tf.Variable(initial_value, trainable=False, name=name, use_resource=True)
 
 

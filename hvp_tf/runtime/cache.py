@@ -13,7 +13,7 @@ from hvp_tf.runtime import callables, sessions
 from hvp_tf.runtime.callables import aligned
 from hvp_tf.runtime.draws import Noise, compact
 from hvp_tf.runtime.feeds import Feed
-from hvp_tf.runtime.holding import own_copy
+from hvp_tf.runtime.holding import mark_of, own_copy
 from hvp_tf.runtime.program import Program
 from hvp_tf.runtime.store import Entry, Store, StoredProgram, keys_of
 
@@ -59,6 +59,7 @@ class BatchCache:
 
     def __init__(self, shared: Shared, index: int) -> None:
         self._shared, self._draws = shared, shared.draws.setdefault(index, {})
+        self._mark: int | None = None
         self._forget()
 
     def _forget(self) -> None:
@@ -90,6 +91,10 @@ class BatchCache:
         """`program`, or its fallback if it is not valid for this batch."""
         if program.fallback is None:
             return program
+        if self._shared.is_stream and not self._ready:  # Its rows may be others in this pass.
+            before, self._mark = self._mark, mark_of(batch)
+            if before != self._mark:
+                self._values.clear()
         if program.is_valid not in self._values:
             self._values[program.is_valid] = self._fetch(batch, program.is_valid, [program], {})[0]
         return program if self._values[program.is_valid] else program.fallback()

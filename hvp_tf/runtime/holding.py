@@ -103,6 +103,10 @@ def _parts(value: Any) -> Sequence[Any]:
 _text_marks = np.frompyfunc(lambda text: zlib.crc32(repr(text).encode()), 1, 1)
 
 
+def mark_of(batch: Feed) -> int:
+    return _mark(_arrays(batch))
+
+
 def _mark(arrays: Iterable[np.ndarray]) -> int:
     return hash(tuple(zlib.crc32(np.ascontiguousarray(a).view(np.uint8).data) for a in arrays))
 

@@ -74,7 +74,7 @@ class Store:
         for tensor, value in zip(tensors, values):
             value.set_shape(tensor.shape)
             self.values[key(tensor)] = value
-        with tf.colocate_with(values[0].op):  # Each device has maps of its own.
+        with tf.get_default_graph().colocate_with(values[0].op):  # Each device has maps of its own.
             put = tf.raw_ops.MapStage(values=tensors, **options)
             # A key that is there keeps its values. One that is not gets some to remove.
             padding = tf.raw_ops.MapStage(values=[empty[dtype] for dtype in dtypes], **options)

@@ -104,3 +104,22 @@ def test_a_narrow_output_does_not_hide_a_wide_one(dtype, session):
     kl = tf.reduce_sum(((z - means) / spreads) ** 2) / 2
     initialize()
     assert_close(hvp_tf.Fisher(kl, [w], outputs=z).bind() @ [0, 1], [0, 0.6912], 1e-4)
+
+
+def test_a_stream_that_shuffles_takes_the_route_of_its_present_rows(session):
+    rows, start, v = normal(8, 3), normal(3, seed=1), normal(3, seed=2)
+    x, old = tf.placeholder(tf.float64, [None, 3]), tf.placeholder(tf.float64, [None])
+    w = variable(start)
+    outputs, now = tf.tanh(tf.linalg.matvec(x, w)), np.tanh(rows @ start)
+    initialize()
+    olds, slopes, random = now + 3 * np.eye(8)[0], 1 - now**2, np.random.RandomState(0)
+
+    class Loader:
+        def __iter__(self):
+            return ({x: rows[i], old: olds[i]} for i in random.permutation(8).reshape(4, 2))
+
+    fisher = hvp_tf.Fisher(tf.reduce_mean((outputs - old) ** 2) / 2, [w], outputs=outputs)
+    bound = fisher.bind(hvp_tf.Batches(Loader(), keep_bytes=0))
+    expected = rows.T @ (slopes * (slopes - 2 * now * (now - olds)) * (rows @ v)) / 8
+    for _ in range(5):
+        assert_close(bound @ v, expected, 1e-12)

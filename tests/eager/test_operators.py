@@ -228,3 +228,15 @@ def test_an_operator_of_functions_is_whole():
     for operator, scale, damping in [(own, 1, 2), (fisher, 1, 0), (3 * own - fisher, 2, 6)]:
         assert_close([float(operator.loss(*own.data)), operator.damping], [scale * loss, damping])
     assert hvp_tf.Jacobian(model.outputs, model.variables).shape == (None, 4)
+
+
+def test_a_later_bind_leaves_an_earlier_operator_its_table():
+    table, w = (
+        tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 1.0),
+        tf.Variable([1.0]),
+    )
+    hessian = hvp_tf.Hessian(lambda k: tf.reduce_mean(table.lookup(k)) * w[0] ** 2 / 2, [w])
+    keys = np.arange(2)
+    earlier = hessian.bind([keys, keys])
+    table.insert(keys, [5.0, 5.0])
+    assert [hessian.bind(keys) @ [1], earlier @ [1]] == [5, 1]

@@ -141,3 +141,13 @@ def test_bad_input(keras):
     ]:
         with pytest.raises(hvp_tf.HvpError, match=message):
             call()
+
+
+def test_a_new_penalty_counts_even_where_it_is_zero():
+    keras = pytest.importorskip("keras", minversion="3")
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile(loss="mse")
+    hessian, data = hvp_tf.keras.operator(model), (np.zeros((4, 1)), np.zeros((4, 1)))
+    assert (hessian.bind(data) @ [0, 1]).tolist() == [0, 2]
+    model.layers[0].bias.regularizer = keras.regularizers.L2(1.0)
+    assert (hessian.bind(data) @ [0, 1]).tolist() == [0, 4]

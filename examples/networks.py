@@ -14,7 +14,7 @@ from legacy_compat import slim
 
 WIDTH = 64
 MEMORY = 32
-MINIBATCHES = 10
+MINIBATCH = 256
 
 
 class Alone:
@@ -132,7 +132,7 @@ class ValueFunction:
         gradient = weights.flatten(tf.gradients(error, list(weights)))
         self._gradient = hvp_tf.compile_function([features, returns], gradient)
         self._mean_gradient = tf.placeholder(tf.float32, gradient.shape)
-        self._descend = tf.train.AdamOptimizer(3e-3).apply_gradients(
+        self._descend = tf.train.AdamOptimizer(1e-3).apply_gradients(
             zip(weights.unflatten(self._mean_gradient), weights)
         )
 
@@ -148,7 +148,7 @@ class ValueFunction:
         random: np.random.RandomState,
     ) -> None:
         """Each step of Adam is on a minibatch from every worker, and is taken once."""
-        minibatches = min(MINIBATCHES, len(features))  # No worker's may be empty.
+        minibatches = min(total // MINIBATCH + 1, len(features))  # No worker's may be empty.
         features, returns = np.concatenate(features), returns.ravel()
         self._scale.update(returns, total, team)
         for _ in range(5):

@@ -98,7 +98,7 @@ class Checkpoints:
             raise ClusterError(f"{path} is damaged. {_WAY_OUT}") from error
         except tf.errors.NotFoundError:
             with files.plain_prefix(path) as plain:
-                held = tf.train.load_checkpoint(plain).get_variable_to_shape_map()
+                held = tf.train.NewCheckpointReader(plain).get_variable_to_shape_map()
             lacking = sorted(self._names - set(held))
             if not lacking:
                 raise
@@ -118,7 +118,7 @@ class Checkpoints:
         """Those that the checkpoint has."""
         for memo in self._memos:
             with files.plain_prefix(path) as plain:
-                reader, name = tf.train.load_checkpoint(plain), memo.variable.op.name
+                reader, name = tf.train.NewCheckpointReader(plain), memo.variable.op.name
                 if reader.has_tensor(name):
                     memo.write(session, reader.get_tensor(name))
 
@@ -128,7 +128,7 @@ class Checkpoints:
         if not path or self._tables:
             return False
         with files.plain_prefix(path) as plain:
-            reader = tf.train.load_checkpoint(plain)
+            reader = tf.train.NewCheckpointReader(plain)
             variables = [*self._variables, *(memo.variable for memo in self._memos)]
             variables.sort(key=lambda each: each.shape.num_elements() or 0)
             return all(_holds(reader, each, session.run(each)) for each in variables)
@@ -170,7 +170,7 @@ class Checkpoints:
         """One with further variables may be the only copy of those."""
         try:
             with files.plain_prefix(posixpath.join(self._folder, name)) as plain:
-                held = tf.train.load_checkpoint(plain).get_variable_to_shape_map()
+                held = tf.train.NewCheckpointReader(plain).get_variable_to_shape_map()
         except (tf.errors.OpError, ValueError):
             return True
         return not self._foreign(held)
@@ -200,7 +200,7 @@ class Checkpoints:
     def _lacking(self, path: str) -> list[tf.Variable]:
         try:
             with files.plain_prefix(path) as plain:
-                reader = tf.train.load_checkpoint(plain)
+                reader = tf.train.NewCheckpointReader(plain)
         except tf.errors.OpError as error:
             raise ClusterError(f"{path} is damaged. {_WAY_OUT}") from error
         shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()

@@ -30,7 +30,7 @@ class _Table(NamedTuple):
 
 def check_order(graph: tf.Graph, path: str, prefix: str) -> None:
     """Raises if the checkpoint `path`, which is read at `prefix`, orders a table otherwise."""
-    reader = tf.train.load_checkpoint(prefix)
+    reader = tf.train.NewCheckpointReader(prefix)
     # Only this lists the slices, each under a key that holds its variable's name.
     listing = reader.debug_string()
     shards = {

@@ -11,6 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from hvp_tf import HvpError, distributed
 from tests.distributed.problem import Problem
+from tests.export.conftest import url  # noqa: F401
 
 
 def train(folder, until, sizes, **options):
@@ -342,3 +343,8 @@ def test_a_renaming_under_another_variables_name_is_refused(tmp_path):
     train(tmp_path, 1, {"k": 2, "k/a": 2})
     with pytest.raises(HvpError, match="has k/a and no k/b"):
         train(tmp_path, 2, {"k": 2, "k/b": 2})
+
+
+def test_a_job_resumes_at_a_url(url):  # noqa: F811
+    assert train(url, 1, {"w": 2})["w"] == 2
+    assert train(url, 2, {"w": 2}) == {"w": 3, "own": 1}

@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import os
 import shlex
+import signal
 import sys
 import tempfile
 import time
@@ -52,6 +53,7 @@ class Failed(Exception):
 
 
 def _main(pipe, function, options, arguments):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
     log = []
     handler = logging.Handler()
     handler.emit = lambda record: log.append(record.getMessage())

@@ -88,7 +88,7 @@ class Agent:
     def improve_estimates(
         self, batch: Batch, returns: np.ndarray, team: Any, random: np.random.RandomState
     ) -> None:
-        """`team` has `mean` and `run_once`."""
+        """`team` has `mean`, `run_once`, and the number of workers as its `size`."""
         total = FLAGS.num_envs * FLAGS.steps
         self.value.fit(batch.features[:-1], returns, total, team, random)
         self.policy.normalizer.update(batch.observations, total, team)

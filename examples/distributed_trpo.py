@@ -47,7 +47,7 @@ def train(cluster: distributed.Cluster) -> None:
         advantages, returns = shared.judge(batch)
         centred = advantages - mean(advantages.mean())
         report = shared.improve_policy(batch, centred / (np.sqrt(mean(np.mean(centred**2))) + 1e-8))
-        team = types.SimpleNamespace(mean=mean, run_once=session.run_once)
+        team = types.SimpleNamespace(mean=mean, run_once=session.run_once, size=cluster.num_workers)
         shared.improve_estimates(batch, returns, team, rollouts.random)
         mean_return = mean(batch.mean_return)
         if cluster.is_chief:

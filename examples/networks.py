@@ -20,6 +20,8 @@ MINIBATCH = 256
 class Alone:
     """The joint calls of a cluster's session, for one process that has all the rows."""
 
+    size = 1
+
     def mean(self, array: Any) -> Any:
         return array
 
@@ -148,7 +150,9 @@ class ValueFunction:
         random: np.random.RandomState,
     ) -> None:
         """Each step of Adam is on a minibatch from every worker, and is taken once."""
-        minibatches = min(total // MINIBATCH + 1, len(features))  # No worker's may be empty.
+        minibatches = min(
+            total // (MINIBATCH * team.size) + 1, len(features)
+        )  # No worker's may be empty.
         features, returns = np.concatenate(features), returns.ravel()
         self._scale.update(returns, total, team)
         for _ in range(5):

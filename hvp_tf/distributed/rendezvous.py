@@ -60,7 +60,8 @@ class Rendezvous:
         self._reducers: list[Reducer] = []
 
     def claim(self, folder: str) -> None:
-        """The chief names its checkpoint folder, by which a server's job is known."""
+        """The chief ends any generation, and names its folder, by which a server's job is known."""
+        self._links.put({Keys.GENERATION: b"", Keys.COMPLAINT: b""})  # Nobody joins meanwhile.
         (theirs,) = self._links.get([Keys.FOLDER])
         if theirs and json.loads(theirs) != folder:
             raise ClusterError(
@@ -72,7 +73,6 @@ class Rendezvous:
 
     def gather(self) -> None:
         """The chief waits until no worker in lockstep can still write."""
-        self._links.put({Keys.GENERATION: b"", Keys.COMPLAINT: b""})
         notes = self._links.get([Keys.note(worker) for worker in range(self._tasks.num_workers)])
         posted = [_Note.read(note).generation > 0 for note in notes]
         late = self._others if self._in_step or any(posted) else []

@@ -19,6 +19,7 @@ from hvp_tf.distributed import faults
 from hvp_tf.distributed.chief_creator import ChiefSessionCreator
 from hvp_tf.distributed.faults import ClusterError, GuardedSession, Interrupted, Result, logger
 from hvp_tf.distributed.links import Links
+from hvp_tf.distributed.pulses import is_closed
 from hvp_tf.distributed.rendezvous import Rendezvous
 from hvp_tf.distributed.signals import STOP_SIGNALS, Signals, Stopped
 from hvp_tf.distributed.tasks import Tasks
@@ -102,6 +103,8 @@ class Workers(Team, tf.train.SessionCreator):
 
     def leave(self, last_word: bytes, *, wait: float) -> None:
         """A thread that comes back from TensorFlow while Python exits would abort the process."""
+        if self._fault or any(map(is_closed, self._tasks.ps_hosts)):  # They may never come back.
+            wait = min(wait, 1.0)
         closing = self.session.closing if hasattr(self, "session") else []
         concurrent.futures.wait([*closing, *self._rendezvous.close()], wait)
         self._links.close(last_word, wait=wait)

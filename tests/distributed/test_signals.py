@@ -31,6 +31,7 @@ def count(cluster, folder, inside=lambda step: None, has_hook=False):
 
     hooks = [tf.train.CheckpointSaverHook(str(folder / "run"), 1000)] if has_hook else []
     with cluster.session(checkpoint_dir=folder / "run", hooks=hooks) as session:
+        (folder / f"open {cluster.task_index}").touch()
         session.repeat(iterate, until=10_000)
 
 
@@ -77,10 +78,12 @@ def test_a_signal_is_not_swallowed_by_a_session_that_ends(session):
 
 
 def test_a_forked_simulator_can_still_be_ended(session):
+    context = multiprocessing.get_context("fork")
+    is_up = context.Event()
     with distributed.Cluster().session():
-        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(20,))
+        child = context.Process(target=lambda: [is_up.set(), *map(time.sleep, [0.1] * 200)])
         child.start()
-        time.sleep(0.2)
+        is_up.wait()
         child.terminate()
         child.join(10)
     assert child.exitcode == -signal.SIGTERM
@@ -177,7 +180,7 @@ def test_nobody_waits_for_a_task_that_is_gone_or_saves_half_a_step(tmp_path, fat
     with Job(1, 3) as job:
         tasks = job.servers()
         tasks += [job.start("worker", w, count, tmp_path, int, w == 0) for w in range(2)]
-        wait_for((tmp_path / "run" / "checkpoint").exists)
+        wait_for(lambda: len(list(tmp_path.glob("open *"))) == 2)
         if fate != "absent":
             tasks.append(job.start("worker", 2, count, tmp_path, fail if fate == "failed" else int))
             wait_for((tmp_path / "step 3").exists)

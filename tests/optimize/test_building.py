@@ -121,6 +121,7 @@ def test_a_sum_of_fishers_is_built_in_proportion(is_moved, session):
     assert_close(session.run(solution.x), np.linalg.solve(matrix + 6 * np.eye(6), b))
 
 
+@pytest.mark.thorough(truth.IS_TF1)
 def test_adapted_weights_take_the_fast_route(session):
     problem = maml(session, tasks=1, rows=200)
     region = hvp_tf.TrustRegion(problem.loss, problem.kl, problem.variables, damping=0.1)

@@ -28,6 +28,7 @@ from hvp_tf.errors import HvpError, InputError, cause
 from hvp_tf.graph.layout import Layout
 from hvp_tf.runtime import initialize
 from hvp_tf.runtime.feeds import Feeds, total_weight
+from hvp_tf.runtime.store import is_of_a_store
 from hvp_tf.runtime.team import Team, checksum, is_on_server
 
 _BLOCKING = re.compile(r"Queue(En|De)queue|Stage|Unstage|BarrierTake|AccumulatorTake")
@@ -217,7 +218,7 @@ class Workers(Team, tf.train.SessionCreator):
         if graph.version != self._placed_version:  # Some ops are added at their first use.
             self._placed_version = graph.version
             self._creator._place_ops()
-            self._has_queues = any(_BLOCKING.search(op.type) for op in graph.get_operations())
+            self._has_queues = any(map(_may_block, graph.get_operations()))
         with self._noticing_faults():
             if self._has_queues and not (self.is_busy or self.is_saving):
                 return faults.call_while_alive(run, self._giving_up())
@@ -255,6 +256,10 @@ class Workers(Team, tf.train.SessionCreator):
             raise Interrupted(
                 f"{self._fault} Do each iteration inside session.repeat, which starts it again."
             ) from None
+
+
+def _may_block(op: tf.Operation) -> bool:
+    return bool(_BLOCKING.search(op.type)) and not is_of_a_store(op)
 
 
 def _full_name(folder: Any) -> str:

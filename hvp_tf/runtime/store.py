@@ -29,6 +29,10 @@ Tensors = Sequence[tf.Tensor]
 _CONTAINER = "hvp-tf"
 
 
+def is_of_a_store(op: tf.Operation) -> bool:
+    return compat.text_attribute(op, "container") == _CONTAINER
+
+
 class Store:
     """For the `key` that is fed: `fill` keeps `tensors`, and `values` are what was kept."""
 

@@ -9,6 +9,7 @@ import time
 import pytest
 import tensorflow.compat.v1 as tf
 
+import hvp_tf
 from hvp_tf import distributed
 from tests.distributed.processes import Failed, Job, wait_for
 
@@ -118,6 +119,23 @@ def test_a_run_that_waits_on_a_queue_is_given_up(session, tmp_path, monkeypatch)
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()
     with pytest.raises(distributed.Stopped), monitored:
         monitored.run(blocked)
+    assert tf.train.load_variable(str(tmp_path), "global_step") == 1
+
+
+def test_a_long_run_beside_our_own_staging_maps_is_finished(session, tmp_path, monkeypatch):
+    def linger():
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(1)
+
+    monkeypatch.setattr("hvp_tf.distributed.workers._QUEUE_SECONDS", 0.1)
+    w, step = tf.Variable([2.0]), tf.train.get_or_create_global_step()
+    hvp_tf.Hessian(tf.reduce_sum(w**4), [w]).build()
+    assert any(op.type == "MapStage" for op in session.graph.get_operations())
+    with tf.control_dependencies([tf.py_func(linger, [], [])]):
+        advance = step.assign_add(1)
+    monitored = distributed.Cluster().session(checkpoint_dir=tmp_path)
+    with pytest.raises(distributed.Stopped), monitored:
+        monitored.run(advance)
     assert tf.train.load_variable(str(tmp_path), "global_step") == 1
 
 

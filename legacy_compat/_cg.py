@@ -9,7 +9,7 @@ from typing import Any, Callable
 import numpy as np
 
 from hvp_tf.errors import InputError
-from hvp_tf.solvers.host_cg import dot, solve_on_host
+from hvp_tf.solvers.cg import dot, solve
 from hvp_tf.solvers.solution import Status, Stopping
 
 logger = logging.getLogger("legacy_compat")
@@ -59,8 +59,8 @@ def cg(
     if verbose:
         print(f"{'iteration':>10} {'squared residual':>16} {'solution norm':>14}")
     stopping = old_stopping(cg_iters, residual_tol)
-    solution, residual = solve_on_host(
-        lambda v: pack(f_Ax(unpack(v))), pack(b), stopping, None, observe
+    solution, residual = solve(
+        lambda v: pack(f_Ax(unpack(v))).astype(v.dtype), pack(b), stopping, None, observe
     )
     x = solution.x
     if solution.status is Status.NOT_FINITE:

@@ -24,7 +24,7 @@ from hvp_tf.graph.settings import setting_tensor
 from hvp_tf.runtime.averaging import Averaging
 from hvp_tf.runtime.program import Program, products
 from hvp_tf.runtime.runner import Runner, Setting
-from hvp_tf.solvers.host_cg import ArrayFunction
+from hvp_tf.solvers.cg import ArrayFunction
 
 _LINES = 3
 # No one step suits every model, so the best of these multiples of the default counts.

@@ -20,7 +20,7 @@ from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.program import Program, products
 from hvp_tf.runtime.runner import Runner, Setting
 from hvp_tf.runtime.team import Team
-from hvp_tf.solvers.host_cg import ArrayFunction, solve_on_host
+from hvp_tf.solvers.cg import ArrayFunction, solve
 from hvp_tf.solvers.kfac import is_kfac
 from hvp_tf.solvers.solution import Solution, Stopping
 
@@ -89,7 +89,7 @@ class Symmetric(LinearOperator):
         check_number(tolerance, "tolerance")
         b, stopping = self._vector(b, "b"), Stopping(max_iterations, tolerance)
         precondition = None if preconditioner is None else self._preconditioning(preconditioner)
-        return solve_on_host(self._matvec, b, stopping, precondition)[0]
+        return solve(self._matvec, b, stopping, precondition)[0]
 
     def _preconditioning(self, given: Any) -> ArrayFunction:
         if is_kfac(given) or not (callable(given) or hasattr(given, "__matmul__")):

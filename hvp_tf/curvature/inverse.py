@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from typing import Any, Callable
+from functools import partial
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
-from hvp_tf import compat
 from hvp_tf.autodiff.linear_map import Result, VectorFunction
 from hvp_tf.autodiff.survey import Need
 from hvp_tf.compat import tf
@@ -20,10 +19,8 @@ from hvp_tf.eager.recipe import Recipe
 from hvp_tf.errors import HvpError, InputTypeError
 from hvp_tf.graph.refusal import checked_one
 from hvp_tf.graph.settings import check_count, check_number
-from hvp_tf.rules.rule import one, zero
-from hvp_tf.solvers.cg import dot, solve
-from hvp_tf.solvers.host_cg import dot as host_dot
-from hvp_tf.solvers.host_cg import solve_on_host
+from hvp_tf.rules.rule import one
+from hvp_tf.solvers.cg import dot, functions_for, loop, solve
 from hvp_tf.solvers.solution import Status, Stopping
 
 _WAY_OUT = (
@@ -32,8 +29,18 @@ _WAY_OUT = (
 )
 
 
+class _Progress(NamedTuple):
+    x: Any
+    residual: Any
+    status: Any
+    iterations: Any
+    # The residual's norm over b's: now, and before the last solve.
+    error: Any
+    previous_error: Any
+
+
 @dataclasses.dataclass(frozen=True)
-class _Settings:
+class _Solver:
     damping: float = 0.0
     max_iterations: int = 1000
     tolerance: float = 1e-6
@@ -53,29 +60,45 @@ class _Settings:
             errors.append(32 * rounding ** (2 / 3) if differenced else exact)
         return float(max(errors))
 
-    def restarts(
-        self, multiply: Any, b: Any, enough: float, solve: Any, size: Any
-    ) -> tuple[Callable[..., Any], Callable[..., Any]]:
-        """The test and the body of the loop of solves, for tensors or for arrays.
-
-        `size` is a residual's, relative to b. The state has that size as it is `left`, and as it
-        was `before` the last solve.
-        """
+    def solve(self, multiply: Callable[[Any], Any], enough: float, b: Any) -> Any:
+        """For a tensor or an array. It restarts from the true residual while that halves it."""
+        ops = functions_for(b)
+        largest = ops.reduce_max(abs(b))
 
         def damped(v: Any) -> Any:
             return multiply(v) + float(self.damping) * v
 
-        def proceed(x: Any, status: Any, left: Any, before: Any, residual: Any, spent: Any) -> Any:
-            return (status <= int(Status.CONVERGED)) & (left > enough) & (2 * left < before)
+        def proceed(state: _Progress) -> Any:
+            is_sound, error = state.status <= int(Status.CONVERGED), state.error
+            return is_sound & (error > enough) & (2 * error < state.previous_error)
 
-        def restart(x: Any, status: Any, left: Any, before: Any, residual: Any, spent: Any) -> Any:
-            rest = Stopping(self.max_iterations - spent, self.tolerance / size(residual))
-            solution, _ = solve(damped, residual, rest)
-            x = x + solution.x
+        def restart(state: _Progress) -> _Progress:
+            spent, tolerance = state.iterations, self.tolerance / error_of(state.residual)
+            more, _ = solve(
+                damped, state.residual, Stopping(self.max_iterations - spent, tolerance)
+            )
+            x, spent = state.x + more.x, spent + more.iterations
             residual = b - damped(x)
-            return [x, solution.status, size(residual), left, residual, spent + solution.iterations]
+            return _Progress(x, residual, more.status, spent, error_of(residual), state.error)
 
-        return proceed, restart
+        def error_of(r: Any) -> Any:
+            return ops.sqrt(dot(r / largest, r / largest) / dot(b / largest, b / largest))
+
+        # A b that is not finite must fail, and one of zeros is solved already.
+        high = 2 * enough + (one(b) if ops is tf else 1)
+        error = ops.where_v2(ops.reduce_all(ops.equal(b, 0)), 0 * high, high)
+        start = _Progress(ops.zeros_like(b), b, int(Status.CONVERGED), 0, error, 3 * error)
+        x, _, status, iterations, error, _ = loop(proceed, restart, start)
+        if ops is tf:
+            words = f"Inverse did not converge. {_WAY_OUT} Its hvp_tf.Status and residual:"
+            return x * checked_one(error <= enough, [words, status, error], x.dtype)
+        if not error <= enough:
+            cause = "rounding" if status is Status.CONVERGED else status.name
+            raise HvpError(
+                f"Inverse did not converge: {cause} after {iterations} iterations, with a relative "
+                f"residual of {error:.1e}. {_WAY_OUT}"
+            )
+        return x
 
 
 class Inverse(Operator):
@@ -90,7 +113,7 @@ class Inverse(Operator):
 
     def __new__(cls, operator: Any = None, *_: Any, **options: Any) -> Any:
         if hasattr(type(operator), "binding"):
-            return _BoundInverse(operator, _Settings(**options))
+            return _BoundInverse(operator, _Solver(**options))
         return super().__new__(cls)
 
     def __init__(
@@ -105,47 +128,30 @@ class Inverse(Operator):
             raise InputTypeError(
                 f"Inverse takes an operator, such as Hessian, bound or not; got {operator!r}."
             )
-        self._operator, self._settings = operator, _Settings(damping, max_iterations, tolerance)
+        self._operator, self._solver = operator, _Solver(damping, max_iterations, tolerance)
         super().__init__(operator.params)
         if isinstance(operator, EagerOperator):  # For a step, which takes it as a preconditioner.
-            wrap(self, self.params, Recipe(Inverse, operator.recipe, **vars(self._settings)))
+            wrap(self, self.params, Recipe(Inverse, operator.recipe, **vars(self._solver)))
 
     def add_ops(self) -> None:
         self._operator.build()
 
     def use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
-        return self._operator.use(lambda multiply: consumer(lambda b: self._solve(multiply, b)))
+        solve, enough = self._solver.solve, self._solver.enough(self._operator)
+        return self._operator.use(lambda product: consumer(partial(solve, product, enough)))
 
     def bind(self, *arguments: Any, **options: Any) -> LinearOperator:
         """The inverse of the matrix over all the batches. It takes what the operator's takes."""
-        return _BoundInverse(self._operator.bind(*arguments, **options), self._settings)
-
-    def _solve(self, multiply: VectorFunction, b: tf.Tensor) -> tf.Tensor:
-        largest, enough = tf.reduce_max(tf.abs(b)), self._settings.enough(self._operator)
-
-        def size(r: tf.Tensor) -> tf.Tensor:
-            r, unit = (tf.div_no_nan(each, largest) for each in (r, b))
-            return tf.sqrt(tf.div_no_nan(dot(r, r), dot(unit, unit)))
-
-        def shaped(v: tf.Tensor) -> tf.Tensor:
-            return tf.ensure_shape(multiply(v), b.shape)
-
-        # A b that is not finite must fail, and one of zeros is solved already.
-        left = tf.where_v2(tf.reduce_all(tf.equal(b, 0)), zero(b), 2 * enough + one(b))
-        start = [tf.zeros_like(b), int(Status.CONVERGED), left, 3 * left, b, 0]
-        loop = self._settings.restarts(shaped, b, enough, solve, size)
-        x, status, left, *_ = compat.light_while(*loop, start)
-        words = f"Inverse did not converge. {_WAY_OUT} Its hvp_tf.Status and residual:"
-        return x * checked_one(left <= enough, [words, status, left], x.dtype)
+        return _BoundInverse(self._operator.bind(*arguments, **options), self._solver)
 
 
 class _BoundInverse(Symmetric):
-    def __init__(self, bound: Any, settings: _Settings) -> None:
-        self._bound, self._settings = bound, settings
+    def __init__(self, bound: Any, solver: _Solver) -> None:
+        self._bound = bound
         # An objective's matrix is its Hessian, at the weights of its `bind`.
-        operator, setting, self._multiply = bound.binding
+        operator, setting, multiply = bound.binding
         if isinstance(bound, Symmetric):
-            self._multiply = bound.matvec
+            multiply = bound.matvec
         elif isinstance(bound, LinearOperator):
             raise InputTypeError(
                 "Inverse needs a symmetric matrix from bind, which a Jacobian is not. For JᵀJ, "
@@ -153,7 +159,7 @@ class _BoundInverse(Symmetric):
             )
         super().__init__(np.dtype(operator.dtype.as_numpy_dtype), operator.shape)
         self.params, self.team = getattr(bound, "params", operator.params), setting.team
-        self._enough = settings.enough(operator)
+        self._solve = partial(solver.solve, multiply, solver.enough(operator))
 
     @property
     def binding(self) -> Binding:
@@ -161,23 +167,4 @@ class _BoundInverse(Symmetric):
         return self._bound.binding
 
     def multiply_rows(self, rows: np.ndarray) -> np.ndarray:
-        return np.stack([self._solve(row) for row in rows])
-
-    def _solve(self, b: np.ndarray) -> np.ndarray:
-        def size(r: np.ndarray) -> float:
-            return math.sqrt(host_dot(r, r) / host_dot(b, b))
-
-        enough = self._enough
-        proceed, restart = self._settings.restarts(self._multiply, b, enough, solve_on_host, size)
-        left = 2 * enough + 1 if b.any() else 0.0
-        state: list[Any] = [np.zeros_like(b), Status.CONVERGED, left, 3 * left, b, 0]
-        while proceed(*state):
-            state = restart(*state)
-        x, status, left, _, _, spent = state
-        if not left <= enough:
-            cause = "rounding" if status is Status.CONVERGED else status.name
-            raise HvpError(
-                f"Inverse did not converge: {cause} after {spent} iterations, with a relative "
-                f"residual of {left:.1e}. {_WAY_OUT}"
-            )
-        return x
+        return np.array([self._solve(row) for row in rows], self.dtype)

@@ -11,7 +11,7 @@ from hvp_tf.optimize.report import StepReport
 from hvp_tf.runtime.memo import Memo
 from hvp_tf.runtime.params import FlatParams
 from hvp_tf.runtime.team import Team
-from hvp_tf.solvers.host_cg import dot
+from hvp_tf.solvers.cg import dot
 
 # The share of the last solution that the next solve starts from.
 _WARMTH = 0.95

@@ -14,7 +14,7 @@ import numpy as np
 
 from hvp_tf.optimize.direction import Direction
 from hvp_tf.optimize.report import CostCase, Reason
-from hvp_tf.solvers.host_cg import dot
+from hvp_tf.solvers.cg import dot
 
 
 class FullStep(NamedTuple):

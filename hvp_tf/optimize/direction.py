@@ -9,7 +9,7 @@ import numpy as np
 
 from hvp_tf.curvature.product import Route
 from hvp_tf.optimize.report import Reason, StepReport
-from hvp_tf.solvers.host_cg import dot
+from hvp_tf.solvers.cg import dot
 from hvp_tf.solvers.solution import Solution, Status
 
 

@@ -11,7 +11,7 @@ from hvp_tf.errors import InputError
 from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.optimize.direction import Direction
 from hvp_tf.optimize.report import Reason, StepReport
-from hvp_tf.solvers.host_cg import dot
+from hvp_tf.solvers.cg import dot
 
 
 @dataclasses.dataclass(frozen=True)

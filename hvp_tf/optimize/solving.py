@@ -19,7 +19,7 @@ from hvp_tf.runtime.program import Program
 from hvp_tf.runtime.relay import Relay
 from hvp_tf.runtime.runner import Runner
 from hvp_tf.runtime.team import Team
-from hvp_tf.solvers.host_cg import ArrayFunction, solve_on_host
+from hvp_tf.solvers.cg import ArrayFunction, solve, solve_from
 from hvp_tf.solvers.solution import Solution
 
 _Found = Tuple[Solution, Any, Route]
@@ -95,12 +95,12 @@ def find_direction(
     check_number(bound, "max_constraint")
     if np.isnan(max_cost):
         raise InputError("max_cost is NaN. For no bound, give infinity.")
-    solve = functools.partial(solver.solve, _Work(programs, data, sample, solved))
-    found = solve(gradient, memory[1] if memory else None)
+    solving = functools.partial(solver.solve, _Work(programs, data, sample, solved))
+    found = solving(gradient, memory[1] if memory else None)
     second = None
     for cost, b in zip(costs, cost_gradients):
         values = float(cost), float(constraint), float(max_cost)
-        second = Direction(parameters, *values, b, *solve(b, None))
+        second = Direction(parameters, *values, b, *solving(b, None))
     values = float(loss), float(constraint), float(bound)
     return Direction(parameters, *values, gradient, *found, second), data
 
@@ -121,7 +121,7 @@ def _choose_solver(
 
 def _by_callback(multiply: ArrayFunction, work: _Work, b: np.ndarray, _: Any) -> _Found:
     agreed = functools.partial(work.data.consensus, multiply)
-    return (*solve_on_host(agreed, b, work.programs.problem.stopping), Route.CALLBACK)
+    return (*solve(agreed, b, work.programs.problem.stopping), Route.CALLBACK)
 
 
 def _in_graph(work: _Work, b: np.ndarray, _: Any) -> _Found:
@@ -161,10 +161,8 @@ def _on_host(
         return data.first(preconditioned, v)[0]
 
     precondition = functools.partial(data.consensus, own) if preconditioned else None
-    stopping = programs.problem.stopping
-    return solve_on_host(
-        lambda v: multiply(v) + damping * v, b, stopping, precondition, start=start
-    )
+    start, stopping = np.zeros_like(b) if start is None else start, programs.problem.stopping
+    return solve_from(start, lambda v: multiply(v) + damping * v, b, stopping, precondition)
 
 
 def _route(work: _Work, product: Program) -> Route:

@@ -20,7 +20,7 @@ from hvp_tf.optimize.solving import find_direction
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.team import team_for
-from hvp_tf.solvers.host_cg import ArrayFunction
+from hvp_tf.solvers.cg import ArrayFunction
 
 
 @dataclasses.dataclass(eq=False)

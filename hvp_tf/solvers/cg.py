@@ -1,94 +1,143 @@
-"""Conjugate gradient in the graph."""
+"""Conjugate gradient. Given a tensor it builds a loop, and given an array it runs on the host."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import dataclasses
+import math
+import types
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
 from hvp_tf import compat
-from hvp_tf.autodiff.linear_map import VectorFunction
 from hvp_tf.compat import tf
 from hvp_tf.graph.settings import setting_tensor
-from hvp_tf.solvers.solution import Solution, Status, Stopping, least_tolerance
+from hvp_tf.rules.rule import epsilon
+from hvp_tf.solvers.solution import Solution, Status, Stopping
+
+ArrayFunction = Callable[[np.ndarray], np.ndarray]
+
+# TensorFlow's functions, for arrays. Scalars stay Python's, so that they widen no vector.
+_HOST = types.SimpleNamespace(
+    cast=lambda value, _: int(value),
+    equal=np.equal,
+    is_finite=np.isfinite,
+    maximum=lambda *values: float(max(values)),
+    reduce_all=np.all,
+    reduce_max=lambda v: float(v.max(initial=0)),
+    sqrt=math.sqrt,
+    where_v2=lambda is_first, first, second: first if is_first else second,
+    zeros_like=np.zeros_like,
+)
 
 
 class _State(NamedTuple):
-    iterations: tf.Tensor
+    iterations: Any
     # MAX_ITERATIONS until something better or worse is known.
-    status: tf.Tensor
-    x: tf.Tensor
-    residual: tf.Tensor
-    direction: tf.Tensor
-    previous_fit: tf.Tensor
+    status: Any
+    x: Any
+    residual: Any
+    direction: Any
+    previous_fit: Any
 
 
-def dot(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+def functions_for(v: Any) -> Any:
+    return _HOST if isinstance(v, np.ndarray) else tf
+
+
+def dot(a: Any, b: Any) -> Any:
+    """For arrays, in float64 and without BLAS, whose idle threads would slow TensorFlow's."""
+    if isinstance(a, np.ndarray):
+        return float(np.multiply(a, b, dtype=np.float64).sum())
     return tf.reduce_sum(a * b)
 
 
+def loop(proceed: Callable[[Any], Any], advance: Callable[[Any], Any], state: Any) -> Any:
+    """Advances `state`, a named tuple with an `x`, for as long as `proceed(state)`."""
+
+    def keeping_shapes(state: Any) -> list[Any]:
+        following = advance(state)
+        for new, old in zip(following, state):
+            new.set_shape(old.shape)
+        return [following]
+
+    if compat.is_tensor(state.x):
+        return compat.light_while(proceed, keeping_shapes, [state])[0]
+    with np.errstate(all="ignore"):  # The status reports what is not finite.
+        while proceed(state):
+            state = advance(state)
+    return state
+
+
 def solve(
-    multiply: VectorFunction,
-    b: tf.Tensor,
+    multiply: Callable[[Any], Any],
+    b: Any,
     stopping: Stopping,
-    precondition: VectorFunction | None = None,
-) -> tuple[Solution, tf.Tensor]:
-    """The solution, and the residual b − A·x."""
-    dtype, zero = b.dtype.base_dtype, tf.zeros_like(b)
-    # Solving for b / max|b| keeps every square far from overflow and underflow.
-    is_finite = tf.reduce_all(tf.is_finite(b))
-    largest = tf.reduce_max(tf.abs(b))
-    scale = tf.where_v2(is_finite & (largest > 0), largest, tf.ones([], dtype))
-    unit_b = b / scale
-    relative = tf.maximum(
-        setting_tensor(stopping.relative, dtype), least_tolerance(dtype.as_numpy_dtype)
-    )
-    enough = tf.maximum(relative**2 * dot(unit_b, unit_b), tf.square(stopping.absolute / scale))
+    precondition: Callable[[Any], Any] | None = None,
+    observe: Callable[[Any, Any], None] | None = None,
+) -> tuple[Solution, Any]:
+    """The solution, and the residual b − A·x. `observe(x, residual)` precedes each iteration."""
+    ops, dtype = functions_for(b), tf.as_dtype(b.dtype).base_dtype
+    is_finite, largest = ops.reduce_all(ops.is_finite(b)), ops.reduce_max(abs(b))
+    zero, one, scale, relative = ops.zeros_like(b), 1.0, 1.0, stopping.relative
+    if ops is tf:  # Solving for b / max|b| keeps every square far from overflow and underflow.
+        one, relative = tf.ones([], dtype), setting_tensor(relative, dtype)
+        scale = tf.where_v2(is_finite & (largest > 0), largest, one)
+    unit_b, absolute = b / scale, stopping.absolute / scale
+    # Below that, the squared residual would underflow, and pass for zero curvature.
+    relative = ops.maximum(relative, epsilon(dtype) ** 2)
+    enough = ops.maximum(relative**2 * dot(unit_b, unit_b), absolute * absolute)
 
-    def status_of(finite: tf.Tensor, positive: Any, squared_residual: tf.Tensor) -> tf.Tensor:
-        done = tf.where_v2(squared_residual <= enough, *_codes("CONVERGED", "MAX_ITERATIONS"))
-        sound = tf.where_v2(positive, done, *_codes("NEGATIVE_CURVATURE"))
-        return tf.where_v2(finite, sound, *_codes("NOT_FINITE"))
+    def status_of(finite: Any, positive: Any, is_close: Any) -> Any:
+        done = ops.where_v2(is_close, int(Status.CONVERGED), int(Status.MAX_ITERATIONS))
+        sound = ops.where_v2(positive, done, int(Status.NEGATIVE_CURVATURE))
+        return ops.where_v2(finite, sound, int(Status.NOT_FINITE))
 
-    def proceed(state: _State) -> tf.Tensor:
-        is_open = tf.equal(state.status, int(Status.MAX_ITERATIONS))
-        return is_open & (state.iterations < tf.cast(stopping.max_iterations, tf.int32))
+    def proceed(state: _State) -> Any:
+        is_open = ops.equal(state.status, int(Status.MAX_ITERATIONS))
+        return is_open & (state.iterations < ops.cast(stopping.max_iterations, tf.int32))
 
-    def iterate(state: _State) -> list[_State]:
+    def iterate(state: _State) -> _State:
+        if observe:
+            observe(state.x, state.residual)
         guess = precondition(state.residual) if precondition else state.residual
         fit = dot(state.residual, guess)
         direction = guess + fit / state.previous_fit * state.direction
         product = multiply(direction)
         curvature = dot(direction, product)
         positive = (
-            (curvature > 0) & (fit > 0) if stopping.at_negative_curvature else tf.abs(curvature) > 0
+            (curvature > 0) & (fit > 0) if stopping.at_negative_curvature else abs(curvature) > 0
         )
-        length = tf.where_v2(positive, fit / curvature, tf.zeros([], dtype))
+        length = fit / ops.where_v2(positive, curvature, math.inf)
         x, residual = state.x + length * direction, state.residual - length * product
         squared_residual = dot(residual, residual)
-        finite = tf.is_finite(curvature + squared_residual + scale * tf.reduce_max(tf.abs(x)))
+        finite = ops.is_finite(curvature + squared_residual + scale * ops.reduce_max(abs(x)))
         moved = finite & positive
-        following = _State(
-            state.iterations + tf.cast(moved, tf.int32),
-            status_of(finite, positive, squared_residual),
-            tf.where_v2(moved, x, state.x),
-            tf.where_v2(moved, residual, state.residual),
+        return _State(
+            state.iterations + ops.cast(moved, tf.int32),
+            status_of(finite, positive, squared_residual <= enough),
+            ops.where_v2(moved, x, state.x),
+            ops.where_v2(moved, residual, state.residual),
             direction,
             fit,
         )
-        for new, old in zip(following, state):
-            new.set_shape(old.shape)
-        return [following]
 
     # Only b = 0 is solved before the first product: an absolute tolerance must not skip a small b.
-    status = status_of(
-        is_finite, True, tf.where_v2(largest > 0, tf.constant(np.inf, dtype), largest)
-    )
-    start = _State(tf.constant(0), status, zero, unit_b, zero, tf.ones([], dtype))
-    (end,) = compat.light_while(proceed, iterate, [start])
-    norm = scale * tf.sqrt(dot(end.residual, end.residual))
+    status = status_of(is_finite, True, largest <= 0)
+    end = loop(proceed, iterate, _State(0, status, zero, unit_b, zero, one))
+    norm = scale * ops.sqrt(dot(end.residual, end.residual))
     return Solution(scale * end.x, end.status, end.iterations, norm), scale * end.residual
 
 
-def _codes(*names: str) -> list[int]:
-    return [int(Status[name]) for name in names]
+def solve_from(
+    start: np.ndarray, multiply: ArrayFunction, b: np.ndarray, stopping: Stopping, precondition: Any
+) -> tuple[Solution, np.ndarray]:
+    """A warm start, on the host. One that does not help is dropped."""
+    if start.any() and b.any():
+        rest = Stopping(stopping.max_iterations, absolute=stopping.relative * math.sqrt(dot(b, b)))
+        solution, residual = solve(multiply, b - multiply(start), rest, precondition)
+        x = start + solution.x
+        # xᵀ(b + r) is twice the fall in the quadratic, which a cold start never lets rise.
+        if solution.status is not Status.NOT_FINITE and min(dot(x, b + residual), dot(x, b)) > 0:
+            return dataclasses.replace(solution, x=x), residual
+    return solve(multiply, b, stopping, precondition)

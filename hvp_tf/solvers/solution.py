@@ -12,7 +12,7 @@ from hvp_tf import compat
 
 
 class Status(enum.IntEnum):
-    """Why a solve ended."""
+    """Why conjugate gradient stopped."""
 
     CONVERGED = 0
     MAX_ITERATIONS = 1
@@ -23,10 +23,10 @@ class Status(enum.IntEnum):
 @compat.fetchable
 @dataclasses.dataclass(frozen=True)
 class Solution:
-    """The result of a solve: tensors, or their values once `session.run` has fetched it.
+    """The result of a solve. `cg` returns one of tensors, which `session.run` can fetch whole.
 
-    `x` is the last finite iterate, reached after `iterations` updates, and `residual_norm` is
-    ‖b − A·x‖ as the recurrence tracks it.
+    `x` is the last finite iterate, `status` is a `Status`, and `iterations` counts the updates of
+    x. `residual_norm` is the solver's running estimate of ‖b − A·x‖, which rounding can make low.
     """
 
     x: Any
@@ -35,7 +35,7 @@ class Solution:
     residual_norm: Any
 
     def __post_init__(self) -> None:
-        if isinstance(self.status, np.integer):
+        if isinstance(self.status, (int, np.integer)):
             object.__setattr__(self, "status", Status(int(self.status)))
 
 
@@ -47,8 +47,3 @@ class Stopping:
     relative: Any = 0.0
     absolute: float = 0.0
     at_negative_curvature: bool = True
-
-
-def least_tolerance(dtype: Any) -> float:
-    """Below this the squared residual underflows, and would pass for zero curvature."""
-    return float(np.finfo(dtype).eps) ** 2

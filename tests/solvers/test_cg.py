@@ -1,4 +1,4 @@
-"""Both conjugate-gradient loops, against dense solves."""
+"""Conjugate gradient in the graph and on the host, against dense solves."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 
 import hvp_tf
 from hvp_tf import Status
-from hvp_tf.solvers.host_cg import solve_on_host
+from hvp_tf.solvers import cg
 from hvp_tf.solvers.solution import Stopping
 from tests.policies import trpo_problem
 from tests.truth import assert_close, initialize, normal, variable
@@ -24,7 +24,7 @@ def solve(request, session):
     def on_host(matrix, b, inverse=None, max_iterations=10, tolerance=1e-6):
         preconditioner = None if inverse is None else lambda r: inverse * r
         stopping = Stopping(max_iterations, tolerance)
-        return solve_on_host(matrix.astype(b.dtype).dot, b, stopping, preconditioner)[0]
+        return cg.solve(matrix.astype(b.dtype).dot, b, stopping, preconditioner)[0]
 
     return in_graph if request.param == "graph" else on_host
 

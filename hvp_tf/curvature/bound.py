@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Iterable, NamedTuple
+from typing import Any, Iterable, NamedTuple
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
-from hvp_tf.autodiff.linear_map import LinearMap, VectorFunction
-from hvp_tf.autodiff.point import Point
+from hvp_tf.autodiff.linear_map import LinearMap
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputTypeError
-from hvp_tf.graph.layout import Layout, as_array
+from hvp_tf.graph.layout import as_array
 from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.runtime.averaging import Averaging
@@ -39,27 +38,19 @@ class Binding(NamedTuple):
 class BoundPrograms:
     """Damping stays apart from the products, to be added once for all the batches."""
 
-    def __init__(
-        self,
-        point: Point,
-        matrix: LinearMap,
-        damping: tf.Tensor,
-        layout: Layout,
-        loss: tf.Tensor,
-        kfac: Callable[[Point, tf.Tensor], VectorFunction],
-        averaging: Averaging,
-    ) -> None:
+    def __init__(self, operator: Any) -> None:
         def preconditioned() -> Program:
-            inverse = LinearMap(kfac(point, damping), layout.dtype, [layout.size])
+            inverse = LinearMap(operator.kfac(point, damping), layout.dtype, [layout.size])
             return products(point, inverse, frozen=True)
 
-        self.point, self.layout, leaves = point, layout, point.leaves_of(layout)
-        self.averaging = averaging
+        (point, matrix, damping), layout = operator.linearised(), operator.params
+        self.point, leaves = point, point.leaves_of(layout)
+        self.averaging = Averaging(point, [term.loss for term in operator.terms])
         self.product = products(point, matrix, frozen=True)
         by_rows = functools.partial(products, point, matrix, frozen=True, single=self.product)
         self.by_rows = Lazy(layout.graph, "matmat", by_rows, late=True)
         self.kfac = Lazy(layout.graph, "kfac", preconditioned, late=True)
-        self.loss = Program(point, [point.scalar(loss)], leaves, frozen=True)
+        self.loss = Program(point, [point.scalar(operator.loss)], leaves, frozen=True)
         self.leaves, self.damping = Program(point, leaves), Program(point, [damping])
 
 
@@ -80,10 +71,11 @@ class Symmetric(LinearOperator):
         tolerance: float = 1e-6,
         preconditioner: Any = None,
     ) -> Solution:
-        """Conjugate gradient for A·x = b, until ‖b − A·x‖ ≤ tolerance·‖b‖. See its `status`.
+        """Solves A·x = b by conjugate gradient, until ‖b − A·x‖ ≤ tolerance·‖b‖.
 
-        `preconditioner` applies an approximation of A⁻¹: a function of an array, a matrix, or
-        "kfac". Where processes have their own, the mean is used.
+        It does not raise if it stops sooner: the result's `status` says why it stopped.
+        `preconditioner` approximates A⁻¹, and is a matrix, a function of an array, or "kfac". With
+        several processes, their preconditioners' results are averaged.
         """
         check_count(max_iterations, "max_iterations")
         check_number(tolerance, "tolerance")
@@ -125,7 +117,7 @@ class Symmetric(LinearOperator):
 class BoundOperator(Symmetric):
     def __init__(self, operator: Any, feeds: Feeds, session: Any, team: Team) -> None:
         self._operator, programs = operator, operator.programs()
-        self._programs, self.params, self.team = programs, programs.layout, team
+        self._programs, self.params, self.team = programs, operator.params, team
         super().__init__(np.dtype(self.params.dtype.as_numpy_dtype), (self.params.size,) * 2)
         known, ahead = [programs.product, programs.loss, programs.leaves], [programs.product]
         options: Any = {"team": team, "averaging": programs.averaging, "lasting": True}

@@ -19,7 +19,6 @@ from hvp_tf.autodiff.point import DIFFERENCES, Point
 from hvp_tf.autodiff.survey import Demand, Need
 from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import BoundOperator, BoundPrograms
-from hvp_tf.curvature.eager import EagerOperator, wrap
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.eager.recipe import Recipe
 from hvp_tf.errors import InputError, InputTypeError
@@ -27,7 +26,6 @@ from hvp_tf.graph.layout import as_tensor, check_scalar, same_variables
 from hvp_tf.graph.loops import each_row
 from hvp_tf.graph.scopes import Lazy, building, hoisted
 from hvp_tf.graph.settings import check_setting, setting_tensor
-from hvp_tf.runtime.averaging import Averaging
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params
 from hvp_tf.runtime.program import build_fallbacks
@@ -54,9 +52,10 @@ class Term(NamedTuple):
 
 
 class Curvature(Operator):
-    """The sum of its `terms`, plus `damping` times the identity. `loss` is the user's.
+    """A curvature matrix of `loss`, plus `damping` times the identity.
 
-    In eager code, `loss` is a function of a batch, and a sum shows its `damping` as it first was.
+    Operators over the same variables can be added, subtracted and scaled by numbers. In eager code,
+    `loss` is a function of a batch, and a sum's `damping` is a number, read when the sum was made.
     """
 
     is_curvature = True
@@ -65,7 +64,7 @@ class Curvature(Operator):
     # So that a NumPy number on the left defers to `__rmul__`.
     __array_ufunc__ = None
 
-    def __init__(self, term: Term, params: Iterable[Any], damping: Any) -> None:
+    def __init__(self, term: Term, params: FlatParams, damping: Any) -> None:
         super().__init__(params)
         check_scalar(term.loss, "The loss", self.params.graph)
         check_setting(damping, "damping", self.params.graph)
@@ -117,32 +116,32 @@ class Curvature(Operator):
         build_fallbacks(self.programs().product, self.programs().by_rows())
 
     def programs(self) -> BoundPrograms:
-        return self.cached(Curvature._programs)
+        return self.cached(BoundPrograms)
 
     def bound(self, feeds: Feeds, session: Any, team: Team) -> LinearOperator:
         return BoundOperator(self, feeds, session, team)
 
     def matmat(self, vs: Any) -> tf.Tensor:
-        """The product with a matrix that has one vector a column."""
+        """Returns the tensor A·vs, for a matrix `vs` whose columns are the vectors."""
         with building(self.params.graph, "matmat"):
             vs = as_tensor(vs, "vs", (self.shape[0], None), self.dtype)
             products = self.use(lambda multiply: each_row(multiply, tf.transpose(vs), self.dtype))
             return tf.ensure_shape(tf.transpose(products), vs.shape)
 
     def block(self: _Self, variables: Iterable[Any]) -> _Self:
-        """The diagonal block of these variables, in the order given."""
+        """Returns the operator for these variables' diagonal block, in the order given."""
         params = as_params(variables, self.loss)
         known = {id(compat.variable_source(variable)) for variable in self.params}
         for variable in params:
             if id(compat.variable_source(variable)) not in known:
                 raise InputError(f"Variable {variable.name!r} is not one of the operator's.")
-        return self.derived(type(self)._block, params)
+        return self._block(params)
 
     def __add__(self, other: Curvature) -> Curvature:
-        return _sum((1.0, self), (1.0, other)) if isinstance(other, Curvature) else NotImplemented
+        return Sum((1.0, self), (1.0, other)) if isinstance(other, Curvature) else NotImplemented
 
     def __sub__(self, other: Curvature) -> Curvature:
-        return _sum((1.0, self), (-1.0, other)) if isinstance(other, Curvature) else NotImplemented
+        return Sum((1.0, self), (-1.0, other)) if isinstance(other, Curvature) else NotImplemented
 
     def __mul__(self, scale: float) -> Curvature:
         if not (isinstance(scale, numbers.Real) and math.isfinite(scale)):
@@ -150,7 +149,7 @@ class Curvature(Operator):
                 f"An operator can be scaled by a finite number, got {scale!r}. For a product with "
                 "a vector, call matvec."
             )
-        return _sum((float(scale), self))
+        return Sum((float(scale), self))
 
     __rmul__ = __mul__
 
@@ -159,16 +158,13 @@ class Curvature(Operator):
 
     def _block(self: _Self, params: FlatParams) -> _Self:
         block = copy.copy(self)
-        Operator.__init__(block, params)
+        recipe = self.recipe and Recipe(type(self)._block, self.recipe, params)
+        Operator.__init__(block, params, recipe)
         return block
 
     def _linearised(self) -> tuple[Point, LinearMap, tf.Tensor]:
         point = self.point()
         return point, self.linearise(point), setting_tensor(self.damping, self.dtype)
-
-    def _programs(self) -> BoundPrograms:
-        averaging = Averaging(self.linearised()[0], [term.loss for term in self.terms])
-        return BoundPrograms(*self.linearised(), self.params, self.loss, self.kfac, averaging)
 
     def _traced(self, point: Point, multiply: VectorFunction, **options: Any) -> LinearMap:
         loss = self.terms[0].loss
@@ -176,30 +172,23 @@ class Curvature(Operator):
         return LinearMap(multiply, self.dtype, self.shape[1:], sequences=point.sequences, **options)
 
 
-def _sum(*parts: tuple[float, Curvature]) -> Curvature:
-    scales, operators = zip(*parts)
-    params = operators[0].params
-    recipes = [each.recipe for each in operators if isinstance(each, EagerOperator)]
-    if any(not same_variables(each.params, params) for each in operators):
-        raise InputError("Only operators over the same variables, in one order, can be added.")
-    if not recipes:
-        return Sum(*parts)
-    if len(recipes) < len(operators):
-        raise InputError("Make the operators of a sum all from functions, or all from tensors.")
-
-    def loss(*batch: Any) -> Any:
-        return sum(scale * each.loss(*batch) for scale, each in parts)
-
-    recipe = Recipe(lambda *made: Sum(*zip(scales, made)), *recipes)
-    damping = sum(scale * float(each.damping) for scale, each in parts)
-    return wrap(Sum.__new__(Sum), params, recipe, loss=loss, damping=damping)
-
-
 class Sum(Curvature):
     """Σ scale·operator, on one copy of the model. The dampings add up likewise."""
 
     def __init__(self, *parts: tuple[float, Curvature]) -> None:
-        first = parts[0][1]
+        (scales, operators), first = zip(*parts), parts[0][1]
+        if not all(same_variables(each.params, first.params) for each in operators):
+            raise InputError("Only operators over the same variables, in one order, can be added.")
+        if len({each.recipe is None for each in operators}) > 1:
+            raise InputError("Make the operators of a sum all from functions, or all from tensors.")
+        # One for each term.
+        self._parts: list[Curvature] = [p for a in operators for p in getattr(a, "_parts", [a])]
+        if first.recipe:
+            recipe = Recipe(lambda *made: Sum(*zip(scales, made)), *(a.recipe for a in operators))
+            Operator.__init__(self, first.params, recipe)
+            self.loss = lambda *batch: sum(scale * part.loss(*batch) for scale, part in parts)
+            self.damping = sum(scale * float(part.damping) for scale, part in parts)
+            return
         with hoisted(first.params.graph, "Sum"):
             loss = tf.add_n([s * setting_tensor(part.loss, first.dtype) for s, part in parts])
             super().__init__(Term(loss), first.params, 0.0)
@@ -208,10 +197,8 @@ class Sum(Curvature):
                 self.damping += scale * (setting_tensor(own, loss.dtype) if is_tensor else own)
         self.terms = [t._replace(scale=s * t.scale) for s, part in parts for t in part.terms]
         self.all_params = first.all_params
-        if any(part.way_out != self.way_out for _, part in parts):
+        if any(each.way_out != self.way_out for each in operators):
             self.way_out = PLAIN_OPS
-        # One for each term.
-        self._parts: list[Curvature] = [p for _, a in parts for p in getattr(a, "_parts", [a])]
 
     def _block(self, params: FlatParams) -> Sum:
         block = super()._block(params)

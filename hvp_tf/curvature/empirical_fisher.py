@@ -6,8 +6,8 @@ from typing import Any, Callable
 
 from hvp_tf.autodiff.per_example import checked_losses
 from hvp_tf.compat import tf
-from hvp_tf.curvature.eager import takes_functions
 from hvp_tf.curvature.gauss_newton import GaussNewton
+from hvp_tf.curvature.operator import takes_functions
 from hvp_tf.graph.scopes import building
 
 

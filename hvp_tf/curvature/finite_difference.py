@@ -11,7 +11,7 @@ from hvp_tf.autodiff.point import Point
 from hvp_tf.autodiff.survey import Need
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature, Term
-from hvp_tf.curvature.eager import takes_functions
+from hvp_tf.curvature.operator import takes_functions
 from hvp_tf.curvature.product import Route
 from hvp_tf.graph.settings import check_number
 

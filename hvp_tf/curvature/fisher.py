@@ -11,8 +11,8 @@ from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.compile.tuning import Tuning
 from hvp_tf.curvature.curvature import Curvature, Term
-from hvp_tf.curvature.eager import takes_functions
 from hvp_tf.curvature.gauss_newton import checked_outputs
+from hvp_tf.curvature.operator import takes_functions
 from hvp_tf.curvature.product import Route
 from hvp_tf.curvature.stationarity import is_stationary
 from hvp_tf.graph.scopes import Lazy

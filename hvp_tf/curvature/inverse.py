@@ -13,7 +13,6 @@ from hvp_tf.autodiff.linear_map import Result, VectorFunction
 from hvp_tf.autodiff.survey import Need
 from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import Binding, Symmetric
-from hvp_tf.curvature.eager import EagerOperator, wrap
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.eager.recipe import Recipe
 from hvp_tf.errors import HvpError, InputTypeError
@@ -102,13 +101,12 @@ class _Solver:
 
 
 class Inverse(Operator):
-    """(A + damping·I)⁻¹, by conjugate gradient. A solve that does not reach `tolerance` raises.
+    """(A + damping·I)⁻¹, by conjugate gradient. Each product with it is a solve.
 
-    The residual that the recurrence tracks drifts from b − A·x. So one more product measures the
-    true one, and the solve starts again from there for as long as that halves it. A tolerance
-    below a product's own rounding counts as that rounding.
+    A solve raises unless the true residual b − A·x, measured by one more product, is at most
+    tolerance·‖b‖. A tolerance below the rounding error of A's products is raised to that error.
 
-    The inverse of what a `bind` has returned is bound too.
+    Given a bound operator, this returns a bound inverse, which multiplies arrays.
     """
 
     def __new__(cls, operator: Any = None, *_: Any, **options: Any) -> Any:
@@ -129,9 +127,9 @@ class Inverse(Operator):
                 f"Inverse takes an operator, such as Hessian, bound or not; got {operator!r}."
             )
         self._operator, self._solver = operator, _Solver(damping, max_iterations, tolerance)
-        super().__init__(operator.params)
-        if isinstance(operator, EagerOperator):  # For a step, which takes it as a preconditioner.
-            wrap(self, self.params, Recipe(Inverse, operator.recipe, **vars(self._solver)))
+        # A step may take it as a preconditioner.
+        recipe = operator.recipe and Recipe(Inverse, operator.recipe, **vars(self._solver))
+        super().__init__(operator.params, recipe)
 
     def add_ops(self) -> None:
         self._operator.build()
@@ -141,7 +139,7 @@ class Inverse(Operator):
         return self._operator.use(lambda product: consumer(partial(solve, product, enough)))
 
     def bind(self, *arguments: Any, **options: Any) -> LinearOperator:
-        """The inverse of the matrix over all the batches. It takes what the operator's takes."""
+        """Binds the operator with these arguments, and returns the inverse of that matrix."""
         return _BoundInverse(self._operator.bind(*arguments, **options), self._solver)
 
 

@@ -16,9 +16,8 @@ from hvp_tf.autodiff.survey import Demand, Need
 from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import Binding
-from hvp_tf.curvature.eager import takes_functions
 from hvp_tf.curvature.gauss_newton import GaussNewton
-from hvp_tf.curvature.operator import Operator
+from hvp_tf.curvature.operator import Operator, takes_functions
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import as_array, as_tensor, check_graph
 from hvp_tf.graph.refusal import checked_one

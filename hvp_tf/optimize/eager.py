@@ -7,7 +7,6 @@ import itertools
 from typing import Any, Callable
 
 from hvp_tf.compat import tf
-from hvp_tf.curvature.eager import EagerOperator
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.eager.recipe import Recipe
 from hvp_tf.eager.traces import Traced
@@ -46,7 +45,7 @@ class EagerStep:
 def _matrix(given: Any, name: str, params: FlatParams) -> Any:
     """An operator or a function of a vector may use eager tensors, so it is traced too."""
     if isinstance(given, Operator):
-        if not isinstance(given, EagerOperator):
+        if not given.recipe:
             raise InputTypeError(f"{name} must be made from a function, since the loss is one.")
         return given.recipe
     if not callable(given):

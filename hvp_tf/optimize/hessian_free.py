@@ -10,7 +10,6 @@ import numpy as np
 
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature
-from hvp_tf.curvature.eager import EagerOperator
 from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.curvature.hessian import Hessian
 from hvp_tf.curvature.solving import check_preconditioner
@@ -56,7 +55,7 @@ class HessianFree:
         operator = (
             Hessian(loss, params) if outputs is None else GaussNewton(loss, params, outputs=outputs)
         )
-        is_eager = isinstance(operator, EagerOperator)
+        is_eager = operator.recipe is not None
         self._adaptation = Adaptation(params, float(damping), is_eager=is_eager)
         stopping = Stopping(cg_iterations, relative=tolerance)
         search = LineSearch(backtrack_ratio, max_backtracks)

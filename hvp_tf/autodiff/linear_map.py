@@ -24,15 +24,10 @@ VectorFunction = Callable[[tf.Tensor], tf.Tensor]
 Result = TypeVar("Result")
 
 
-class LinearMap:
-    """`function`, traced once at the placeholder `vector`.
+class Trace:
+    """`function`, traced once at a placeholder. It may work on loops that `sequences` has opened.
 
-    Its `residuals` are the tensors that do not depend on the vector. A call copies the other ops
-    alone, so all calls share one forward and one backward pass. `function` may work on loops that
-    `sequences` has opened. One that calls other maps can say how to build it `compiled`.
-
-    With a `fallback`, it is right only in runs where `is_valid` is true. The fallback gives a map
-    that is always right, and whose own residuals all follow from its `seeds`.
+    The `options` are those of the linear maps that are made from it.
     """
 
     def __init__(
@@ -42,25 +37,66 @@ class LinearMap:
         shape: Any,
         *,
         tuning: Tuning = Tuning.NONE,
+        sequences: Sequences | None = None,
+        **options: Any,
+    ) -> None:
+        self.tuning, self._options = tuning, options
+        self.sequences, vector = sequences or Sequences([]), _new_vector(dtype, shape)
+        result = function(vector)
+        self.ties = ties = self.sequences.ties.fed_by(vector, result)
+        self._ends = [result, *(tie.source for tie in ties)]
+        self._starts = [vector, *(tie.port for tie in ties)]
+
+    def tuned(self) -> LinearMap:
+        ends, starts, ties = self._ends, self._starts, self.sequences.ties
+        if not (self.tuning and can_rewrite(ends, starts)):
+            return LinearMap(self, *self._unbound(), **self._options)
+        looped = ops_on_cycles(ends[0], ties) if self.tuning is Tuning.ASSUMING else ()
+        ends, assumptions = tuned(ends, starts, self.tuning, ties.heights, looped)
+        options = dict(self._options)
+        if assumptions:
+            options["is_valid"] = tf.reduce_all([options.get("is_valid", True), *assumptions])
+        return LinearMap(self, ends, starts, **options)
+
+    def draft(self) -> LinearMap:
+        """A map that is quicker to build and slower to run, and serves only at its own `vector`."""
+        ends, starts = self._unbound() if self.ties else (self._ends, self._starts)
+        return LinearMap(self, ends, starts, compiles=False, **self._options)
+
+    def _unbound(self) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+        """The ends and starts of a form in which no op waits for a start that it does not read."""
+        if not waits_idly(self._ends, self._starts):
+            return self._ends, self._starts
+        starts = [_new_vector(each.dtype, each.shape) for each in self._starts]
+        return Replay(self._ends, zip(self._starts, starts), Copier()).results, starts
+
+
+class LinearMap:
+    """The ops from the `starts` of a `trace` to its `ends`: the vector's and then the ties'.
+
+    Its `residuals` are the tensors that do not depend on the vector. A call copies the other ops
+    alone, so all calls share one forward and one backward pass. A map that calls other maps can say
+    how to build it `compiled`.
+
+    With a `fallback`, it is right only in runs where `is_valid` is true. The fallback gives a map
+    that is always right, and whose own residuals all follow from its `seeds`.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        ends: Sequence[tf.Tensor],
+        starts: Sequence[tf.Tensor],
+        *,
         is_valid: Any = True,
         fallback: Callable[[], LinearMap] | None = None,
         seeds: Sequence[tf.Tensor] = (),
         route: Any = None,
-        sequences: Sequences | None = None,
         compiled: VectorFunction | None = None,
+        compiles: bool = True,
     ) -> None:
         self.fallback, self.seeds, self.route = fallback, seeds, route
-        sequences, vector = sequences or Sequences([]), _new_vector(dtype, shape)
-        result = function(vector)
-        ties = sequences.ties.fed_by(vector, result)
-        ends, starts = [result, *(t.source for t in ties)], [vector, *(t.port for t in ties)]
-        if tuning and can_rewrite(ends, starts):
-            looped = ops_on_cycles(result, sequences.ties) if tuning is Tuning.ASSUMING else ()
-            ends, assumptions = tuned(ends, starts, tuning, sequences.ties.heights, looped)
-            is_valid = tf.reduce_all([is_valid, *assumptions]) if assumptions else is_valid
-        elif waits_idly(ends, starts):
-            olds, starts = starts, [_new_vector(each.dtype, each.shape) for each in starts]
-            ends = Replay(ends, zip(olds, starts), Copier()).results
+        sequences, ties = trace.sequences, trace.ties
         self.vector, self._result, self._ties = starts[0], ends[0], Ties()
         for tie, port, source in zip(ties, starts[1:], ends[1:]):
             self._ties.add(tie._replace(port=port, source=source))
@@ -73,9 +109,9 @@ class LinearMap:
         values = sequences.closed([*fixed, *tests])
         self.residuals, self.is_valid = values[: len(fixed)], values[-1] if tests else is_valid
         self._shared = list(zip(fixed, self.residuals))
-        self.dtype = result.dtype
+        self.dtype = self._result.dtype
         self._is_closed = not ties and all(old is new for old, new in self._shared)
-        self._compiler, self._compiled = Compiler(), compiled
+        self._compiler, self._compiled = Compiler() if compiles else Cycle.build, compiled
 
     def __call__(self, vector: tf.Tensor, build_loop: Any = Cycle.build) -> tf.Tensor:
         known = {key(old): new for old, new in [(self.vector, vector), *self._shared]}
@@ -102,6 +138,10 @@ class LinearMap:
         local, seeds = copy.copy(self), [(seed, tf.identity(seed)) for seed in self.seeds]
         local._shared = list(zip((old for old, _ in self._shared), replayed(self.residuals, seeds)))
         return local
+
+
+def linear_map(function: VectorFunction, dtype: tf.DType, shape: Any) -> LinearMap:
+    return Trace(function, dtype, shape).tuned()
 
 
 def _new_vector(dtype: tf.DType, shape: Any) -> tf.Tensor:

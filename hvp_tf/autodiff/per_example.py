@@ -9,7 +9,7 @@ import numpy as np
 
 from hvp_tf import compat
 from hvp_tf.autodiff.backprop import gradients, or_zeros
-from hvp_tf.autodiff.linear_map import LinearMap
+from hvp_tf.autodiff.linear_map import LinearMap, linear_map
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.compile.rebatch import Rebatch, Rows, shaped_like
@@ -89,7 +89,7 @@ def entry_gradient(tensor: tf.Tensor, leaves: Sequence[tf.Tensor], width: Any) -
         parts = or_zeros(gradients([row], leaves, [seed]), leaves)
         return tf.concat([tf.reshape(part, [-1]) for part in parts], 0)
 
-    return LinearMap(gradient, tf.int32, [])
+    return linear_map(gradient, tf.int32, [])
 
 
 def _copyable(tensor: tf.Tensor, leaves: Sequence[tf.Tensor]) -> Callable[..., bool]:

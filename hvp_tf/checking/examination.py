@@ -62,7 +62,7 @@ class Examination:
         self._params = params = operator.params
         terms, loss = operator.terms, operator.loss
         self._point = point = operator.point()
-        self._product = products(point, operator.linearise(point), frozen=True)
+        self._product = products(point, operator.trace(point).tuned(), frozen=True)
         gradient = tf.add_n([t.scale * point.gradient(t.loss, params) for t in terms])
         self._gradient = Program(point, [gradient], frozen=True)
         self._averaging = Averaging(point, [term.loss for term in terms])
@@ -200,7 +200,7 @@ def _differenced(point: Point, terms: Sequence[Term], params: Layout) -> Program
         return central_difference(point, tensors, params, v, lambda step: stretch * step)
 
     def product(term: Term) -> tf.Tensor:
-        if not term.linearised:
+        if not term.linear_outputs:
             return change([point.gradient(term.loss, params)])[0]
         parts = NetworkAndHead(point, term.loss, term.outputs, params)
         return parts.pull_back(change(or_zeros(parts.head.gradient(), parts.cut)))

@@ -21,7 +21,7 @@ from hvp_tf.runtime.program import Program
 
 def plain_point(point: Point, terms: Sequence[Term], loss: tf.Tensor) -> Point:
     """A copy with the same draws as `point`, and with no repair, since it needs no derivative."""
-    boundaries = [tensor for term in terms for tensor in term.linearised]
+    boundaries = [tensor for term in terms for tensor in term.linear_outputs]
     losses = [loss, *(term.loss for term in terms)]
     return Point(point.layout, values=losses, boundaries=boundaries, beside=point)
 
@@ -52,7 +52,7 @@ class Values:
         self._moves = [tf.reshape(m, t.shape) for m, t in zip(tf.split(move, sizes), leaves)]
         parts, copier = [], Widening(widens=widens)
         for term in terms:
-            moving = [plain[tensor] for tensor in term.linearised if plain.replaces(tensor)]
+            moving = [plain[tensor] for tensor in term.linear_outputs if plain.replaces(tensor)]
             wide = Replay([plain[term.loss], *moving], zip(leaves, self._start), copier).results
             parts.append(term.scale * tf.reshape(widened(self._moved(wide[0], wide[1:])), []))
         self.program = Program(plain, [tf.add_n(parts)], [move], frozen=True)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
+import threading
 from typing import Any, Iterable, NamedTuple
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
-from hvp_tf.autodiff.linear_map import LinearMap
+from hvp_tf import compat
+from hvp_tf.autodiff.linear_map import linear_map
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputTypeError
 from hvp_tf.graph.layout import as_array
-from hvp_tf.graph.scopes import Lazy
+from hvp_tf.graph.scopes import Lazy, Once
 from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.runtime.averaging import Averaging
-from hvp_tf.runtime.feeds import Feeds
+from hvp_tf.runtime.feeds import Feeds, is_single
 from hvp_tf.runtime.program import Program, products
 from hvp_tf.runtime.runner import Runner, Setting
 from hvp_tf.runtime.team import Team
@@ -25,6 +27,9 @@ from hvp_tf.solvers.solution import Solution, Stopping
 
 # Of the vectors that go into one run.
 _MOST_BYTES = 2**26
+# Tuning one op costs what it saves in products that read so many bytes, or in so many tiny ones.
+_OP_BYTES = 2**21
+_MOST_DRAFTED = 300
 
 
 class Binding(NamedTuple):
@@ -36,22 +41,55 @@ class Binding(NamedTuple):
 
 
 class BoundPrograms:
-    """Damping stays apart from the products, to be added once for all the batches."""
+    """Damping stays apart from the products, to be added once for all the batches.
+
+    Tuning takes as long as many small products, so the first ones come from a draft.
+    """
 
     def __init__(self, operator: Any) -> None:
         def preconditioned() -> Program:
-            inverse = LinearMap(operator.kfac(point, damping), layout.dtype, [layout.size])
+            inverse = linear_map(operator.kfac(point, damping), layout.dtype, [layout.size])
             return products(point, inverse, frozen=True)
 
-        (point, matrix, damping), layout = operator.linearised(), operator.params
+        def tuned(single: Program | None = None) -> Program:
+            return products(point, operator.tuned(), frozen=True, single=single)
+
+        (point, trace, damping), layout = operator.traced(), operator.params
         self.point, leaves = point, point.leaves_of(layout)
         self.averaging = Averaging(point, [term.loss for term in operator.terms])
-        self.product = products(point, matrix, frozen=True)
-        by_rows = functools.partial(products, point, matrix, frozen=True, single=self.product)
-        self.by_rows = Lazy(layout.graph, "matmat", by_rows, late=True)
-        self.kfac = Lazy(layout.graph, "kfac", preconditioned, late=True)
+        late = functools.partial(Lazy, layout.graph, late=True)
+        self._draft = late("draft", lambda: products(point, trace.draft(), frozen=True))
+        self._product = late("tuned", tuned)
+        self.by_rows = late("matmat", lambda: tuned(self.product))
+        self.kfac = late("kfac", preconditioned)
         self.loss = Program(point, [point.scalar(operator.loss)], leaves, frozen=True)
         self.leaves, self.damping = Program(point, leaves), Program(point, [damping])
+        self._is_repeatable = Once(lambda: _is_repeatable(self._draft()))
+        # The share of tuning's cost that the draft's products have wasted, in all binds.
+        self._wasted = 0.0 if trace.tuning else 1.0
+
+    @property
+    def product(self) -> Program:
+        self._wasted = 1.0
+        return self._product()
+
+    def draft(self, count: int = 0, kept_bytes: int = 0) -> Program | None:
+        """For `count` more products that each read so many bytes. None once tuning is due.
+
+        It goes by no clock, so that a seeded job rounds alike in every run.
+        """
+        if self._wasted < 1:
+            draft = self._draft()
+            self._wasted += count * (1 / _MOST_DRAFTED + kept_bytes / _OP_BYTES / len(draft.ops))
+            if self._wasted < 1 and self._is_repeatable():
+                return draft
+        return None
+
+
+def _is_repeatable(program: Program) -> bool:
+    """Whether another program, computed later from the same feed, surely has the same values."""
+    calls_python = any("PyFunc" in kind for op in program.ops for kind in compat.op_types(op))
+    return not (program.draws or calls_python)
 
 
 class Symmetric(LinearOperator):
@@ -119,22 +157,30 @@ class BoundOperator(Symmetric):
         self._operator, programs = operator, operator.programs()
         self._programs, self.params, self.team = programs, operator.params, team
         super().__init__(np.dtype(self.params.dtype.as_numpy_dtype), (self.params.size,) * 2)
-        known, ahead = [programs.product, programs.loss, programs.leaves], [programs.product]
-        options: Any = {"team": team, "averaging": programs.averaging, "lasting": True}
-        self._runner = Runner(programs.point, feeds, session, known, ahead, **options)
+        # One batch is held whole, so the tuned product's residuals can be computed from it later.
+        draft = programs.draft() if team.is_alone and is_single(feeds) else None
+        self._is_draft, self._lock = bool(draft), threading.RLock()
+        self._runner = self._new_runner(draft or programs.product, Setting(feeds, session, team))
         self._start: list[np.ndarray] = []
         team.attempt(self._freeze)
 
     @property
     def binding(self) -> Binding:
-        multiply = functools.partial(self._total, self._programs.product)
+        def multiply(v: np.ndarray) -> np.ndarray:
+            return self._total(self._tuned(), v)
+
         return Binding(self._operator, self._runner.setting, multiply)
 
     def multiply_rows(self, rows: np.ndarray) -> np.ndarray:
-        if len(rows) == 1:  # One vector goes past the loop, which would cost it a tenth more.
-            found = self._total(self._programs.product, rows[0])[None]
-        else:
-            found = self._total(self._programs.by_rows(), rows)
+        with self._lock:
+            draft = self._is_draft and self._programs.draft(len(rows), self._runner.kept_bytes)
+            product = draft or self._tuned()
+            if len(rows) == 1:  # One vector goes past the loop, which would cost it a tenth more.
+                found = self._total(product, rows[0])[None]
+            elif draft:
+                found = np.stack([self._total(draft, row) for row in rows])
+            else:
+                found = self._total(self._programs.by_rows(), rows)
         return found + self._damping * rows if self._damping else found
 
     def losses_after(self, moves: Iterable[np.ndarray]) -> np.ndarray:
@@ -142,6 +188,34 @@ class BoundOperator(Symmetric):
         start = self.params.flatten(self._start or self._runner.first(self._programs.leaves))
         points = (self.params.unflatten(start + move) for move in moves)
         return np.array([self._total(self._programs.loss, *each) for each in points])
+
+    def tune(self) -> None:
+        """Speeds up the products now, and not only once enough of them have been made to repay it.
+
+        The matrix stays the same, to rounding.
+        """
+        with self._lock:
+            if self._is_draft:  # Its residuals are freed before the new ones are computed.
+                self._runner = self._new_runner(self._programs.product, self._runner.setting)
+                self._is_draft = False
+
+    def _tuned(self) -> Program:
+        self.tune()
+        return self._programs.product
+
+    def _new_runner(self, product: Program, setting: Setting) -> Runner:
+        programs, (feeds, session, team, frozen) = self._programs, setting
+        return Runner(
+            programs.point,
+            feeds,
+            session,
+            [product, programs.loss, programs.leaves],
+            [product],
+            team=team,
+            averaging=programs.averaging,
+            lasting=frozen is None,
+            frozen=frozen,
+        )
 
     def _freeze(self) -> None:
         self.team.meet_over(self.params)

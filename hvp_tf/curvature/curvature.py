@@ -14,7 +14,7 @@ from hvp_tf import compat
 from hvp_tf.autodiff.derivatives import at_unit_scale
 from hvp_tf.autodiff.differentiable import PLAIN_OPS
 from hvp_tf.autodiff.heads import NetworkAndHead
-from hvp_tf.autodiff.linear_map import LinearMap, Result, VectorFunction, damped
+from hvp_tf.autodiff.linear_map import LinearMap, Result, Trace, VectorFunction, damped
 from hvp_tf.autodiff.point import DIFFERENCES, Point
 from hvp_tf.autodiff.survey import Demand, Need
 from hvp_tf.compat import tf
@@ -47,7 +47,7 @@ class Term(NamedTuple):
     scale: float = 1.0
 
     @property
-    def linearised(self) -> Sequence[tf.Tensor]:
+    def linear_outputs(self) -> Sequence[tf.Tensor]:
         return self.outputs if self.need is Need.JACOBIAN else ()
 
 
@@ -75,7 +75,7 @@ class Curvature(Operator):
         self.all_params = self.params
 
     @abc.abstractmethod
-    def linearise(self, point: Point) -> LinearMap:
+    def trace(self, point: Point) -> Trace:
         """The undamped matrix at `point`."""
 
     @staticmethod
@@ -89,16 +89,19 @@ class Curvature(Operator):
         for term in self.terms:
             if term.need is Need.JACOBIAN:
                 demands.append(Demand(Need.CURVATURE, [term.loss], term.outputs))
-            results = term.linearised or [term.loss]
+            results = term.linear_outputs or [term.loss]
             demands.append(Demand(term.need, results, is_differenced=term.need is Need.GRADIENT))
         options = {"way_out": self.way_out, **options}
         values = [self.loss, *(term.loss for term in self.terms), *options.pop("values", ())]
         outputs = [tensor for term in self.terms for tensor in term.outputs]
         return Point(self.all_params, values=values, demands=demands, boundaries=outputs, **options)
 
-    def linearised(self) -> tuple[Point, LinearMap, tf.Tensor]:
+    def traced(self) -> tuple[Point, Trace, tf.Tensor]:
         """The point, the matrix there and the damping, which all its products share."""
-        return self.cached(Curvature._linearised)
+        return self.cached(Curvature._traced)
+
+    def tuned(self) -> LinearMap:
+        return self.cached(Curvature._tuned)
 
     def cut(self, point: Point, **options: bool) -> NetworkAndHead:
         """Of the first term."""
@@ -109,8 +112,8 @@ class Curvature(Operator):
         return kfac(self.cut(point, guesses=True), damping)
 
     def use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
-        _, matrix, damping = self.linearised()
-        return matrix.use(lambda multiply: consumer(damped(multiply, damping)))
+        *_, damping = self.traced()
+        return self.tuned().use(lambda multiply: consumer(damped(multiply, damping)))
 
     def add_ops(self) -> None:
         build_fallbacks(self.programs().product, self.programs().by_rows())
@@ -162,14 +165,17 @@ class Curvature(Operator):
         Operator.__init__(block, params, recipe)
         return block
 
-    def _linearised(self) -> tuple[Point, LinearMap, tf.Tensor]:
+    def _traced(self) -> tuple[Point, Trace, tf.Tensor]:
         point = self.point()
-        return point, self.linearise(point), setting_tensor(self.damping, self.dtype)
+        return point, self.trace(point), setting_tensor(self.damping, self.dtype)
 
-    def _traced(self, point: Point, multiply: VectorFunction, **options: Any) -> LinearMap:
+    def _tuned(self) -> LinearMap:
+        return self.traced()[1].tuned()
+
+    def _new_trace(self, point: Point, multiply: VectorFunction, **options: Any) -> Trace:
         loss = self.terms[0].loss
         multiply = point.vouched(at_unit_scale(point, loss, multiply), loss, self.params)
-        return LinearMap(multiply, self.dtype, self.shape[1:], sequences=point.sequences, **options)
+        return Trace(multiply, self.dtype, self.shape[1:], sequences=point.sequences, **options)
 
 
 class Sum(Curvature):
@@ -205,10 +211,10 @@ class Sum(Curvature):
         block._parts = [part.block(params) for part in self._parts]
         return block
 
-    def linearise(self, point: Point) -> LinearMap:
-        return self._added([part.linearise(point) for part in self._parts])
+    def trace(self, point: Point) -> Trace:
+        return self._added([part.trace(point).tuned() for part in self._parts])
 
-    def _added(self, maps: Sequence[LinearMap]) -> LinearMap:
+    def _added(self, maps: Sequence[LinearMap]) -> Trace:
         """All fall back if one must. A choice for each would double the solver's loops."""
         conditions = [each.is_valid for each in maps if each.fallback]
 
@@ -216,10 +222,11 @@ class Sum(Curvature):
             return tf.add_n([term.scale * each for term, each in zip(self.terms, products)])
 
         def build_fallback() -> LinearMap:
-            return self._added([each.fallback() if each.fallback else each for each in maps])
+            exact = [each.fallback() if each.fallback else each for each in maps]
+            return self._added(exact).tuned()
 
         fallback = Lazy(self.params.graph, "Sum", build_fallback, late=True)
-        return LinearMap(
+        return Trace(
             lambda v: total(each(v) for each in maps),
             self.dtype,
             self.shape[1:],

@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from hvp_tf.autodiff.derivatives import central_difference
-from hvp_tf.autodiff.linear_map import LinearMap
+from hvp_tf.autodiff.linear_map import Trace
 from hvp_tf.autodiff.point import Point
 from hvp_tf.autodiff.survey import Need
 from hvp_tf.compat import tf
@@ -37,7 +37,7 @@ class FiniteDifference(Curvature):
             check_number(step, "step", positive=True)
         self.step = None if step is None else float(step)
 
-    def linearise(self, point: Point) -> LinearMap:
+    def trace(self, point: Point) -> Trace:
         gradient = point.gradient(self.loss, self.params)
 
         def multiply(v: tf.Tensor) -> tf.Tensor:
@@ -45,7 +45,7 @@ class FiniteDifference(Curvature):
             return central_difference(point, [gradient], self.params, v, choose)[0]
 
         vouched = point.vouched(multiply, self.loss, self.params)
-        return LinearMap(vouched, self.dtype, self.shape[1:], route=Route.FINITE_DIFFERENCE)
+        return Trace(vouched, self.dtype, self.shape[1:], route=Route.FINITE_DIFFERENCE)
 
     def choose_step(self, point: Point, v: tf.Tensor, default: tf.Tensor) -> Any:
         return default if self.step is None else self.step

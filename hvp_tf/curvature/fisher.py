@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from hvp_tf.autodiff.derivatives import pearlmutter
-from hvp_tf.autodiff.linear_map import LinearMap
+from hvp_tf.autodiff.linear_map import Trace
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.compile.tuning import Tuning
@@ -33,22 +33,24 @@ class Fisher(Curvature):
         given = () if outputs is None else checked_outputs(outputs, params)
         super().__init__(Term(kl, outputs=given), params, damping)
 
-    def linearise(self, point: Point) -> LinearMap:
+    def trace(self, point: Point) -> Trace:
         parts = self.cut(point, guesses=True, opens=True)
         if not parts.outputs:
             return self._exact(point)
-        return self._traced(
+        return self._new_trace(
             point,
             parts.multiply,
             tuning=Tuning.ASSUMING,
             is_valid=is_stationary(parts),
-            fallback=Lazy(self.params.graph, "Fisher", lambda: self._exact(point), late=True),
+            fallback=Lazy(
+                self.params.graph, "Fisher", lambda: self._exact(point).tuned(), late=True
+            ),
             route=Route.GAUSS_NEWTON,
         )
 
-    def _exact(self, point: Point) -> LinearMap:
+    def _exact(self, point: Point) -> Trace:
         seed = tf.identity(tf.ones([], self.loss.dtype.base_dtype))
         multiply = functools.partial(
             pearlmutter, point, self.loss, self.params, seed=seed, opens=True
         )
-        return self._traced(point, multiply, seeds=[seed], route=Route.HESSIAN)
+        return self._new_trace(point, multiply, seeds=[seed], route=Route.HESSIAN)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from hvp_tf.autodiff.differentiable import PLAIN_OPS
-from hvp_tf.autodiff.linear_map import LinearMap
+from hvp_tf.autodiff.linear_map import Trace
 from hvp_tf.autodiff.point import Point
 from hvp_tf.autodiff.survey import Need
 from hvp_tf.compat import tf
@@ -33,9 +33,9 @@ class GaussNewton(Curvature):
             Term(loss, Need.JACOBIAN, checked_outputs(outputs, params)), params, damping
         )
 
-    def linearise(self, point: Point) -> LinearMap:
+    def trace(self, point: Point) -> Trace:
         multiply = self.cut(point, opens=True).multiply
-        return self._traced(point, multiply, tuning=Tuning.TILES, route=Route.GAUSS_NEWTON)
+        return self._new_trace(point, multiply, tuning=Tuning.TILES, route=Route.GAUSS_NEWTON)
 
 
 def checked_outputs(outputs: Any, layout: Layout) -> list[tf.Tensor]:

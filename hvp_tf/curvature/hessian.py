@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from hvp_tf.autodiff.derivatives import pearlmutter
-from hvp_tf.autodiff.linear_map import LinearMap
+from hvp_tf.autodiff.linear_map import Trace
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.compile.tuning import Tuning
@@ -22,6 +22,6 @@ class Hessian(Curvature):
     def __init__(self, loss: tf.Tensor, params: Any, *, damping: Any = 0.0) -> None:
         super().__init__(Term(loss), params, damping)
 
-    def linearise(self, point: Point) -> LinearMap:
+    def trace(self, point: Point) -> Trace:
         multiply = functools.partial(pearlmutter, point, self.loss, self.params, opens=True)
-        return self._traced(point, multiply, tuning=Tuning.KERNELS, route=Route.HESSIAN)
+        return self._new_trace(point, multiply, tuning=Tuning.KERNELS, route=Route.HESSIAN)

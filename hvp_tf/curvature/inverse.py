@@ -51,7 +51,7 @@ class _Solver:
 
     def enough(self, operator: Any) -> float:
         """The tolerance, or the relative error to expect of a product if that is more."""
-        point, errors = operator.linearised()[0], [self.tolerance]
+        point, errors = operator.traced()[0], [self.tolerance]
         for term in operator.terms:
             differenced = term.need is Need.GRADIENT
             rounding = point.rounding(point[term.loss], differenced=differenced)

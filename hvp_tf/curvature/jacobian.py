@@ -10,7 +10,7 @@ from scipy.sparse.linalg import LinearOperator
 
 from hvp_tf.autodiff.backprop import or_zeros
 from hvp_tf.autodiff.derivatives import at_unit_scale
-from hvp_tf.autodiff.linear_map import LinearMap, Result, VectorFunction
+from hvp_tf.autodiff.linear_map import Result, VectorFunction, linear_map
 from hvp_tf.autodiff.point import Point
 from hvp_tf.autodiff.survey import Demand, Need
 from hvp_tf.autodiff.tangents import push_forward
@@ -97,8 +97,8 @@ class Jacobian(Operator):
 
     def _programs(self) -> list[Program]:
         point, outputs = self.cached(Jacobian._point), self._outputs
-        forward = LinearMap(self._push, self.dtype, self.shape[1:])
-        backward = LinearMap(self._pull, outputs.dtype.base_dtype, outputs.shape)
+        forward = linear_map(self._push, self.dtype, self.shape[1:])
+        backward = linear_map(self._pull, outputs.dtype.base_dtype, outputs.shape)
         shape = Program(point, [tf.shape(point[outputs])], frozen=True)
         return [*(products(point, each, frozen=True) for each in (forward, backward)), shape]
 

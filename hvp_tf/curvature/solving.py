@@ -7,7 +7,7 @@ from typing import Any
 from scipy.sparse.linalg import LinearOperator
 
 from hvp_tf import compat
-from hvp_tf.autodiff.linear_map import LinearMap, VectorFunction
+from hvp_tf.autodiff.linear_map import VectorFunction, linear_map
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.operator import Operator
@@ -52,7 +52,7 @@ def cg(
         if is_kfac(preconditioner):
             if not isinstance(operator, Curvature):
                 raise InputTypeError('"kfac" needs an operator, such as Fisher, not a function.')
-            point, _, damping = operator.linearised()
+            point, _, damping = operator.traced()
             preconditioner = operator.kfac(point, damping)
         precondition = as_preconditioner(preconditioner, b)
         if isinstance(operator, Operator):
@@ -100,4 +100,4 @@ def _traced(function: Any, name: str, b: tf.Tensor) -> VectorFunction:
         return as_tensor(function(v), f"The {name}'s result", shape, b.dtype.base_dtype)
 
     # A linear map's placeholder cannot live inside a loop or a function.
-    return checked if compat.in_control_flow() else LinearMap(checked, b.dtype.base_dtype, b.shape)
+    return checked if compat.in_control_flow() else linear_map(checked, b.dtype.base_dtype, b.shape)

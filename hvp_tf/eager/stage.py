@@ -82,7 +82,10 @@ class Stage:
         used = set(ancestors(ends))
         # What one call leaves for the next, as a stateful layer does.
         self.state = [each for each in self._written if each in used and each not in self._seeds]
-        self.session = tf.Session(graph=graph)
+        config = tf.ConfigProto()
+        # Grappler would take a quarter of a first call, and tuning leaves it nothing to gain.
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        self.session = tf.Session(graph=graph, config=config)
 
     def twins(self, layout: Layout) -> FlatParams:
         return FlatParams([self._twins[id(variable.handle)] for variable in layout])

@@ -72,7 +72,7 @@ class Objective:
 
         def build_product() -> Program:
             curved = hessian.point(way_out=PLAIN_OPS, beside=point)
-            return products(curved, hessian.linearise(curved), frozen=True)
+            return products(curved, hessian.trace(curved).tuned(), frozen=True)
 
         # Many methods never ask for a product, and so need no second derivatives.
         self._product = Lazy(params.graph, "Objective", build_product, late=True)

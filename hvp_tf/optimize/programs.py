@@ -101,7 +101,7 @@ class StepPrograms:
 
     def _add_solves(self, curvature: Curvature) -> None:
         problem, point, dtype = self.problem, self.point, curvature.dtype
-        matrix = curvature.linearise(point)
+        matrix = curvature.trace(point).tuned()
         self.route, is_fed = matrix.route, problem.damping is None
         damping = tf.placeholder(dtype, [], name="damping") if is_fed else problem.damping
         self.damping = Program(point, [setting_tensor(damping, dtype)])

@@ -69,6 +69,7 @@ class BatchCache:
         self._ready: dict[Program, _Ready] = {}
         # The rows to which those belong.
         self._batch: Feed = {}
+        self.bytes = 0
 
     def holds(self, program: Program) -> bool:
         return program in self._ready
@@ -171,8 +172,7 @@ class BatchCache:
             keeping += shared.ahead if shared.room is None else ()
         new, entries = self._missing(batch, keeping, tests)
         # A tensor that is fed and stored counts once.
-        counted = [] if shared.room is None else [entry.store for entry in entries]
-        shapes = {t: shape for each in counted for t, shape in each.shapes.items() if t not in feed}
+        shapes = {t: s for each in entries for t, s in each.store.shapes.items() if t not in feed}
         wanted, fed = (fetches, draws, new, [*shapes.values()]), {**feed, **given}
         outputs, drawn, values, sizes = sessions.call(
             shared.session, lambda inner: _run_and_fill(inner, wanted, fed, entries)
@@ -182,6 +182,7 @@ class BatchCache:
         self._entries.update((entry.store, entry) for entry in entries)
         on_host = sum(getattr(value, "nbytes", 0) for value in (*feed.values(), *values))
         in_stores = sum(t.dtype.size * int(size.prod()) for t, size in zip(shapes, sizes))
+        self.bytes = max(self.bytes, on_host + in_stores)
         return outputs, on_host + in_stores
 
     def _missing(

@@ -99,6 +99,11 @@ class Runner:
     def setting(self) -> Setting:
         return Setting(self._batches, self._session, self._team, self._shared.frozen)
 
+    @property
+    def kept_bytes(self) -> int:
+        """Of the first batch and its residuals."""
+        return self._cache(0).bytes
+
     def given(self, values: Feed) -> Runner:
         """A runner with the same draws, that feeds `values` too and keeps its own residuals."""
         other, common = copy.copy(self), {**self._shared.common, **values}

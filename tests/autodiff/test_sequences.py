@@ -139,7 +139,7 @@ LEFT = {
 
 def has_loop_of_ours(operator):
     """TensorFlow's derivative of a loop pops what the loop pushed."""
-    matrix = operator.linearised()[1]
+    matrix = operator.tuned()
     ops = ancestors([matrix(matrix.vector)])
     is_ours = any(op.type == "TensorListSetItem" and compat.is_in_context(op) for op in ops)
     return is_ours and not any(op.type.endswith("While") for op in ops)

@@ -70,7 +70,7 @@ MASKED = {
     "integers": lambda e, m, w: total(e * m[:, None]) / tf.cast(tf.count_nonzero(m), tf.float64),
 }
 OTHERS = {
-    "root": lambda e, m, w: tf.sqrt(mean(e)),
+    "root": lambda e, m, w: tf.sqrt(1 + mean(e)),
     "over its own value": lambda e, m, w: mean(e) / tf.stop_gradient(mean(e)),
     "largest": lambda e, m, w: tf.reduce_max(e),
     "centred": lambda e, m, w: mean(e * (m - mean(m))[:, None]),

@@ -244,6 +244,6 @@ def test_a_product_through_a_loop(name, trials):
             found, d = trial.u @ (hessian.bind(feed) @ trial.v), trial.differences(loss)
             assert (abs(found - d.bend) <= 10 * d.bend_doubt + 1e-6)[d.is_smooth].all()
             # Beside an op that fills a gap, the test of smoothness keeps TensorFlow's loops.
-            is_opened = hessian.linearised()[0].sequences.ties if name in FILL_GAPS else None
+            is_opened = hessian.traced()[0].sequences.ties if name in FILL_GAPS else None
             is_taken |= bool(is_opened or has_loop_of_ours(hessian)) and d.is_smooth.any()
     assert is_taken

@@ -12,7 +12,7 @@ GARAGE = .downloads/garage-2021.3.0
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: demo test test-tf1 test-slow test-tf215 sweep sweep-rows random-models lint peers \
-	benchmark benchmark-tf1 real-garage real-stable-baselines ops-table soak learning releases
+	benchmark benchmark-tf1 benchmark-keras real-garage real-stable-baselines ops-table soak learning releases
 
 demo: .venv/examples.done
 	.venv/bin/python examples/trpo.py $(ARGS)
@@ -73,6 +73,9 @@ benchmark: .venv/test.done .venv-peers/peers.done peers
 benchmark-tf1: .venv-tf1/test.done .venv-peers/peers.done peers
 	.venv-tf1/bin/python -m benchmarks.$(BENCHMARK) $(ARGS)
 
+benchmark-keras: .venv-hub/hub.done
+	.venv-hub/bin/python -m benchmarks.keras_products $(ARGS)
+
 learning: .venv/mujoco.done
 	.venv/bin/python -m benchmarks.learning $(ARGS)
 
@@ -105,6 +108,14 @@ $(GARAGE): | .venv/bin/python
 	.venv-peers/bin/python -m pip install --quiet torch==2.13.0 jax packaging tqdm
 	.venv-peers/bin/python -m pip install --quiet --no-deps curvlinops-for-pytorch==3.0.1 \
 		backpack-for-pytorch einconv einops linear_operator unfoldNd
+	touch $@
+
+# KerasHub 0.32 does not import on Keras 3.16, and its backbones need no tensorflow-text.
+.venv-hub/hub.done: pyproject.toml
+	$(PYTHON) -m venv .venv-hub
+	.venv-hub/bin/python -m pip install --quiet --editable . 'keras<3.16' jax \
+		kagglehub regex sentencepiece tokenizers
+	.venv-hub/bin/python -m pip install --quiet --no-deps keras-hub==0.32.0
 	touch $@
 
 .venv-releases/uv.done:

@@ -43,6 +43,6 @@ def trained(name, keras, *, rows, width, epochs):
     keras.utils.set_random_seed(0)
     digits = load_digits()
     model, x = MODELS[name](keras, np.float32(digits.images[:rows] / 16), width)
-    model.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy")
+    model.compile(keras.optimizers.Adam(0.01), keras.losses.SparseCategoricalCrossentropy())
     model.fit(x, digits.target[:rows], epochs=epochs, verbose=0)
     return model, x, digits.target[:rows]

@@ -9,34 +9,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 from absl import app, flags
-from scipy.sparse.linalg import LinearOperator, eigsh
+from scipy.sparse.linalg import eigsh
 from threadpoolctl import threadpool_limits
 
 import hvp_tf
 from benchmarks.keras_models import MODELS, trained
 from benchmarks.settings import EIGENVALUES, TOLERANCE, gap, print_row, ratio, take_turns, timer
+from benchmarks.tapes import taped
 
 flags.DEFINE_list("models", list(MODELS), "Which models to run.")
 flags.DEFINE_integer("rows", 1024, "Digits.")
-
-
-def taped(loss: Any, variables: Sequence[Any], x: Any, y: Any) -> LinearOperator:
-    sizes = [int(np.prod(variable.shape)) for variable in variables]
-
-    def flat(parts: Any) -> tf.Tensor:
-        return tf.concat([tf.reshape(tf.convert_to_tensor(part), [-1]) for part in parts], 0)
-
-    @tf.function
-    def product(x: tf.Tensor, y: tf.Tensor, v: tf.Tensor) -> tf.Tensor:
-        direction = [tf.reshape(p, w.shape) for p, w in zip(tf.split(v, sizes), variables)]
-        with tf.GradientTape() as outer:
-            with tf.GradientTape() as inner:
-                value = loss(x, y)
-            slopes = list(map(tf.convert_to_tensor, inner.gradient(value, variables)))
-        return flat(outer.gradient(slopes, variables, direction))
-
-    x, y, shape = tf.constant(x), tf.constant(y), (sum(sizes),) * 2
-    return LinearOperator(shape, lambda v: product(x, y, v).numpy(), dtype=np.float32)
 
 
 def compare(name: str) -> None:
@@ -47,7 +29,7 @@ def compare(name: str) -> None:
         return model.compute_loss(x, y, model(x))
 
     hessian = hvp_tf.Hessian(loss, model.trainable_variables)
-    peer = taped(loss, model.trainable_variables, x, y)
+    peer = taped(model, x, y)
     random = np.random.RandomState(1)
 
     def top(bound: Any) -> Any:

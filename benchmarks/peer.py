@@ -26,13 +26,19 @@ class Peer:
     """`task`, a function of `module`, takes arrays and gives what to time, which gives an array."""
 
     def __init__(
-        self, module: str, task: str, name: str, arrays: Sequence[Any], **env: str
+        self,
+        module: str,
+        task: str,
+        name: str,
+        arrays: Sequence[Any],
+        python: Any = PYTHON,
+        **env: str,
     ) -> None:
         with tempfile.TemporaryDirectory() as folder:
             file = os.path.join(folder, "arrays.npz")
             np.savez(file, *arrays)
             self._process = subprocess.Popen(
-                [str(PYTHON), "-m", "benchmarks.peer", module, task, name, file],
+                [str(python), "-m", "benchmarks.peer", module, task, name, file],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,

@@ -1,9 +1,9 @@
-"""A categorical policy over the legal actions only.
+"""A categorical policy that is restricted to the legal actions.
 
-The last axis of `logits` is the action's. `legal` is true or nonzero where an action is allowed,
-and the two broadcast. An illegal logit has no effect on any value or derivative, even if
-it is infinite or NaN. A row with no legal action has probabilities, entropy and KL of 0, and
-its sample is −1.
+The last axis of `logits` indexes the actions. `legal` is true or nonzero for each allowed action,
+and broadcasts with `logits`. An illegal action's logit affects no value or derivative, even if it
+is infinite or NaN. A row with no legal action has probabilities, entropy and KL of 0, and its
+sample is −1.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def masked_log_softmax(logits: Any, legal: Any) -> tf.Tensor:
 
 
 def masked_entropy(logits: Any, legal: Any) -> tf.Tensor:
-    """−Σ p·log p, for each row."""
+    """The entropy −Σ p·log p of each row, over the legal actions."""
     with _masking("masked_entropy", logits, legal) as (logits, legal):
         log_p = masked_log_softmax(logits, legal)
         return -tf.reduce_sum(tf.exp(log_p) * log_p, axis=-1)
@@ -52,7 +52,10 @@ def masked_kl(logits: Any, other_logits: Any, legal: Any) -> tf.Tensor:
 
 
 def masked_sample(logits: Any, legal: Any, *, seed: Any = None) -> tf.Tensor:
-    """An int64 action for each row. `seed` is an op's seed, or a tensor of two that decides it."""
+    """Samples a legal action for each row, as int64.
+
+    `seed` is an ordinary op seed, or a tensor of two integers that fully determines the sample.
+    """
     with _masking("masked_sample", logits, legal) as (logits, legal):
         dtype = logits.dtype.base_dtype
         draw = tf.random.stateless_uniform if compat.is_tensor(seed) else tf.random.uniform

@@ -1,4 +1,7 @@
-"""Methods over flat parameter vectors. They look elsewhere by replay, and write only in a step."""
+"""Methods over flat parameter vectors: optimizers, weight posteriors and populations.
+
+They evaluate other parameter values on a copy of the graph, without writing the variables.
+"""
 
 from hvp_tf import compat as _compat
 from hvp_tf.methods.bayesian_gradient_descent import BayesianGradientDescent

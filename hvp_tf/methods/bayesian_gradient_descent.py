@@ -27,12 +27,15 @@ _MEAN, _NEW_SAMPLE, _OTHER = range(3)
 
 
 class BayesianGradientDescent:
-    """With θ = μ + σ·ε, and g the gradient of the batch's summed loss, over `mc_iters` samples:
+    """Learns a Gaussian over the weights, with mean μ and a standard deviation σ for each weight.
+
+    A step takes `mc_iters` samples θ = μ + σ·ε. With g the gradient of the batch's summed loss at
+    θ, and E the mean over the samples, the updates are:
 
     μ ← μ − mean_eta·σ²·E[g], and σ ← σ·√(1 + (σ·E[g·ε]/2)²) − σ²·E[g·ε]/2.
 
-    `loss` is the batch's mean, and each `batch_size` makes it the sum. Between steps the model's
-    variables are μ. `std` is the variable σ.
+    `loss` is the batch's mean loss, which the methods multiply by their `batch_size`. Between
+    steps, the model's variables hold μ. The attribute `std` is the variable that holds σ.
     """
 
     def __init__(
@@ -70,7 +73,10 @@ class BayesianGradientDescent:
             self._build_parts()
 
     def train_op(self, batch_size: Any) -> tf.Operation:
-        """A whole step in one run. `batch_size` may be a tensor, and is 1 for a summed loss."""
+        """An op that takes a whole step in one run.
+
+        `batch_size` is a number or a tensor. Pass 1 if the loss is already a sum.
+        """
         params = self.params
         with building(params.graph, "train_op"):
             scale = (
@@ -97,14 +103,17 @@ class BayesianGradientDescent:
             return self._update(mean, std, scale * sums, Noise.advanced(state, self._samples))
 
     def randomize_weights(self, force_std: float | None = None, *, session: Any = None) -> None:
-        """Writes a sample to the model. `force_std` replaces σ, to look and not to learn."""
+        """Writes a sample of the weights to the model's variables.
+
+        `force_std` replaces σ. Such a sample is for evaluation, and `aggregate_grads` refuses it.
+        """
         if force_std is not None:
             check_number(force_std, "force_std")
         forced = -1.0 if force_std is None else force_std
         self._run(session, self._randomize, {self._forced: forced})
 
     def aggregate_grads(self, batch_size: float, feeds: Feeds = None, session: Any = None) -> None:
-        """Counts the gradient at the sample that the model holds."""
+        """Adds the gradient at the latest sample to this step. Call `randomize_weights` first."""
         check_number(batch_size, "batch_size", positive=True)
         with self._lock:
             holds, count = self._run(session, [self._holds, self._count])
@@ -119,7 +128,7 @@ class BayesianGradientDescent:
             self._run(session, self._aggregate, {self._summed: batch_size * gradient})
 
     def step(self, session: Any = None) -> None:
-        """Updates μ and σ from the aggregated samples, and leaves the model at μ."""
+        """Updates μ and σ from the aggregated gradients, and sets the model's variables to μ."""
         with self._lock:
             count = self._run(session, self._count)
             if count != self._samples:

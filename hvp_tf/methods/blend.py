@@ -14,14 +14,14 @@ from hvp_tf.methods.parts import assign_all
 
 
 def copy_variables(target: Iterable[Any], source: Iterable[Any]) -> tf.Operation:
-    """An op for target ← source."""
+    """An op that copies each source variable to the matching target variable."""
     targets, sources = paired(target, source)
     with building(targets[0].graph, "copy_variables"):
         return assign_all(targets, [variable.read_value() for variable in sources])
 
 
 def blend_variables(target: Iterable[Any], source: Iterable[Any], *, keep: Any) -> tf.Operation:
-    """An op for target ← keep·target + (1 − keep)·source. Integers, such as counts, are copied."""
+    """An op for target ← keep·target + (1 − keep)·source. Integer variables are just copied."""
     targets, sources = paired(target, source)
     check_setting(keep, "keep", targets[0].graph)
     if not compat.is_tensor(keep) and keep > 1:

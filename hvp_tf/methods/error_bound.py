@@ -11,9 +11,10 @@ from hvp_tf.graph.settings import check_count, check_number
 
 
 def error_bound(mean_error: float, samples: int, *, delta: float = 0.01) -> float:
-    """The largest p with KL(Bernoulli mean_error ‖ Bernoulli p) ≤ ln(2/delta) / samples.
+    """An upper bound on a stochastic network's expected error, with probability 1 − delta.
 
-    With probability 1 − delta, the expected error is at most that.
+    `mean_error` is the mean error of `samples` sampled networks. The bound is the largest p with
+    KL(Bernoulli(mean_error) ‖ Bernoulli(p)) ≤ ln(2/delta) / samples.
     """
     check_number(mean_error, "mean_error")
     check_count(samples, "samples", least=1)

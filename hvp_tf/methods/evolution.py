@@ -21,11 +21,14 @@ _NOT_A_NUMBER = "A fitness is NaN. Give a member that fails the worst fitness in
 
 
 class EvolutionStrategy:
-    """Raises a fitness by θ ← θ + learning_rate / (size·std) · Σ uᵢ·εᵢ.
+    """Maximises a fitness by the update θ ← θ + learning_rate / (size·std) · Σ uᵢ·εᵢ.
 
-    The εᵢ come in opposite pairs, and uᵢ is the rank of member i's fitness, scaled to [−½, ½].
-    Ties share their ranks. `population` is the tensor of θ + std·εᵢ. It stays the same until a
-    step, and its seed is a variable, so a restored run goes on as it would have.
+    Member i of the population is θ + std·εᵢ, and the noise vectors εᵢ come in opposite pairs. uᵢ is
+    the rank of member i's fitness, scaled to [−½, ½]. Members with equal fitness share their mean
+    rank.
+
+    `population` is a tensor with one member in each row, and stays the same until the next step.
+    Its seed is stored in a variable, so a restored run samples the same members.
     """
 
     def __init__(
@@ -55,7 +58,7 @@ class EvolutionStrategy:
             self._tell = self._step(self._told)
 
     def train_op(self, fitness: tf.Tensor) -> tf.Operation:
-        """A whole step in one run, for a fitness that the graph computes. It needs no gradient."""
+        """An op that takes a whole step. `fitness` is a scalar tensor, and needs no gradient."""
         check_graph(fitness, "The fitness", self.params.graph)
         if not fitness.shape.is_compatible_with([]):
             raise InputError(f"The fitness must be one number, but has shape {fitness.shape}.")
@@ -64,13 +67,13 @@ class EvolutionStrategy:
             return self._step(tf.ensure_shape(tf.cast(scores, tf.float64), [self._size]))
 
     def ask(self, session: Any = None) -> np.ndarray:
-        """The members, one a row."""
+        """Returns the population as an array, with one member in each row."""
         return np.asarray(
             sessions.run(sessions.resolve(session, self.params.graph), self.population)
         )
 
     def tell(self, fitness: Any, session: Any = None) -> None:
-        """Takes a step, given each member's fitness."""
+        """Takes a step, given the fitness of each member that `ask` returned."""
         scores = as_array(fitness, "fitness", (self._size,), tf.float64)
         if np.isnan(scores).any():
             raise InputError(_NOT_A_NUMBER)

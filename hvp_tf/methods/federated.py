@@ -29,11 +29,12 @@ def aggregate_updates(
     noise: float = 0.0,
     seed: int | None = None,
 ) -> tf.Tensor:
-    """One update from a matrix with a client's in each row.
+    """Combines the rows of `updates`, one for each client, into a single update.
 
-    Each is first cut to norm `clip`. `rule` is "mean", by `weights` such as data sizes; "median";
-    or "sign", of the summed signs. Gaussian noise of deviation noise·clip is added. Last, each
-    coordinate where |Σ sign(update)| is below `robust_threshold` is negated.
+    Each row is first clipped to the norm `clip`. `rule` then combines the rows: "mean" is weighted
+    by `weights`, such as the clients' data sizes, "median" works on each coordinate, and "sign" is
+    the sign of the summed signs. Gaussian noise with standard deviation noise·clip is added.
+    Finally, each coordinate where |Σ sign(update)| is below `robust_threshold` is negated.
     """
     if rule not in ("mean", "median", "sign"):
         raise InputError(f'rule must be "mean", "median" or "sign", got {rule!r}.')

@@ -1,4 +1,4 @@
-"""Sorts what a model function creates."""
+"""Splits the variables that a model function creates into parameters and constants."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from hvp_tf.runtime.params import FlatParams
 
 
 class SplitModel:
-    """Calls `function(*arguments, **options)` once, in the default graph.
+    """Calls `function(*arguments, **options)` once, in the default graph, and sorts its variables.
 
-    `outputs` is what it returned. Of the variables that it created, `params` has the trainable
-    ones, and `constants` the rest, such as moving statistics.
+    `outputs` is the function's result. `params` holds the trainable variables that the function
+    created, and `constants` holds the others, such as moving statistics.
     """
 
     def __init__(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> None:
@@ -43,7 +43,10 @@ class SplitModel:
         self._unsaved = Initializer(v for v in local if id(v) not in set(map(id, saved))).build()
 
     def initialize(self, session: Any = None, *, checkpoint: Any = None) -> None:
-        """Initialises these variables and no others, or restores them from a prefix or folder."""
+        """Initialises only this model's variables, or restores them from `checkpoint`.
+
+        `checkpoint` is a checkpoint's prefix or folder.
+        """
         session = sessions.resolve(session, self.params.graph)
         if checkpoint is None:
             return initialize.reset(self._all, session)

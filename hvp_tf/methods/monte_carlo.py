@@ -22,7 +22,10 @@ def gaussian_predictions(
     samples: int = 20,
     seed: int | None = None,
 ) -> Any:
-    """`outputs` for each θ ~ N(mean, 1/precision), stacked. The default mean is the variables."""
+    """Evaluates `outputs` at each sample θ ~ N(mean, 1/precision), and stacks the results.
+
+    `precision` is a flat vector or one number. `mean` defaults to the variables' current values.
+    """
     params = as_params(params, outputs)
     with building(params.graph, "gaussian_predictions"):
         centre, precision = gaussian(params, mean, precision)
@@ -37,7 +40,10 @@ def gaussian_predictions(
 def binary_predictions(
     outputs: Any, params: Iterable[Any], natural: Any, *, samples: int = 20, seed: int | None = None
 ) -> Any:
-    """`outputs` for each draw of weights in {−1, 1}, stacked. P(1) is sigmoid(2·natural)."""
+    """Evaluates `outputs` at each sample of weights in {−1, 1}, and stacks the results.
+
+    Each weight is 1 with probability sigmoid(2·natural), where `natural` is its natural parameter.
+    """
     params = as_params(params, outputs)
     with building(params.graph, "binary_predictions"):
         chance = tf.sigmoid(2 * flat_or_number(natural, "natural", params))
@@ -50,7 +56,7 @@ def binary_predictions(
 
 
 def sign_predictions(outputs: Any, params: Iterable[Any], natural: Any) -> Any:
-    """`outputs` at the likeliest binary weights: the signs of `natural`, with 1 for 0."""
+    """`outputs` at the most likely binary weights: 1 where `natural` ≥ 0, and −1 elsewhere."""
     params = as_params(params, outputs)
     with building(params.graph, "sign_predictions"):
         is_one = flat_or_number(natural, "natural", params) >= 0
@@ -66,7 +72,10 @@ def noisy_loss(
     samples: int = 1,
     seed: int | None = None,
 ) -> tf.Tensor:
-    """The mean of the loss at θ = mean + exp(log_std)·ε, which has gradients in both."""
+    """The loss at θ = mean + exp(log_std)·ε, averaged over `samples` standard normal vectors ε.
+
+    The result is differentiable with respect to `mean` and `log_std`.
+    """
     params = as_params(params, loss)
     check_scalar(loss, "The loss", params.graph)
     check_count(samples, "samples", least=1)

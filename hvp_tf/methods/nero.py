@@ -29,10 +29,11 @@ class DenseOptimizer(tf.train.Optimizer):
 
 
 class Nero(DenseOptimizer):
-    """Turns each neuron's incoming weights, which keep mean 0 and norm 1.
+    """Rotates each neuron's incoming weights, while keeping them at mean 0 and norm 1.
 
-    A neuron is an index of a variable's last axis. A vector or scalar is a bias or gain: each of
-    its elements steps alone, scaled by their mean size at the first step, or by 0.01 if that is 0.
+    A neuron's weights are those that share an index on a variable's last axis. A vector or scalar
+    variable is treated as a bias or gain, and each of its elements is updated separately. Its step
+    is scaled by the elements' mean magnitude at the first step, or by 0.01 if that is 0.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class Nero(DenseOptimizer):
         self._learning_rate, self._beta = learning_rate, float(beta)
 
     def project(self, variables: Iterable[Any]) -> tf.Operation:
-        """An op that centres and normalises the weights, as a step does. Run it at the start."""
+        """An op that centres and normalises each neuron's weights. Run it before the first step."""
         weights = [variable for variable in plain_variables(variables) if _incoming(variable)]
         with building(weights[0].graph if weights else tf.get_default_graph(), "project"):
             return assign_all(weights, [_projected(v.read_value(), _incoming(v)) for v in weights])

@@ -42,12 +42,13 @@ class _Options:
 class NeroPlus(DenseOptimizer):
     """Takes Adam's step, then centres each neuron's weights and scales them to `max_norm`.
 
-    A neuron is an index of a variable's last axis. Without `fixed_norm`, only a longer one is
-    scaled. With `by_neuron`, its weights share one second moment, their mean. `l2` adds l2·w to the
-    gradient, and `weight_decay` takes learning_rate·weight_decay·w from the weights.
+    A neuron's weights are those that share an index on a variable's last axis. Without
+    `fixed_norm`, a neuron is scaled only if its norm exceeds `max_norm`. With `by_neuron`, a
+    neuron's weights share the mean of their second moments. `l2` adds l2·w to the gradient, and
+    `weight_decay` subtracts learning_rate·weight_decay·w from the weights.
 
-    `overrides` maps a variable to its own options. A vector or scalar is neither centred nor scaled
-    unless its own say so, and then counts as one neuron.
+    `overrides` maps a variable to its own options. A vector or scalar variable is centred or scaled
+    only if its overrides ask for that, and it then counts as one neuron.
     """
 
     def __init__(
@@ -81,7 +82,7 @@ class NeroPlus(DenseOptimizer):
                 self._options(variable)
 
     def project(self, variables: Iterable[Any]) -> tf.Operation:
-        """An op that centres and scales the weights, as a step does. Run it at the start."""
+        """An op that centres and scales each neuron's weights. Run it before the first step."""
         listed = plain_variables(variables)
         with building(listed[0].graph if listed else tf.get_default_graph(), "project"):
             return assign_all(listed, [_limited(v.read_value(), self._options(v)) for v in listed])

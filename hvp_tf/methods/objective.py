@@ -26,10 +26,11 @@ from hvp_tf.runtime.runner import Runner
 
 
 class Objective:
-    """The loss at any flat vector. No variable is written.
+    """The loss as a function of a flat parameter vector, for SciPy. No variable is written.
 
-    With a `constraint`, the value is infinite where that is over `max_constraint`. The constraint
-    sees results of `stop_gradient` as they were at `bind`, so it can measure the way from there.
+    With a `constraint`, the value is infinite wherever the constraint exceeds `max_constraint`. In
+    the constraint, results of `stop_gradient` keep their values from the time of `bind`, so the
+    constraint can measure the distance from that starting point.
     """
 
     def __init__(
@@ -78,7 +79,7 @@ class Objective:
         self._product = Lazy(params.graph, "Objective", build_product, late=True)
 
     def bind(self, feeds: Feeds = None, session: Any = None) -> BoundObjective:
-        """On this data, with one set of random draws."""
+        """Fixes the data and any random values, and returns the functions that SciPy needs."""
         if not self._recipe:
             return BoundObjective(self, feeds, session)
         with self._recipe.on(session, feeds) as (objective, session, feeds):
@@ -86,7 +87,7 @@ class Objective:
 
 
 class BoundObjective:
-    """Has `value`, `gradient` and `hessp`, for SciPy's `fun`, `jac` and `hessp`."""
+    """Pass its `value`, `gradient` and `hessp` to SciPy as `fun`, `jac` and `hessp`."""
 
     def __init__(self, objective: Objective, feeds: Feeds, session: Any) -> None:
         self._objective, known = objective, [objective._value, objective._gradient]
@@ -110,15 +111,20 @@ class BoundObjective:
         return Binding(self._objective._hessian, setting, functools.partial(self.hessp, start))
 
     def value(self, x: Any) -> float:
+        """The loss at `x`, or infinity if `x` violates the constraint."""
         loss, *constraint = evaluate(self, self._objective._value, x)
         is_inside = all(each <= self._objective._max_constraint for each in constraint)
         return float(loss) if is_inside else np.inf
 
     def gradient(self, x: Any) -> np.ndarray:
+        """The loss's gradient at `x`, in float64."""
         return evaluate(self, self._objective._gradient, x)[0].astype(np.float64)
 
     def hessp(self, x: Any, v: Any) -> np.ndarray:
-        """On one batch, products at the same `x` share a forward and a backward pass."""
+        """The Hessian at `x` times `v`.
+
+        On one batch, consecutive products at the same `x` share the forward and backward passes.
+        """
         objective, (x, *parts), last = self._objective, self._inputs(x), self._last
         if last is None or not np.array_equal(last[0], x):
             self._last = last = x, self._runner.given(dict(zip(objective._point.leaves, parts)))

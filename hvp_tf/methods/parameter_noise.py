@@ -20,9 +20,10 @@ def perturb_variables(
     select: Callable[[tf.Variable], bool] | None = None,
     seed: int | None = None,
 ) -> tf.Operation:
-    """An op for target ← source + scale·ε, with new noise in each run.
+    """An op for target ← source + scale·ε, with new standard normal noise ε in each run.
 
-    `select` picks among the source's floating-point variables. The rest are plainly copied.
+    `select(variable)` chooses which floating-point source variables get noise, by default all of
+    them. The other variables are copied unchanged.
     """
     targets, sources = paired(target, source)
     check_setting(scale, "scale", targets[0].graph)

@@ -1,7 +1,9 @@
-"""Gradients that keep an ensemble's particles apart, so that together they follow a posterior.
+"""Gradients that keep an ensemble's particles apart, so that they approximate a posterior.
 
-With d the squared distances between the rows, h = median(d) / max(ln N, 1), K = exp(−d/h), and
-Rᵢ = Σⱼ (2/h)·Kᵢⱼ·(xᵢ − xⱼ). `gradients` are those of a loss, the negative log-density.
+Each of the N rows xᵢ of `particles` is one particle. The matching row of `gradients`, G, is the
+gradient of a loss, the negative log-density. With d the squared distances between the particles,
+the bandwidth is h = median(d) / max(ln N, 1), the kernel is K = exp(−d/h), and the repulsion is Rᵢ
+= Σⱼ (2/h)·Kᵢⱼ·(xᵢ − xⱼ).
 """
 
 from __future__ import annotations
@@ -18,7 +20,11 @@ _RIDGE = 1e-5
 
 
 def svgd_gradient(particles: Any, gradients: Any, *, repulsive_weight: Any = 1.0) -> tf.Tensor:
-    """Stein variational gradient descent: (K·G − weight·R) / N."""
+    """The gradient of Stein variational gradient descent: (K·G − repulsive_weight·R) / N.
+
+    The N rows of `particles` have the loss gradients G. This module's docstring defines the kernel
+    K and the repulsion R.
+    """
 
     def rule(g: tf.Tensor, kernel: tf.Tensor, push: tf.Tensor) -> tf.Tensor:
         return (tf.matmul(kernel, g) - push) / tf.cast(tf.shape(g)[0], g.dtype)
@@ -27,7 +33,10 @@ def svgd_gradient(particles: Any, gradients: Any, *, repulsive_weight: Any = 1.0
 
 
 def gfsf_gradient(particles: Any, gradients: Any, *, repulsive_weight: Any = 1.0) -> tf.Tensor:
-    """Gradient flow with smoothed test functions: G − weight·(K + 10⁻⁵·I)⁻¹·R."""
+    """Gradient flow with smoothed test functions: G − repulsive_weight·(K + 10⁻⁵·I)⁻¹·R.
+
+    The arguments and the symbols are those of `svgd_gradient`.
+    """
 
     def rule(g: tf.Tensor, kernel: tf.Tensor, push: tf.Tensor) -> tf.Tensor:
         return g - tf.linalg.solve(kernel + _RIDGE * tf.eye(tf.shape(g)[0], dtype=g.dtype), push)

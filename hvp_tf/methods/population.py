@@ -12,7 +12,10 @@ from hvp_tf.runtime.params import FlatParams, as_params
 
 
 def evaluate_population(tensors: Any, params: Iterable[Any], population: Any) -> Any:
-    """`tensors`, such as a fitness, at each row of `population`, stacked on a new first axis."""
+    """Evaluates `tensors` with each row of `population` as the parameters, in one run.
+
+    The results are stacked on a new first axis.
+    """
     params = as_params(params, tensors)
     with building(params.graph, "evaluate_population"):
         rows = as_tensor(population, "population", (None, params.size), params.dtype)

@@ -16,7 +16,10 @@ from hvp_tf.methods.parts import assign_all
 
 
 def reset_variables(variables: Iterable[Any]) -> tf.Operation:
-    """An op that initialises them anew. An initialiser that reads another sees its new value."""
+    """An op that gives the variables fresh values from their initialisers.
+
+    An initialiser that reads another of these variables sees that variable's new value.
+    """
     chosen = {compat.variable_source(v).op: v for v in plain_variables(variables)}
     graph = next(iter(chosen)).graph if chosen else tf.get_default_graph()
     values = {op: variable.initializer.inputs[1] for op, variable in chosen.items()}
@@ -30,7 +33,10 @@ def reset_variables(variables: Iterable[Any]) -> tf.Operation:
 
 
 def reset_optimizer(optimizer: tf.train.Optimizer) -> tf.Operation:
-    """An op that resets the slots, and state such as Adam's powers. Build it after `minimize`."""
+    """An op that resets the optimizer's slots and other state, such as Adam's beta powers.
+
+    Call this after `minimize`, which creates that state.
+    """
     if not isinstance(optimizer, tf.train.Optimizer):
         raise InputTypeError(f"Expected a tf.train.Optimizer, got {optimizer!r}.")
     return reset_variables(optimizer.variables())

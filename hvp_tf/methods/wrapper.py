@@ -1,4 +1,4 @@
-"""Any optimizer, with the additions that training loops write by hand."""
+"""Adds clipping, weight decay and other common steps to any optimizer."""
 
 from __future__ import annotations
 
@@ -28,12 +28,16 @@ _LARS_LEAST_NORM, _LARS_EPSILON = 0.01, 1e-9
 
 
 class OptimizerWrapper(tf.train.Optimizer):
-    """In order: the rate, clipping, the particle rule, decay and the step, then fixed norms.
+    """Adds a learning-rate schedule, clipping, weight decay and other options to an optimizer.
 
-    `learning_rate` replaces the optimizer's own: a number, a tensor, or a function that is called
-    for every step (and once more, when the step is built). `weight_decay` is decoupled, and may be
-    a function of the variable. Each of `particle_groups` lists variables that share a leading axis
-    of particles. `fixed_norm` variables keep the norm that they have at the first step.
+    A step reads the learning rate, clips the gradients, applies the particle rule, applies weight
+    decay and the wrapped optimizer's update, and finally restores the fixed norms.
+
+    `learning_rate` replaces the optimizer's own rate. It is a number, a tensor, or a function that
+    is called at every step and once when the step is built. `weight_decay` is decoupled from the
+    gradient, and may be a function of the variable. Each of `particle_groups` lists variables whose
+    first axis indexes the same particles. The variables in `fixed_norm` keep the norm that they
+    have at the first step.
     """
 
     def __init__(

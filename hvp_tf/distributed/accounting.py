@@ -19,7 +19,7 @@ _ROLES = {"local": "local", "saved": "shared, saved", "unsaved": "shared, not sa
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Declaration:
-    """Every variable's role. Print it for their shapes and devices."""
+    """Lists each variable as local, saved or unsaved. Print it to see shapes and devices."""
 
     local: tuple[tf.Variable, ...]
     saved: tuple[tf.Variable, ...]

@@ -18,10 +18,11 @@ from hvp_tf.runtime.memo import Memo
 
 
 class ChiefSessionCreator(Creator):
-    """For the chief's `MonitoredSession`. It takes the options of `WorkerSessionCreator` too.
+    """The session creator for the chief's `MonitoredSession`.
 
-    It restores `remote_vars` from `checkpoint_dir` or else initialises them, initialises the shared
-    `unsaved_vars`, runs `reset_op`, and only then lets the workers start.
+    It restores `remote_vars` from `checkpoint_dir`, or initialises them if there is no checkpoint.
+    It then initialises the shared `unsaved_vars` and runs `reset_op`, and only then lets the
+    workers start. It also takes the options of `WorkerSessionCreator`.
     """
 
     def __init__(

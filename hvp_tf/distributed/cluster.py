@@ -32,7 +32,11 @@ from hvp_tf.runtime.team import SERVER_JOB
 
 
 class Cluster:
-    """Parameter servers and workers, or with no hosts one process. The arguments are the flags."""
+    """This task's view of a cluster of parameter servers and workers.
+
+    The arguments have the same meanings as the flags of `define_flags`. With no hosts, everything
+    runs in this process.
+    """
 
     def __init__(
         self,
@@ -56,7 +60,7 @@ class Cluster:
 
     @classmethod
     def from_flags(cls, flag_values: flags.FlagValues = flags.FLAGS) -> Cluster:
-        """From the flags of `define_flags`, or from TF_CONFIG or Slurm if they name no hosts."""
+        """Reads the flags of `define_flags`. If they name no hosts, reads TF_CONFIG or Slurm."""
         return cls(**read_flags(flag_values))
 
     @property
@@ -80,24 +84,30 @@ class Cluster:
         return self._tasks.num_workers
 
     def serve(self) -> None:
-        """Holds shared variables until the workers have finished. Raises if some never do."""
+        """Runs this parameter server until all workers finish. Raises if a worker never does."""
         if not self.is_server:
             raise InputError("Only a task with --job_name=ps serves. Test cluster.is_server first.")
         self._server = self._server or start_server(self._tasks)
         await_workers(self._tasks, self._server)
 
     def shared(self, task: int | None = None) -> ContextManager[Any]:
-        """A scope whose variables go to server `task`, or each to the one that holds least."""
+        """A scope for variables that all the workers share.
+
+        Each variable goes to server `task`, or by default to the server with the fewest bytes.
+        """
         return _scope(self._placement.shared(task))
 
     def local(self) -> ContextManager[Any]:
-        """A scope whose variables are this worker's own."""
+        """A scope for variables that belong to this worker only."""
         return _scope(self._placement.local())
 
     def declare(
         self, *, local: Iterable[Any] = (), saved: Iterable[Any] = (), unsaved: Iterable[Any] = ()
     ) -> Declaration:
-        """Checks that each variable of the default graph is listed once, and on the right job."""
+        """Declares each variable's role. Pass the result to `session` as `variables`.
+
+        Raises unless each variable of the default graph is listed once, and is on the right job.
+        """
         graph = tf.get_default_graph()
         return accounting.declare(self._tasks, graph, local=local, saved=saved, unsaved=unsaved)
 
@@ -114,9 +124,11 @@ class Cluster:
         scaffold: tf.train.Scaffold | None = None,
         config: tf.ConfigProto | None = None,
     ) -> ClusterSession:
-        """Finalises the default graph, and opens it once the shared variables are ready.
+        """Finalises the default graph, and opens a session once the shared variables are ready.
 
-        Without `variables`, the scopes declare them. The other options are the creators'.
+        Without `variables`, each variable's role follows from the scope that created it. The chief
+        saves to `checkpoint_dir` every `save_seconds`, and keeps `max_to_keep` checkpoints. `hooks`
+        go to `MonitoredSession`, and the other options go to the session creators.
         """
         tasks, graph = self._tasks, tf.get_default_graph()
         if self.is_server:

@@ -23,11 +23,11 @@ POLL_SECONDS = 0.1
 
 
 class ClusterError(HvpError):
-    """A task did not come in time, the workers disagree, or shared state is lost."""
+    """A task did not respond in time, the workers disagree, or the shared state is lost."""
 
 
 class Interrupted(HvpError):
-    """A task was lost. The session has recovered, but the shared variables may have gone back."""
+    """A task was lost. The session has recovered, but shared variables may have older values."""
 
 
 def aborted(reason: str) -> tf.errors.AbortedError:

@@ -34,7 +34,7 @@ _FLAGS: tuple[tuple[Any, str, Any, str], ...] = (
 
 
 def define_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None:
-    """Defines the cluster's flags. One that the program has defined already is used as it is."""
+    """Defines the cluster's flags, but keeps any that the program has already defined."""
     for define, name, default, text in _FLAGS:
         if name not in flag_values:
             define(name, default, text, flag_values=flag_values)

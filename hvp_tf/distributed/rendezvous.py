@@ -1,9 +1,10 @@
-"""How the workers exchange vectors in lockstep, and start afresh together after a fault.
+"""How the workers exchange vectors in lockstep, and start again together after a fault.
 
-The time between two faults is a *generation*, a random number that the chief posts once the shared
-variables are sound. In an exchange each server sums one part of the workers' vectors. A worker also
-posts a note that it has come, which the others read only when they are kept waiting. Nobody rejoins
-a generation in which they have posted before.
+The time between two faults is a *generation*. The chief identifies it by a random number, which it
+publishes once the shared variables are ready. In an exchange, each server sums one part of the
+workers' vectors. Each worker also records that it has arrived, and the others read that record only
+when they are kept waiting. A restarted worker waits for the next generation if it had joined this
+one.
 """
 
 from __future__ import annotations

@@ -30,7 +30,10 @@ _END_OF_INPUT = (tf.errors.OutOfRangeError, StopIteration)
 
 
 class ClusterSession(tf.train.MonitoredSession, TeamSession):
-    """What `Cluster.session` returns. Closing it tells the servers that this worker is done."""
+    """A worker's `MonitoredSession`, which `Cluster.session` returns.
+
+    Closing it tells the servers that this worker has finished.
+    """
 
     def __init__(
         self,
@@ -73,7 +76,7 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
             raise
 
     def as_default(self) -> ContextManager[Any]:
-        """Makes this the default session, as old code and the drop-in optimizers expect."""
+        """Makes this the default session, as the `legacy_compat` optimizers require."""
         return compat.default_session(self)
 
     def should_stop(self) -> bool:
@@ -100,9 +103,9 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
         return super().run_step_fn(step_fn)
 
     def run_once(self, fetches: Any, feed_dict: Any = None) -> Any:
-        """The chief runs `fetches` once all the workers have called this, and then all return.
+        """Waits until all the workers have called this, then runs `fetches` on the chief only.
 
-        The chief gets the values, and the others None.
+        Every worker returns after that run. The chief gets the values, and the others get None.
         """
 
         def work() -> Any:
@@ -116,11 +119,12 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
         return values
 
     def repeat(self, iteration: Callable[[int], Any], *, until: int | None = None) -> None:
-        """Calls `iteration(global_step)` on all the workers in lockstep, and counts the step.
+        """Calls `iteration(global_step)` on all the workers in lockstep, and advances the step.
 
-        It ends when the global step reaches `until`, or a hook on any worker asks to stop.
-        Checkpoints fall between iterations. After a fault, all go on from the last one. After
-        SIGTERM or Ctrl-C, all finish the iteration, the chief saves, and all raise `Stopped`.
+        The loop ends when the global step reaches `until`, or when a hook on any worker asks to
+        stop. Checkpoints are written between iterations. After a fault, the workers resume from the
+        last checkpoint. After SIGTERM or Ctrl-C, they finish the iteration, the chief saves, and
+        every worker raises `Stopped`.
         """
         if until is not None:
             check_count(until, "until")
@@ -135,7 +139,7 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
         )
 
     def mean(self, vector: Any, *, weight: float = 1.0) -> np.ndarray:
-        """Σ weight·vector / Σ weight over the workers, which must all call this."""
+        """Returns Σ weight·vector / Σ weight over the workers. Every worker must call this."""
         check_number(weight, "weight")
         array = np.asarray(vector)
         if array.dtype.kind not in "biuf":
@@ -146,7 +150,7 @@ class ClusterSession(tf.train.MonitoredSession, TeamSession):
         return (self.team.attempt(combine) if flat.size else flat).reshape(array.shape)
 
     def save(self) -> str | None:
-        """The chief writes a checkpoint now, and returns its path. The others do nothing."""
+        """Writes a checkpoint and returns its path on the chief. Other workers get None."""
         if not self._tasks.is_chief:
             return None
         checkpoints = self._checkpoints

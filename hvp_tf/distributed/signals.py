@@ -16,7 +16,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Stopped(SystemExit):
-    """A task got SIGTERM or Ctrl-C. Uncaught, it exits with 128 plus the signal's number."""
+    """A task received SIGTERM or Ctrl-C. The exit status is 128 plus the signal's number."""
 
     def __init__(self, number: int, *, may_save: bool = False) -> None:
         super().__init__(128 + number)

@@ -12,10 +12,11 @@ from hvp_tf.runtime import initialize
 
 
 class WorkerSessionCreator(Creator):
-    """For a `MonitoredSession` on a worker that is not the chief.
+    """The session creator for the `MonitoredSession` of a worker other than the chief.
 
-    It waits for `remote_vars` alone, and never writes them. Then it initialises `local_vars`, runs
-    the local init ops, and calls `state_fn(session)`; and all this again after each recovery.
+    It waits only for `remote_vars` to be initialised, and never writes them. It then initialises
+    `local_vars`, runs the local init ops, and calls `state_fn(session)`. It repeats these steps
+    after each recovery.
     """
 
     def _prepare_shared(self, session: tf.Session) -> None:

@@ -1,4 +1,4 @@
-"""Graphs for other programs: for inference in four formats, or to be trained by op names."""
+"""Exports graphs for other programs: for inference in four formats, or for further training."""
 
 from hvp_tf.export.ends import ExportError
 from hvp_tf.export.loading import load

@@ -26,7 +26,7 @@ TABLES_INIT = "init_all_tables"
 
 
 class ExportError(HvpError):
-    """A graph cannot be exported as asked, or a file is not an export that can be read."""
+    """The graph cannot be exported as requested, or the file is not a readable export."""
 
 
 @dataclasses.dataclass(frozen=True)

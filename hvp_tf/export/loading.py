@@ -45,7 +45,7 @@ class UnsuitedError(ExportError):
 
 
 def load(path: Any) -> Model:
-    """The export at `path`, as a function from named arrays to a dict of them."""
+    """Opens the export at `path`, and returns a `Model` that maps named arrays to named arrays."""
     model = open_any(as_path(path))
     if model.format == "trainable":
         raise ExportError(

@@ -21,14 +21,17 @@ _ONNX_TYPES = {"float": "float32", "double": "float64", "string": "object"}
 
 @dataclasses.dataclass(frozen=True)
 class Port:
-    """An input or output. None stands for a free size, or for a shape of unknown rank."""
+    """The shape and dtype of a model's input or output.
+
+    An unknown dimension is None. If the rank is unknown, `shape` itself is None.
+    """
 
     shape: tuple[int | None, ...] | None
     dtype: np.dtype
 
 
 class Model(abc.ABC):
-    """What `load` returns. Call it with an array for each input, by name."""
+    """A loaded export. Call it with a keyword argument for each input, to get a dict of arrays."""
 
     format: str
     inputs: dict[str, Port]

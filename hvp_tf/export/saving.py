@@ -33,11 +33,12 @@ def save(
     samples: Mapping[Any, Any] | None = None,
     tolerance: float = 1e-4,
 ) -> None:
-    """Writes what computes `outputs` from `inputs`, with the variables' present values.
+    """Exports the ops that compute `outputs` from `inputs`, with the variables' current values.
 
-    `constants` gives values for other placeholders, such as a training switch. The file is loaded
-    before it replaces anything. On `samples`, an array for each input, it must also agree with the
-    session, to `tolerance` times each output's size (or 1, if that is more).
+    `constants` gives values for other placeholders, such as a training switch. The new file must
+    load before it replaces an older one. If you give `samples`, an array for each input, the file's
+    outputs must also match the session's. The allowed error is `tolerance` times the output's
+    largest magnitude, or times 1 if that is more.
     """
     path = as_path(path)
     if path.name == loading.SAVED_MODEL:  # Any other format would spoil the folder that it lies in.

@@ -1,4 +1,4 @@
-"""A graph that a host with no Python trains by op names alone."""
+"""A graph that a program without Python can train, by running ops with known names."""
 
 from __future__ import annotations
 
@@ -27,11 +27,12 @@ def save_trainable(
     train_op: Any,
     samples: Mapping[Any, Any] | None = None,
 ) -> None:
-    """Writes a GraphDef with the ops `init` and `train`, and a saver. It holds no trained values.
+    """Writes a GraphDef with the ops `init` and `train`, and a saver, but no trained values.
 
     To save or restore, feed a path to `save/Const`, and run `save/control_dependency` or
-    `save/restore_all`. The checkpoints are those of the Python model. The file is loaded and
-    initialised before it replaces anything, and takes a step if there are `samples`.
+    `save/restore_all`. The checkpoints are interchangeable with the Python model's. Before the new
+    file replaces an older one, it is loaded and initialised, and trained for one step on any
+    `samples`.
     """
     path = as_path(path)
     ends = Ends.checked(inputs, outputs, _OPS)

@@ -1,1 +1,1 @@
-"""Old names, so that existing code switches to hvp_tf by changing an import."""
+"""Other libraries' names, so that existing code can switch to hvp_tf by changing an import."""

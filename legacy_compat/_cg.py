@@ -30,10 +30,11 @@ def cg(
     verbose: bool = False,
     residual_tol: float = RESIDUAL_TOL,
 ) -> Any:
-    """Solves A·x = b. `b` is an array or a list of arrays, and `f_Ax` and the result match it.
+    """Solves A·x = b by conjugate gradient, where `f_Ax(v)` returns A·v.
 
-    `callback(x)` is called before each iteration and once at the end. If `b` or a product is not
-    finite, the result is all NaN.
+    `b` is an array or a list of arrays. The argument and result of `f_Ax`, and the solution, have
+    the same structure. `callback(x)` is called before each iteration and once at the end. If `b` or
+    a product is not finite, the result is all NaN.
     """
     is_list = isinstance(b, (list, tuple)) and any(np.ndim(part) for part in b)
     shapes = [np.shape(part) for part in (b if is_list else [b])]

@@ -13,7 +13,11 @@ from hvp_tf.runtime.feeds import prepare
 
 
 class Function:
-    """An input is a tensor, or any object with `make_feed_dict(value)`. `givens` are defaults."""
+    """A callable that feeds its arguments to `inputs`, runs `updates` and returns `outputs`.
+
+    Each input is a tensor, or any object with `make_feed_dict(value)`. `givens` holds default
+    values for inputs.
+    """
 
     def __init__(
         self,
@@ -67,7 +71,10 @@ class Function:
 
 
 def adjust_shape(placeholder: tf.Tensor, data: Any) -> Any:
-    """`data` with axes of size 1 added or dropped to fit `placeholder`, if that is enough."""
+    """Adds or drops axes of size 1 to make `data` fit `placeholder`.
+
+    If that cannot make it fit, `data` is returned unchanged.
+    """
     if placeholder.shape.is_compatible_with(np.shape(data)):
         return data
     sizes = [size for size in np.shape(data) if size != 1]

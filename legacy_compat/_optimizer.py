@@ -1,4 +1,4 @@
-"""garage's and rllab's constrained optimizer, as a setting of the library's one step."""
+"""The constrained optimizer of garage and rllab, built on hvp_tf's trust-region step."""
 
 from __future__ import annotations
 
@@ -128,7 +128,7 @@ class ConjugateGradientOptimizer(Reusable):
         name: str | None = "ConjugateGradientOptimizer",
         constraint_name: str = "constraint",
     ) -> None:
-        """Sets the problem. `leq_constraint` is (tensor, bound). Ops are added later."""
+        """Sets the loss and `leq_constraint`, which is (tensor, bound). Ops are added later."""
         constraint, bound = leq_constraint
         params = hvp_tf.FlatParams(call_target(target, "get_params"))
         check_scalar(loss, "The loss", params.graph)
@@ -177,11 +177,13 @@ class ConjugateGradientOptimizer(Reusable):
         return self
 
     def loss(self, inputs: Iterable[Any], extra_inputs: Iterable[Any] | None = None) -> Any:
+        """Evaluates the loss on these inputs."""
         return self._evaluate("f_loss", inputs, extra_inputs)
 
     def constraint_val(
         self, inputs: Iterable[Any], extra_inputs: Iterable[Any] | None = None
     ) -> Any:
+        """Evaluates the constraint on these inputs."""
         return self._evaluate("f_constraint", inputs, extra_inputs)
 
     def optimize(
@@ -191,7 +193,7 @@ class ConjugateGradientOptimizer(Reusable):
         subsample_grouped_inputs: Iterable[Sequence[Any]] | None = None,
         name: str | None = "optimize",
     ) -> None:
-        """Takes one step. A rejected one leaves the parameters alone, and logs its reason."""
+        """Takes one step. A rejected step leaves the parameters unchanged, and logs the reason."""
         setup, approach = self._require(self._problem, "update_opt"), self._hvp_approach
         inputs, extras = tuple(inputs), as_tuple(extra_inputs)
         batches = setup.batches(inputs, extras, self._num_slices)

@@ -23,10 +23,11 @@ WAY_OUT = (
 
 
 class HessianVectorProduct(Reusable):
-    """A subclass's `update_hvp` sets `_target`, `_reg_coeff` and the lazy dict `_hvp_fun`.
+    """The base class of `hvp_approach` objects.
 
-    That holds, as "f_hx_plain", a function of the inputs and then one array a parameter, which
-    returns the flat, undamped product.
+    A subclass's `update_hvp` must set `_target`, `_reg_coeff` and the lazy dict `_hvp_fun`. That
+    dict's entry "f_hx_plain" is a function that returns the flat, undamped product. Its arguments
+    are the inputs, followed by the vector as one array for each parameter.
     """
 
     _GRAPH_STATE = ("_target", "_hvp_fun", "_set_up")
@@ -54,7 +55,7 @@ class HessianVectorProduct(Reusable):
         reg_coeff: float,
         name: str | None = None,
     ) -> None:
-        """Prepares products with the Hessian of `f`. Ops are added when the first is asked for."""
+        """Prepares products with the Hessian of `f`. The first product adds the ops."""
         inputs, variables = tuple(inputs), list(call_target(target, "get_params"))
         with hoisted(f.graph, name or type(self).__name__):
             operator = self._operator(tf.reduce_sum(f), variables)
@@ -81,7 +82,7 @@ class HessianVectorProduct(Reusable):
         self.update_hvp(f, target, inputs, reg_coeff, **({"name": name} if name else {}))
 
     def build_eval(self, inputs: Iterable[Any]) -> Callable[[np.ndarray], np.ndarray]:
-        """The function v ↦ H·v + reg_coeff·v on these inputs."""
+        """Returns the function v ↦ H·v + reg_coeff·v, on these inputs."""
         functions = self._require(self._hvp_fun, "update_hvp")
         key = "f_hx_plain" if functions.get("f_hx_plain") else "f_Hx_plain"
         product, inputs = sliced_fun(functions[key], self._num_slices), tuple(inputs)
@@ -99,7 +100,7 @@ class HessianVectorProduct(Reusable):
 
 
 class PearlmutterHVP(HessianVectorProduct):
-    """The exact product, also through loops."""
+    """The exact Hessian-vector product, which also works through loops."""
 
     def _operator(self, f: tf.Tensor, variables: list[tf.Variable]) -> Operator:
         return _Fisher(f, variables)
@@ -119,10 +120,10 @@ class _Fisher(hvp_tf.Fisher):
 
 
 class FiniteDifferenceHVP(HessianVectorProduct):
-    """Central differences on a copy of the graph, whatever `symmetric` says.
+    """The product from central differences on a copy of the graph. `symmetric` is ignored.
 
-    A `base_eps` of the caller's moves the parameters by base_eps·v/‖θ‖, but never by less than the
-    step that `hvp_tf.FiniteDifference` chooses for their dtype.
+    If you pass your own `base_eps`, the parameters move by base_eps·v/‖θ‖, but never by less than
+    the step that `hvp_tf.FiniteDifference` chooses for their dtype.
     """
 
     def __init__(

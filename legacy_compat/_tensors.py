@@ -14,7 +14,7 @@ from hvp_tf.graph.settings import check_count
 
 
 def compile_function(inputs: Iterable[Any], outputs: Any, log_name: str | None = None) -> Any:
-    """A function of positional values, whose result has the structure of `outputs`."""
+    """Returns a function that feeds its arguments to `inputs`, and evaluates `outputs`."""
     return hvp_tf.compile_function(inputs, outputs)
 
 
@@ -25,7 +25,7 @@ def flatten_tensor_variables(ts: Iterable[Any]) -> tf.Tensor:
 def unflatten_tensor_variables(
     flatarr: Any, shapes: Sequence[Any], symb_arrs: Any = None
 ) -> list[tf.Tensor]:
-    """Tensors of these shapes. `symb_arrs` mattered only to Theano."""
+    """Splits a flat vector into tensors of these shapes. `symb_arrs` is ignored."""
     shapes = [tf.TensorShape(shape) for shape in shapes]
     parts = tf.split(flatarr, [shape.num_elements() for shape in shapes])
     return [tf.reshape(part, shape) for part, shape in zip(parts, shapes)]
@@ -42,7 +42,10 @@ def new_tensor_like(name: str, arr_like: Any) -> tf.Tensor:
 def get_target_ops(
     variables: Sequence[Any], target_variables: Sequence[Any], tau: Any = None
 ) -> Any:
-    """Ops that copy to the targets; with `tau`, also ops for target ← τ·source + (1 − τ)·target."""
+    """Returns ops that copy the variables to their targets.
+
+    With `tau`, returns a pair: those ops, and ops for target ← tau·source + (1 − tau)·target.
+    """
     shapes = [[v.shape.as_list() for v in each] for each in (variables, target_variables)]
     if shapes[0] != shapes[1]:
         raise InputError(f"The variables have shapes {shapes[0]}, but the targets {shapes[1]}.")
@@ -54,7 +57,7 @@ def get_target_ops(
 
 
 class LazyDict:
-    """Calls a key's function when the key is first read."""
+    """A dict of functions. Reading a key calls its function once, and caches the result."""
 
     def __init__(self, **thunks: Callable[[], Any]) -> None:
         self._thunks = thunks
@@ -106,7 +109,11 @@ def slices(inputs: Sequence[Any], count: int) -> Iterator[tuple[tuple[Any, ...],
 
 
 def sliced_fun(f: Callable[..., Any], n_slices: int) -> Callable[..., Any]:
-    """`g(sliced_inputs, non_sliced_inputs=None)`: the mean of `f` over chunks, weighted by rows."""
+    """Returns `g(sliced_inputs, non_sliced_inputs=None)`, which evaluates `f` in slices.
+
+    `g` splits `sliced_inputs` along their first axis, and averages the results of `f`, weighted by
+    the slices' sizes.
+    """
     check_count(n_slices, "The number of slices", least=1)
 
     def sliced(sliced_inputs: Iterable[Any], non_sliced_inputs: Iterable[Any] | None = None) -> Any:

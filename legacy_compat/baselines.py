@@ -56,7 +56,7 @@ _own_session: list[tf.Session] = []
 
 
 def get_session(config: Any = None) -> tf.Session:
-    """The default session, which is made if there is none."""
+    """Returns the default session, and creates one if there is none."""
     if tf.get_default_session() is None:
         _own_session[:] = [make_session(config, make_default=True)]
     return tf.get_default_session()
@@ -95,7 +95,7 @@ def numel(x: Any) -> int:
 
 
 def flatgrad(loss: tf.Tensor, var_list: Iterable[Any], clip_norm: Any = None) -> tf.Tensor:
-    """The gradient of the sum of `loss`. `clip_norm` bounds each variable's part of it."""
+    """The flat gradient of the sum of `loss`. `clip_norm` clips each variable's gradient."""
     params = hvp_tf.FlatParams(var_list)
     gradient = hvp_tf.flat_gradient(tf.reduce_sum(loss), params)
     if clip_norm is None:
@@ -104,6 +104,8 @@ def flatgrad(loss: tf.Tensor, var_list: Iterable[Any], clip_norm: Any = None) ->
 
 
 class GetFlat:
+    """Call this to get the variables' values as one flat array."""
+
     def __init__(self, var_list: Iterable[Any]) -> None:
         self.op = flatten_tensor_variables(var_list)
 
@@ -112,6 +114,8 @@ class GetFlat:
 
 
 class SetFromFlat:
+    """Call this with a flat array to write it to the variables."""
+
     def __init__(self, var_list: Iterable[Any], dtype: Any = tf.float32) -> None:
         params = hvp_tf.FlatParams(var_list)
         # Through a narrower placeholder, float64 variables would be rounded in silence.

@@ -1,4 +1,4 @@
-"""garage's TensorFlow optimizer and helpers, in every spelling from 2019.10 to 2021.03."""
+"""garage's TensorFlow optimizer and helpers, under all their names from 2019.10 to 2021.03."""
 
 from __future__ import annotations
 

@@ -39,7 +39,7 @@ lazydict = garage.LazyDict
 
 
 class FiniteDifferenceHvp(garage.FiniteDifferenceHVP):
-    """As garage's. `grad_clip` does nothing, as in rllab."""
+    """garage's `FiniteDifferenceHVP` with rllab's arguments. As in rllab, `grad_clip` is unused."""
 
     def __init__(
         self,
@@ -53,7 +53,10 @@ class FiniteDifferenceHvp(garage.FiniteDifferenceHVP):
 
 
 class ConjugateGradientOptimizer(garage.ConjugateGradientOptimizer):
-    """As garage's. `debug_nan` starts no debugger: the log and `last_report` tell of a NaN."""
+    """garage's optimizer with rllab's arguments.
+
+    `debug_nan` starts no debugger. The log and `last_report` report a NaN instead.
+    """
 
     def __init__(
         self,
@@ -83,7 +86,11 @@ class ConjugateGradientOptimizer(garage.ConjugateGradientOptimizer):
         *unused: Any,
         **also_unused: Any,
     ) -> None:
-        """rllab's regressors give every optimizer the same arguments, such as `network_outputs`."""
+        """Sets the loss and the constraint.
+
+        Unknown arguments are ignored, because rllab's regressors pass the same ones, such as
+        `network_outputs`, to every optimizer.
+        """
         super().update_opt(
             loss, target, leq_constraint, inputs, extra_inputs, name, constraint_name
         )

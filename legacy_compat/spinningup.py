@@ -31,5 +31,5 @@ def hessian_vector_product(f: tf.Tensor, params: Iterable[Any]) -> tuple[tf.Tens
 
 
 def assign_params_from_flat(x: Any, params: Iterable[Any]) -> tf.Operation:
-    """An op that writes all the variables; or none, if `x` has the wrong length."""
+    """An op that writes `x` to the variables. If `x` has the wrong length, nothing is written."""
     return assignment(hvp_tf.FlatParams(params), x)

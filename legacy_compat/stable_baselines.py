@@ -1,4 +1,4 @@
-"""What stable-baselines 2's TRPO takes from its `tf_util`, and its `conjugate_gradient`."""
+"""The `tf_util` helpers and `conjugate_gradient` that stable-baselines 2's TRPO uses."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class _Function(Function):
 def function(
     inputs: Iterable[Any], outputs: Any, updates: Any = None, givens: Any = None
 ) -> Callable[..., Any]:
-    """A function of `inputs`. It also takes `sess`, and the options of `Session.run`."""
+    """Like Baselines' `function`, but calls take `sess` and the options of `Session.run`."""
     return _Function(inputs, outputs, updates, givens, tf.get_default_session)
 
 
@@ -85,7 +85,7 @@ def intprod(tensor: Any) -> int:
 
 
 def is_image(tensor: Any) -> bool:
-    """Whether its shape has a height, a width, and grey, colour or colour-and-depth channels."""
+    """Whether the shape is (height, width, channels), with 1, 3 or 4 channels."""
     return len(tensor.shape) == 3 and tensor.shape[-1] in (1, 3, 4)
 
 

@@ -1,7 +1,7 @@
-"""tf-slim, mended for current TensorFlow: `from legacy_compat import slim`.
+"""tf-slim, patched for current TensorFlow: `from legacy_compat import slim`.
 
-The mending is done in tf-slim's own modules, so a plain `import tf_slim` benefits too. TensorFlow
-is left as it is.
+The patches go into tf-slim's own modules, so they also apply to a plain `import tf_slim`.
+TensorFlow is not changed.
 """
 
 from __future__ import annotations

@@ -10,7 +10,7 @@ from hvp_tf.solvers.solution import Status
 
 
 class Reason(enum.Enum):
-    """Why a step was taken or refused. After a line search, it speaks of the last candidate."""
+    """Why a step was accepted or rejected. After a line search, it is the last candidate's."""
 
     ACCEPTED = "the loss fell, and the constraint holds"
     ZERO_GRADIENT = "the gradient is zero"
@@ -22,7 +22,7 @@ class Reason(enum.Enum):
 
 
 class CostCase(enum.Enum):
-    """What the bound on the cost did to the direction of a step."""
+    """Which case of Constrained Policy Optimization gave the step, given the cost's bound."""
 
     SLACK = "the plain step meets it"
     TIGHT = "the step ends on it"
@@ -31,7 +31,7 @@ class CostCase(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class StepReport:
-    """`loss_after` and `constraint` are those of the variables as the step left them."""
+    """What a step did. `loss_after` and `constraint` are measured where it left the variables."""
 
     accepted: bool
     reason: Reason

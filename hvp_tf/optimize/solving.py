@@ -1,46 +1,160 @@
-"""Finds a step's direction, in as few runs as the data allow."""
+"""Finds a step's direction, on one copy of the model and in as few runs as the data allow."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
-from typing import Any, Callable, NamedTuple, Sequence, Tuple
+from typing import Any, Callable, NamedTuple, Sequence, Tuple, cast
 
 import numpy as np
 
+from hvp_tf.autodiff.differentiable import PLAIN_OPS
+from hvp_tf.autodiff.linear_map import LinearMap, damped
+from hvp_tf.autodiff.point import Point
+from hvp_tf.compat import tf
+from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.product import Route
+from hvp_tf.curvature.solving import as_preconditioner
 from hvp_tf.errors import InputError
-from hvp_tf.graph.settings import check_number
+from hvp_tf.graph.scopes import Lazy
+from hvp_tf.graph.settings import check_number, setting_tensor
 from hvp_tf.optimize.direction import Direction
-from hvp_tf.optimize.programs import StepPrograms
 from hvp_tf.runtime import sessions
+from hvp_tf.runtime.averaging import Averaging
 from hvp_tf.runtime.feeds import Feeds, is_single
-from hvp_tf.runtime.program import Program
+from hvp_tf.runtime.joining import Joiner
+from hvp_tf.runtime.params import FlatParams
+from hvp_tf.runtime.program import Program, build_fallbacks, products, relayed_products
 from hvp_tf.runtime.relay import Relay
 from hvp_tf.runtime.runner import Runner
-from hvp_tf.runtime.team import Team
+from hvp_tf.runtime.team import Team, server_reads
 from hvp_tf.solvers.cg import ArrayFunction, solve, solve_from
-from hvp_tf.solvers.solution import Solution
+from hvp_tf.solvers.kfac import is_kfac
+from hvp_tf.solvers.solution import Solution, Stopping
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Lower `loss` along (curvature + damping·I)⁻¹·∇loss, with `constraint` at most `bound`."""
+
+    params: FlatParams
+    loss: tf.Tensor
+    # Undamped. None if the caller of each step brings a function that multiplies.
+    curvature: Curvature | None
+    # None if each step has its own.
+    damping: Any
+    stopping: Stopping
+    preconditioner: Any = None
+    way_out: str = PLAIN_OPS
+    constraint: tf.Tensor | None = None
+    bound: Any = 0.0
+    hold_stopped: bool = True
+    # A second constraint, which is linearised, and its bound.
+    cost: tf.Tensor | None = None
+    max_cost: Any = 0.0
+
+
+class StepPrograms:
+    """What only some feeds or routes need is a function, which builds it when first called."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, params, curvature = problem, problem.params, problem.curvature
+        given = tf.zeros([], params.dtype) if problem.constraint is None else problem.constraint
+        loss, constraint = map(tf.convert_to_tensor, (problem.loss, given))
+        new_point = curvature.point if curvature else functools.partial(Point, params)
+        sloped = [loss] if problem.cost is None else [loss, tf.convert_to_tensor(problem.cost)]
+        self.point = point = new_point(once=sloped, values=[constraint], way_out=problem.way_out)
+        scalars = [*sloped, constraint]
+        gradients = [point.fast_gradient(each, params) for each in sloped]
+        values = list(map(point.fast_scalar, scalars))
+        self.gradient, self.slope = gradients[0], Program(point, [*values, *gradients])
+        bounds = [setting_tensor(each, tf.float64) for each in (problem.bound, problem.max_cost)]
+        self.start = Program(point, [params.flatten(point.leaves_of(params)), *bounds])
+
+        x = tf.placeholder(params.dtype, [params.size], name="candidate")
+        # The loss, any cost, and then each reading of the constraint.
+        moved = point.fast_moved(params, x, scalars, hold_stopped=problem.hold_stopped)
+        if problem.hold_stopped and point.has_stops(point[constraint]):
+            moved += point.fast_moved(params, x, [constraint], hold_stopped=False)
+        self.candidate = Program(point, moved, [x])
+        # The whole solve in the graph, by whether the map is valid; and what it was last time.
+        self.solves: dict[bool, Lazy[Program]] = {}
+        self.was_valid = True
+        # A preconditioner would need runs of its own, in the middle of the relay's.
+        is_plain = bool(curvature) and problem.preconditioner is None
+        self.can_relay = is_plain and bool(server_reads(self.start))
+        self.server_reads = functools.lru_cache(maxsize=None)(server_reads)
+        terms = [term.loss for term in curvature.terms] if curvature else []
+        self.averaging = Averaging(point, [*scalars, *terms])
+        self.curvature_averaging = Averaging(point, terms) if terms else None
+        # A preconditioner sees the first batch alone, so joining would change it.
+        self.joiner = None
+        if curvature and is_plain:
+            self.joiner = Joiner(
+                [*scalars, *terms], [problem.bound, problem.max_cost, problem.damping]
+            )
+        if curvature:
+            self._add_solves(curvature)
+
+    def build(self) -> None:
+        """Adds the ops that were put off."""
+        build_fallbacks(*self.for_host(), *(each() for each in self.solves.values()))
+        if self.can_relay:
+            build_fallbacks(self.relayed())
+
+    def for_host(self) -> list[Program]:
+        """What a solver on the host calls."""
+        if not self.problem.curvature:
+            return []
+        return list(filter(None, [self.product(), self.preconditioned(), self.damping]))
+
+    def _add_solves(self, curvature: Curvature) -> None:
+        problem, point, dtype = self.problem, self.point, curvature.dtype
+        matrix = curvature.trace(point).tuned()
+        self.route, is_fed = matrix.route, problem.damping is None
+        damping = tf.placeholder(dtype, [], name="damping") if is_fed else problem.damping
+        self.damping = Program(point, [setting_tensor(damping, dtype)])
+        precondition = problem.preconditioner
+        if is_kfac(precondition):
+            precondition = curvature.kfac(point, *self.damping.outputs)
+        self._precondition = precondition = as_preconditioner(precondition, self.gradient)
+
+        late = functools.partial(Lazy, curvature.params.graph, "step", late=True)
+        self.product = late(lambda: products(point, matrix))
+        self.relayed = late(lambda: relayed_products(point, matrix))
+        self.preconditioned = late(lambda: precondition and products(point, precondition))
+        # Only on the host is there a warm start, and do two solves share their residuals.
+        is_on_host = is_fed or problem.cost is not None
+        cases = [] if is_on_host else [True, False] if matrix.fallback else [True]
+        self.solves = {case: late(functools.partial(self._solve, matrix, case)) for case in cases}
+
+    def _solve(self, matrix: LinearMap, case: bool) -> Program:
+        """In the other case, the loop is not entered."""
+        stopping, is_valid = self.problem.stopping, tf.convert_to_tensor(matrix.is_valid)
+        limit = tf.cast(is_valid if case else ~is_valid, tf.int32) * stopping.max_iterations
+        chosen = matrix.fallback() if matrix.fallback and not case else matrix
+        solution, residual = solve(
+            damped(chosen.compiled, *self.damping.outputs),
+            self.gradient,
+            dataclasses.replace(stopping, max_iterations=limit),
+            self._precondition,
+        )
+        outputs = [*tf.nest.flatten(solution), residual, is_valid]
+        return Program(self.point, outputs, [self.gradient])
+
 
 _Found = Tuple[Solution, Any, Route]
 
 
-class _Work(NamedTuple):
-    """The runners on the loss's and the curvature's feeds, and what the `fused` programs gave."""
-
-    programs: StepPrograms
-    data: Runner
-    sample: Runner
-    fused: list[Any]
-
-
 class _Solver(NamedTuple):
-    """`solve(work, b, start)` gives the solution, its residual, and the products' route."""
+    """`solve(programs, runner, b, start)` gives the solution, its residual and the products' route.
 
-    solve: Callable[[_Work, np.ndarray, Any], _Found]
-    # The programs that show what it needs from the servers.
-    readers: Sequence[Program] = ()
-    # Those that it runs again and again, and those that can share the gradient's run.
+    `start` is the outputs of the `fused` program if that has been run, or a guess at the solution.
+    """
+
+    solve: Callable[[StepPrograms, Runner, np.ndarray, Any], _Found]
+    # The programs that it runs again and again, and one that can share the gradient's run.
     repeated: Sequence[Program] = ()
     fused: Sequence[Program] = ()
 
@@ -63,30 +177,29 @@ def find_direction(
         feeds, curvature_feeds = programs.joiner(feeds), programs.joiner(curvature_feeds)
     is_shared = curvature_feeds is None
     is_one_feed = is_single(feeds if is_shared else curvature_feeds)
-    solver = _choose_solver(programs, team, multiply, is_one_feed)
+    solver, repeated, fused = _choose_solver(programs, team, multiply, is_one_feed)
     own = [programs.start, programs.slope, programs.candidate]
 
     # All use one copy of the shared variables, taken once all have come to the step.
     team.meet_over(programs.point.layout)
-    remote = programs.server_reads(*own, *solver.readers)
-    common = dict(zip(remote, sessions.run(session, remote) if remote else ()))
+    remote = programs.server_reads(*own, *(fused or programs.for_host()))
+    common, guess = dict(zip(remote, sessions.run(session, remote) if remote else ())), None
     if memory:
-        common[programs.damping.outputs[0]] = memory[1].dtype.type(memory[0])
+        common[programs.damping.outputs[0]], guess = memory[1].dtype.type(memory[0]), memory[1]
     new_runner = functools.partial(
         Runner, programs.point, team=team, common=common, averaging=programs.averaging
     )
-    known, ahead = [*solver.repeated, *solver.fused], [*solver.repeated]
     if is_shared:
-        data = sample = new_runner(feeds, session, own + known, own + ahead)
+        data = sample = new_runner(feeds, session, [*own, *repeated, *fused], [*own, *repeated])
     else:
-        data = new_runner(feeds, session, own, own)
+        data, averaging = new_runner(feeds, session, own, own), programs.curvature_averaging
         sample = new_runner(
-            curvature_feeds, session, known, ahead, averaging=programs.curvature_averaging
+            curvature_feeds, session, [*repeated, *fused], repeated, averaging=averaging
         )
 
     solved: list[Any] = []
     if is_shared and is_one_feed and not data.is_idle:
-        start, slope, *solved = data.together(programs.start, programs.slope, *solver.fused)
+        start, slope, *solved = data.together(programs.start, programs.slope, *fused)
         slope = data.combined(slope, (), "the gradient")
     else:
         slope, start = data.total(programs.slope, name="the gradient"), data.first(programs.start)
@@ -95,40 +208,37 @@ def find_direction(
     check_number(bound, "max_constraint")
     if np.isnan(max_cost):
         raise InputError("max_cost is NaN. For no bound, give infinity.")
-    solving = functools.partial(solver.solve, _Work(programs, data, sample, solved))
-    found = solving(gradient, memory[1] if memory else None)
-    second = None
-    for cost, b in zip(costs, cost_gradients):
-        values = float(cost), float(constraint), float(max_cost)
-        second = Direction(parameters, *values, b, *solving(b, None))
-    values = float(loss), float(constraint), float(bound)
-    return Direction(parameters, *values, gradient, *found, second), data
+
+    def along(b: np.ndarray, value: Any, limit: Any, start: Any) -> Direction:
+        found = solver(programs, sample, b, start)
+        return Direction(parameters, float(value), float(constraint), float(limit), b, *found)
+
+    direction = along(gradient, loss, bound, solved[0] if solved else guess)
+    cost = along(cost_gradients[0], costs[0], max_cost, None) if costs else None
+    return dataclasses.replace(direction, cost=cost), data
 
 
 def _choose_solver(
     programs: StepPrograms, team: Team, multiply: ArrayFunction | None, is_one_feed: bool
 ) -> _Solver:
+    def by_callback(programs: StepPrograms, data: Runner, b: np.ndarray, _: Any) -> _Found:
+        agreed = functools.partial(data.consensus, cast(ArrayFunction, multiply))
+        return (*solve(agreed, b, programs.problem.stopping), Route.CALLBACK)
+
     if multiply:
-        return _Solver(functools.partial(_by_callback, multiply))
+        return _Solver(by_callback)
     if is_one_feed and team.is_alone and programs.solves:
-        tried = programs.solves[programs.was_valid]()
-        return _Solver(_in_graph, readers=[tried], fused=[tried])
-    on_host = programs.for_host()
+        return _Solver(_in_graph, fused=[programs.solves[programs.was_valid]()])
     if is_one_feed and team.is_cluster and programs.can_relay:
-        return _Solver(_relayed, readers=on_host, repeated=[programs.relayed(), programs.damping])
-    return _Solver(_run_by_run, readers=on_host, repeated=on_host)
+        relayed = functools.partial(_on_host, is_relayed=True)
+        return _Solver(relayed, repeated=[programs.relayed(), programs.damping])
+    return _Solver(_on_host, repeated=programs.for_host())
 
 
-def _by_callback(multiply: ArrayFunction, work: _Work, b: np.ndarray, _: Any) -> _Found:
-    agreed = functools.partial(work.data.consensus, multiply)
-    return (*solve(agreed, b, work.programs.problem.stopping), Route.CALLBACK)
-
-
-def _in_graph(work: _Work, b: np.ndarray, _: Any) -> _Found:
+def _in_graph(programs: StepPrograms, data: Runner, b: np.ndarray, outputs: Any) -> _Found:
     """The last step's route is tried first. The wrong one costs a forward pass."""
-    programs = work.programs
-    data, tried = work.sample.given({programs.gradient: b}), programs.solves[programs.was_valid]()
-    *solution, residual, is_valid = (work.fused or data.together(tried))[0]
+    data, tried = data.given({programs.gradient: b}), programs.solves[programs.was_valid]()
+    *solution, residual, is_valid = outputs or data.together(tried)[0]
     if is_valid != programs.was_valid:
         data = data.given({tried.outputs[-1]: np.asarray(is_valid)})  # Rounding must not undo it.
         *solution, residual, _ = data.together(programs.solves[is_valid]())[0]
@@ -136,34 +246,23 @@ def _in_graph(work: _Work, b: np.ndarray, _: Any) -> _Found:
     return Solution(*solution), residual, programs.route if is_valid else Route.HESSIAN
 
 
-def _run_by_run(work: _Work, b: np.ndarray, start: Any) -> _Found:
-    data, product = work.sample, work.programs.product()
-    found = _on_host(work, lambda v: data.total(product, v, name="a product")[0], b, start)
-    return (*found, _route(work, product))
-
-
-def _relayed(work: _Work, b: np.ndarray, start: Any) -> _Found:
-    data, product = work.sample, work.programs.relayed()
-    with contextlib.closing(Relay(functools.partial(data.first, product))) as relay:
-        own: ArrayFunction = np.zeros_like if data.is_idle else relay
-        found = _on_host(work, lambda v: data.combined([own(v)], [v], "a product")[0], b, start)
-    return (*found, _route(work, product))
-
-
 def _on_host(
-    work: _Work, multiply: ArrayFunction, b: np.ndarray, start: np.ndarray | None
-) -> tuple[Solution, Any]:
-    """`multiply` is undamped."""
-    programs, data = work.programs, work.sample
+    programs: StepPrograms, data: Runner, b: np.ndarray, start: Any, is_relayed: bool = False
+) -> _Found:
+    """Each product takes a run for each batch, unless one run makes them all, through a relay."""
+    product = programs.relayed() if is_relayed else programs.product()
     (damping,), preconditioned = data.first(programs.damping), programs.preconditioned()
 
-    def own(v: np.ndarray) -> np.ndarray:
-        return data.first(preconditioned, v)[0]
+    def multiply(v: np.ndarray) -> np.ndarray:
+        if not is_relayed:
+            return data.total(product, v, name="a product")[0] + damping * v
+        own = np.zeros_like(v) if data.is_idle else relay(v)
+        return data.combined([own], [v], "a product")[0] + damping * v
 
-    precondition = functools.partial(data.consensus, own) if preconditioned else None
-    start, stopping = np.zeros_like(b) if start is None else start, programs.problem.stopping
-    return solve_from(start, lambda v: multiply(v) + damping * v, b, stopping, precondition)
+    def precondition(v: np.ndarray) -> np.ndarray:
+        return data.consensus(lambda v: data.first(preconditioned, v)[0], v)
 
-
-def _route(work: _Work, product: Program) -> Route:
-    return work.programs.route if work.sample.is_valid(product) else Route.HESSIAN
+    stopping = programs.problem.stopping
+    with contextlib.closing(Relay(functools.partial(data.first, product))) as relay:
+        found = solve_from(start, multiply, b, stopping, preconditioned and precondition)
+    return (*found, programs.route if data.is_valid(product) else Route.HESSIAN)

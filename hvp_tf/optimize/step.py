@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import threading
 import weakref
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
 import numpy as np
 
+from hvp_tf.compat import tf
+from hvp_tf.curvature.operator import Operator
+from hvp_tf.eager.recipe import Recipe
+from hvp_tf.eager.traces import Traced
+from hvp_tf.errors import InputTypeError
+from hvp_tf.graph.copier import Copier
+from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.scopes import Lazy
-from hvp_tf.optimize.adaptation import Adaptation
-from hvp_tf.optimize.direction import Direction
-from hvp_tf.optimize.line_search import LineSearch
-from hvp_tf.optimize.programs import Problem, StepPrograms
+from hvp_tf.optimize.direction import Direction, LineSearch
 from hvp_tf.optimize.report import Reason, StepReport
-from hvp_tf.optimize.solving import find_direction
+from hvp_tf.optimize.solving import Problem, StepPrograms, find_direction
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.team import team_for
+from hvp_tf.runtime.params import FlatParams
+from hvp_tf.runtime.team import Team, team_for
 from hvp_tf.solvers.cg import ArrayFunction
+
+_Self = TypeVar("_Self", bound="Optimizer")
 
 
 @dataclasses.dataclass(eq=False)
@@ -35,8 +43,9 @@ class Step:
     # In the place of `params.set`.
     write: Callable[[np.ndarray], Any] | None = None
     all_reduce: Any = None
-    # For a problem without a damping.
-    adaptation: Adaptation | None = None
+    # For a problem without a damping: what gives one and a guess at x, and what sees the outcome.
+    recall: Callable[[Team, Any], tuple[float, np.ndarray]] | None = None
+    learn: Callable[[Direction, StepReport, Team, Any], None] | None = None
 
     def __post_init__(self) -> None:
         self._programs = Lazy(self.problem.params.graph, self.name, self._build_programs)
@@ -61,7 +70,7 @@ class Step:
         write = self.write or functools.partial(params.set, session=session)
 
         def attempt() -> tuple[Direction, StepReport]:
-            memory = self.adaptation.recall(team, session) if self.adaptation else None
+            memory = self.recall(team, session) if self.recall else None
             direction, data = find_direction(
                 programs, feeds, curvature_feeds, session, team, multiply, memory
             )
@@ -72,8 +81,8 @@ class Step:
             report, parameters = self.search.along(direction, move, evaluate)
             if report.accepted:
                 team.write(lambda: write(parameters))
-            if self.adaptation:
-                self.adaptation.learn(direction, report, team, session)
+            if self.learn:
+                self.learn(direction, report, team, session)
             return direction, report
 
         # Threads that meet in `all_reduce`, each with its own session, must overlap.
@@ -84,3 +93,54 @@ class Step:
         if not self.write:
             self.problem.params.build()
         return StepPrograms(self.problem)
+
+
+class Optimizer:
+    """Takes the step `build(params, **arguments)`. In eager code, it builds one for each trace."""
+
+    def __init__(
+        self, build: Callable[..., Step], params: FlatParams, is_eager: bool, **arguments: Any
+    ) -> None:
+        def on_twins(twins: FlatParams, **tensors: Any) -> Step:
+            return dataclasses.replace(build(twins, **tensors), write=params.set)
+
+        self.params, self._count = params, itertools.count()
+        for name in ("curvature", "preconditioner") if is_eager else ():
+            arguments[name] = _matrix(arguments[name], name, params)
+        self._step = (
+            Recipe(on_twins, params, **arguments) if is_eager else build(params, **arguments)
+        )
+
+    def build(self: _Self) -> _Self:
+        """Adds all the ops of a step, so that the graph can be finalised. Returns `self`."""
+        if isinstance(self._step, Step):
+            self._step.build()
+        return self
+
+    def _take(
+        self, feeds: Feeds, session: Any, sample: Feeds, *, moves: bool = True
+    ) -> tuple[Direction, StepReport]:
+        if isinstance(self._step, Step):
+            return self._step.take(feeds, session, sample, moves=moves)
+        staged = self._step.on(session, feeds, sample, step=next(self._count))
+        with staged as (step, session, feeds, sample):
+            return step.take(feeds, session, sample, moves=moves)
+
+
+def _matrix(given: Any, name: str, params: FlatParams) -> Any:
+    """An operator or a function of a vector may use eager tensors, so it is traced too."""
+    if isinstance(given, Operator):
+        if not given.recipe:
+            raise InputTypeError(f"{name} must be made from a function, since the loss is one.")
+        return given.recipe
+    if not callable(given):
+        return given
+
+    def template(*batch: Any) -> list[tf.Tensor]:
+        vector = tf.placeholder(params.dtype, [params.size], name="vector")
+        return [vector, given(vector)]
+
+    def as_function(ends: list[tf.Tensor]) -> Callable[[tf.Tensor], tf.Tensor]:
+        return lambda v: Replay(ends[1:], [(ends[0], v)], Copier()).results[0]
+
+    return Recipe(as_function, Traced(template, watched=given))

@@ -130,10 +130,10 @@ def solve(
 
 
 def solve_from(
-    start: np.ndarray, multiply: ArrayFunction, b: np.ndarray, stopping: Stopping, precondition: Any
+    start: Any, multiply: ArrayFunction, b: np.ndarray, stopping: Stopping, precondition: Any
 ) -> tuple[Solution, np.ndarray]:
-    """A warm start, on the host. One that does not help is dropped."""
-    if start.any() and b.any():
+    """On the host, from a guess at x, or None. A guess that does not help is dropped."""
+    if start is not None and start.any() and b.any():
         rest = Stopping(stopping.max_iterations, absolute=stopping.relative * math.sqrt(dot(b, b)))
         solution, residual = solve(multiply, b - multiply(start), rest, precondition)
         x = start + solution.x

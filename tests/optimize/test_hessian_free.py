@@ -45,7 +45,7 @@ def test_a_warm_start_gets_further_than_a_cold_one(session):
         initialize()
         for _ in range(20):
             if cold:
-                optimizer._adaptation._last_solution[:] = 0
+                optimizer._last_solution[:] = 0
             report = optimizer.step()
         losses.append(report.loss_after)
     assert losses[0] < 0.7 * losses[1]

@@ -11,7 +11,7 @@ import numpy as np
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, cause
 from hvp_tf.export.paths import AnyPath, as_path
-from hvp_tf.runtime.memory import physical_memory
+from hvp_tf.runtime.holding import physical_memory
 
 # What zipfile raises for a bad archive. Through a URL, so does a seek to before its start.
 BROKEN_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, tf.errors.InvalidArgumentError)

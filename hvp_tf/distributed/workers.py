@@ -28,8 +28,9 @@ from hvp_tf.errors import HvpError, InputError, cause
 from hvp_tf.graph.layout import Layout
 from hvp_tf.runtime import initialize
 from hvp_tf.runtime.feeds import Feeds, total_weight
+from hvp_tf.runtime.holding import checksum
 from hvp_tf.runtime.store import is_of_a_store
-from hvp_tf.runtime.team import Team, checksum, is_on_server
+from hvp_tf.runtime.team import Team, is_on_server
 
 _BLOCKING = re.compile(r"Queue(En|De)queue|Stage|Unstage|BarrierTake|AccumulatorTake")
 _QUEUE_SECONDS = 3.0

@@ -14,37 +14,23 @@ import os
 import sys
 import types
 import weakref
-import zlib
 from collections import abc
 from typing import Any, Callable, Hashable, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from hvp_tf import compat
+from hvp_tf.runtime.holding import checksum
 
 _LIBRARIES = {"absl", "hvp_tf", "keras", "numpy", "pandas", "scipy", "tensorflow", "tf_keras"}
 _LIBRARIES |= {"keras_hub", "sonnet", "tensorflow_probability", "transformers"}
 # Python and Keras read these without the user's code naming them.
-_IMPLIED = (
-    *(
-        f"__{name}__"
-        for name in [
-            "bool",
-            "call",
-            "contains",
-            "float",
-            "getattr",
-            "getitem",
-            "index",
-            "int",
-            "iter",
-            "len",
-        ]
-    ),
-    *("call", "lookup_table", "_layers", "_self_tracked_trackables"),
-)
+_IMPLIED = {"__bool__", "__call__", "__contains__", "__float__", "__getattr__", "__getitem__"}
+_IMPLIED |= {"__index__", "__int__", "__iter__", "__len__"}
+_IMPLIED |= {"call", "lookup_table", "_layers", "_self_tracked_trackables"}
 _REFLECTION = {"__dict__", "__getattr__", "asdict", "attrgetter", "getattr", "hasattr", "vars"}
 _PLAIN = (bool, int, float, complex, str, bytes, np.generic, type(None))
+_METHODS = (types.MethodType, types.BuiltinMethodType, classmethod, staticmethod)
 _ABSENT = object()
 
 
@@ -68,10 +54,6 @@ class Captures:
         self._own: set[Hashable] = set()
         self.renew()
 
-    def renew(self) -> None:
-        walk = self._walk()
-        self._watches, self.values = walk.watches, list(walk.seen.values())
-
     def changes(self) -> tuple[bool, bool]:
         """Whether a trace is out of date; and whether it may be, which a comparison must tell."""
         changed = [(place, each) for place, each in self._watches.items() if not each.holds()]
@@ -83,6 +65,10 @@ class Captures:
         self._own.update(p for p, value in changed if value is not None and p[1] != "present")
         self.renew()
 
+    def renew(self) -> None:
+        walk = self._walk()
+        self._watches, self.values = walk.watches, list(walk.seen.values())
+
 
 class _Walk:
     def __init__(self, roots: Sequence[Any], names: Sequence[str]) -> None:
@@ -93,13 +79,7 @@ class _Walk:
         self._globals: set[str] = set()
         self._texts: set[str] = set()
         self._owners: list[Any] = []
-        self._pending = list(roots)
-        # With the number of their first arguments that are not the batch's.
-        self._roots = {
-            getattr(f, "__func__", f): int(inspect.ismethod(f))
-            for f in roots
-            if inspect.isroutine(f)
-        }
+        self._roots, self._pending = roots, list(roots)
         while self._pending:  # New code names new attributes, also of what has been seen.
             while self._pending:
                 value = self._pending.pop()
@@ -108,20 +88,16 @@ class _Walk:
                 elif not isinstance(value, _PLAIN) and id(value) not in self.seen:
                     self.seen[id(value)] = value
                     self._visit(value)
-            if (
-                not self._names.isdisjoint(("environ", "getenv"))
-                and id(os.environ) not in self.seen
-            ):
+            if self._names & {"environ", "getenv"} and id(os.environ) not in self.seen:
                 self._pending.append(os.environ)
             for owner in self._owners:
                 self._attributes(owner)
                 if isinstance(owner, abc.Mapping):
                     self._items(owner)
 
-    def _watch(
-        self, owner: Any, name: Hashable, read: Callable[[], Any], *, is_named: bool = True
-    ) -> None:
-        known = self.watches.get((id(owner), name))
+    def _watch(self, owner: Any, name: Hashable, *call: Any, is_named: bool = True) -> None:
+        """`call` is a function that reads the value, and then its arguments."""
+        known, read = self.watches.get((id(owner), name)), functools.partial(*call)
         if not known or is_named > known.is_named or name == "present":
             self.watches[id(owner), name] = watch = _Watch(read, read(), is_named)
             self._pending += [] if known or name == "present" else [watch.value]
@@ -131,12 +107,10 @@ class _Walk:
             return
         kind = type(value)
         if isinstance(value, np.ndarray) or hasattr(kind, "iloc") or hasattr(kind, "tocoo"):
-            self._watch(value, None, functools.partial(_checksum, value))
+            self._watch(value, None, _checksum, value)
         elif isinstance(value, types.FunctionType):
             self._function(value)
-        elif isinstance(
-            value, (types.MethodType, types.BuiltinMethodType, classmethod, staticmethod)
-        ):
+        elif isinstance(value, _METHODS):
             self._pending += [getattr(value, name, None) for name in ("__self__", "__func__")]
         elif isinstance(value, functools.partial):
             self._pending += [value.func, value.args, value.keywords]
@@ -146,40 +120,41 @@ class _Walk:
             self._pending.append(value())
         elif not (isinstance(value, (type, types.ModuleType)) and _is_library(value)):
             if isinstance(value, (list, set, collections.deque)):
-                self._watch(value, None, functools.partial(tuple, value))
+                self._watch(value, None, tuple, value)
             self._pending += value if isinstance(value, (tuple, frozenset)) else ()
             if kind not in (list, tuple):
                 self._owners.append(value)
                 self._pending += value.__mro__ if isinstance(value, type) else [kind]
 
     def _function(self, function: types.FunctionType) -> None:
+        code, scope = function.__code__, function.__globals__
         self._pending.append(getattr(function, "__wrapped__", None))
-        if _is_library(sys.modules.get(function.__globals__.get("__name__", ""))):
+        if _is_library(sys.modules.get(scope.get("__name__", ""))):
             return
         self._pending += [function.__defaults__, function.__kwdefaults__]
         self._owners.append(function)
-        self._watch(function, "__code__", functools.partial(getattr, function, "__code__"))
+        self._watch(function, "__code__", getattr, function, "__code__")
         for cell in function.__closure__ or ():
-            self._watch(cell, None, functools.partial(_contents, cell))
-        code, scope = function.__code__, function.__globals__
+            self._watch(cell, None, _lasting, getattr, cell, "cell_contents")
+        # A root's arguments are the batch, but for `self` and those that have defaults.
         last = code.co_argcount - len(function.__defaults__ or ())
-        batch = frozenset(code.co_varnames[self._roots.get(function, last) : last])
+        firsts = (inspect.ismethod(f) for f in self._roots if getattr(f, "__func__", f) is function)
+        batch = code.co_varnames[next(firsts, last) : last]
         attributes, variables, modules, texts = _reads(code, batch)
         self._names |= attributes
         self._globals |= variables
         self._pending += [*texts, *map(sys.modules.get, modules)]
         for name in variables:
-            self._watch(scope, ("global", name), functools.partial(scope.get, name, _ABSENT))
+            self._watch(scope, ("global", name), scope.get, name, _ABSENT)
 
     def _items(self, mapping: Mapping[Any, Any]) -> None:
         names = frozenset(self._texts | self._names)
-        self._watch(mapping, "present", lambda: tuple(filter(names.__contains__, mapping)))
-        self._watch(mapping, "size", mapping.__len__, is_named=False)
+        self._watch(mapping, "present", _present, names, mapping)
+        self._watch(mapping, "size", len, mapping, is_named=False)
         takes_all = not self._names.isdisjoint(("items", "values"))
         for name in list(mapping):
             is_named = takes_all or name in names or not isinstance(name, str)
-            read = functools.partial(_item, mapping, name)
-            self._watch(mapping, ("item", name), read, is_named=is_named)
+            self._watch(mapping, ("item", name), _lasting, mapping.get, name, is_named=is_named)
 
     def _attributes(self, owner: Any) -> None:
         kind: Any = type(owner)
@@ -189,31 +164,22 @@ class _Walk:
         names = self._names | self._texts if reflects else self._names
         if is_instance and own and callable(owner):
             names = names | _arguments(kind)
-        if (
-            is_instance
-            and own is compat.attributes_of(owner)
-            and not isinstance(owner, abc.Mapping)
-        ):
-            self._watch(owner, "present", functools.partial(_present, frozenset(names), own))
         hidden = own if reflects and is_instance and not callable(owner) else ()
         for name in names.intersection(own).union(hidden):
-            read = functools.partial(own.get, name, _ABSENT)
-            self._watch(owner, ("attribute", name), read, is_named=name in names)
+            self._watch(owner, ("attribute", name), own.get, name, _ABSENT, is_named=name in names)
         if not is_instance:
             return
-        for name in names.intersection(_class_attributes(kind)):
-            if isinstance(getattr(kind, name, None), types.MemberDescriptorType):  # A slot.
-                read = functools.partial(getattr, owner, name, _ABSENT)
-                self._watch(owner, ("attribute", name), read)
+        if own is compat.attributes_of(owner) and not isinstance(owner, abc.Mapping):
+            self._watch(owner, "present", _present, frozenset(names), own)
+        others = names & _slots(kind)
         if hasattr(kind, "__getattr__") and _is_library(kind):  # As absl's flags have.
-            for name in names.intersection(dir(owner)).difference(own, dir(kind)):
-                self._watch(
-                    owner, ("attribute", name), functools.partial(_plain_attribute, owner, name)
-                )
+            others |= names.intersection(dir(owner)).difference(own, dir(kind))
+        for name in others:
+            self._watch(owner, ("attribute", name), _lasting, getattr, owner, name)
 
 
 @functools.lru_cache(maxsize=1024)
-def _reads(code: types.CodeType, batch: frozenset[str]) -> list[frozenset[str]]:
+def _reads(code: types.CodeType, batch: tuple[str, ...]) -> list[frozenset[str]]:
     """The attributes, globals, modules and texts that it reads. The `batch`'s are left out."""
     found: list[set[str]] = [set(), set(), set(), set()]
     steps = list(dis.get_instructions(code))
@@ -225,10 +191,9 @@ def _reads(code: types.CodeType, batch: frozenset[str]) -> list[frozenset[str]]:
             found[2 if step.opname == "IMPORT_NAME" else 1].add(step.argval)
     for value in code.co_consts:
         if isinstance(value, types.CodeType):
-            found = [a | b for a, b in zip(found, _reads(value, frozenset()))]
-        found[3].update(
-            v for v in (value if isinstance(value, tuple) else [value]) if isinstance(v, str)
-        )
+            found = [a | b for a, b in zip(found, _reads(value, ()))]
+        members = value if isinstance(value, tuple) else [value]
+        found[3].update(each for each in members if isinstance(each, str))
     return list(map(frozenset, found))
 
 
@@ -237,15 +202,14 @@ def _arguments(kind: type) -> frozenset[str]:
     """The names under which a library's layer, loss or `tf.function` keeps its settings."""
     makers = (vars(each).get("__init__") for each in kind.__mro__ if _is_library(each))
     codes = [inspect.unwrap(each).__code__ for each in makers if inspect.isfunction(each)]
-    names = [
-        n for code in codes for n in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    ]
+    names = [n for c in codes for n in c.co_varnames[: c.co_argcount + c.co_kwonlyargcount]]
     return frozenset([*names, *(f"_{name}" for name in names)])
 
 
 @functools.lru_cache(maxsize=256)
-def _class_attributes(kind: type) -> frozenset[str]:
-    return frozenset(name for each in kind.__mro__ if not _is_library(each) for name in vars(each))
+def _slots(kind: type) -> frozenset[str]:
+    pairs = (pair for each in kind.__mro__ if not _is_library(each) for pair in vars(each).items())
+    return frozenset(name for name, each in pairs if inspect.ismemberdescriptor(each))
 
 
 def _is_library(value: Any) -> bool:
@@ -256,37 +220,21 @@ def _is_library(value: Any) -> bool:
     return is_standard or name in sys.builtin_module_names or name.partition(".")[0] in _LIBRARIES
 
 
-def _contents(cell: Any) -> Any:
+def _lasting(read: Callable[..., Any], *arguments: Any) -> Any:
+    """What `read` gives, unless that is a new object each time, as a view is."""
     try:
-        return cell.cell_contents
-    except ValueError:  # It has not been assigned yet.
+        value = read(*arguments)
+    except Exception:  # A cell that is not assigned yet, or a flag that is not parsed.
         return _ABSENT
-
-
-def _plain_attribute(owner: Any, name: str) -> Any:
-    try:
-        value = getattr(owner, name)
-    except Exception:  # A flag that is not parsed, say.
-        return _ABSENT
-    return value if isinstance(value, _PLAIN) or value is getattr(owner, name) else _ABSENT
+    return value if isinstance(value, _PLAIN) or value is read(*arguments) else _ABSENT
 
 
 def _present(names: frozenset[str], own: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(filter(names.__contains__, own))
 
 
-def _item(mapping: Mapping[Any, Any], name: Any) -> Any:
-    if name not in mapping:
-        return _ABSENT
-    value = mapping[name]
-    return value if isinstance(value, _PLAIN) or value is mapping[name] else _ABSENT  # Not a view.
-
-
-def _checksum(value: Any) -> str:
-    array = np.ascontiguousarray(value.tocoo().data if hasattr(value, "tocoo") else value)
-    is_plain = array.dtype.kind in "biufc" and array.size
-    content = array.view(np.uint8).data if is_plain else repr(array.tolist()).encode()
-    return f"{np.shape(value)} {zlib.crc32(content)}"
+def _checksum(value: Any) -> tuple[Any, int]:
+    return np.shape(value), checksum([value.tocoo().data if hasattr(value, "tocoo") else value])
 
 
 def _is_equal(first: Any, second: Any) -> bool:

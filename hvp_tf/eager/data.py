@@ -12,8 +12,7 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.runtime.feeds import Batches, Feed, Feeds, Mapped, beside
-from hvp_tf.runtime.holding import Watched, private
-from hvp_tf.runtime.memory import physical_memory
+from hvp_tf.runtime.holding import Watched, physical_memory, private
 
 # A function's arguments, with a TensorSpec in the place of each array.
 Form = Any

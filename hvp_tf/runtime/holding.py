@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import functools
+import os
 import zlib
 from typing import Any, Iterable, Iterator, Sequence
 
@@ -13,7 +14,6 @@ import numpy as np
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.runtime.feeds import CHANGED, Batches, Feed, Mapped, prepare
-from hvp_tf.runtime.memory import physical_memory
 
 
 class _Private(np.ndarray):
@@ -42,7 +42,8 @@ def held(batches: Batches, graph: tf.Graph, *, lasting: bool, any_order: bool) -
     if isinstance(feeds, Sequence):
         if not lasting:
             return batches
-        if len(feeds) == 1 or sum(map(_size, prepared)) <= physical_memory() // 4:
+        sizes = (getattr(value, "nbytes", 0) for feed in prepared for value in feed.values())
+        if len(feeds) == 1 or sum(sizes) <= physical_memory() // 4:
             result.feeds = [{t: own_copy(value) for t, value in feed.items()} for feed in prepared]
             return result
     if not isinstance(feeds, Watched):
@@ -65,12 +66,12 @@ class Watched:
     def __iter__(self) -> Iterator[Any]:
         marks: list[int] = []
         for batch in self._source:
-            marks.append(_mark_of_rows(batch) if self._any_order else _mark(_arrays(batch)))
+            marks.append(_mark_of_rows(batch) if self._any_order else mark_of(batch))
             if self._first is not None and not self._any_order:
                 _require(self._first[len(marks) - 1 : len(marks)] == marks[-1:])
             yield batch
         self._first = self._first or marks
-        _require(len(marks) == len(self._first) and (sum(marks) - sum(self._first)) % 2**64 == 0)
+        _require(len(marks) == len(self._first) and sum(marks) == sum(self._first))
 
 
 def _require(is_same: bool) -> None:
@@ -84,14 +85,14 @@ def own_copy(value: Any) -> Any:
     return private(value) if isinstance(value, np.ndarray) else copy.deepcopy(value)
 
 
-def _size(feed: Feed) -> int:
-    return sum(getattr(value, "nbytes", 0) for value in feed.values())
-
-
-def _arrays(feed: Feed) -> list[np.ndarray]:
-    values = (feed[tensor] for tensor in sorted(feed, key=id))
+def _arrays(values: Iterable[Any]) -> list[np.ndarray]:
+    """Their numbers. A text or another object stands as its checksum."""
     parts = (np.asarray(part) for value in values for part in _parts(value))
-    return [np.asarray(_text_marks(a), np.uint32) if a.dtype.kind in "OSU" else a for a in parts]
+    texts = np.frompyfunc(lambda text: zlib.crc32(repr(text).encode()), 1, 1)
+    return [
+        np.asarray(texts(a), np.uint32) if a.dtype.hasobject or a.dtype.kind in "SU" else a
+        for a in parts
+    ]
 
 
 def _parts(value: Any) -> Sequence[Any]:
@@ -100,24 +101,32 @@ def _parts(value: Any) -> Sequence[Any]:
     return value if isinstance(value, tf.SparseTensorValue) else [value]
 
 
-_text_marks = np.frompyfunc(lambda text: zlib.crc32(repr(text).encode()), 1, 1)
+def checksum(values: Iterable[Any]) -> int:
+    """Of arrays, or of anything else that can be fed. It is the same in every process."""
+    total = 0
+    for array in _arrays(values):
+        total = zlib.crc32(array.ravel().view(np.uint8).data, total)
+    return total
 
 
 def mark_of(batch: Feed) -> int:
-    return _mark(_arrays(batch))
+    return checksum(batch[tensor] for tensor in sorted(batch, key=id))
 
 
-def _mark(arrays: Iterable[np.ndarray]) -> int:
-    return hash(tuple(zlib.crc32(np.ascontiguousarray(a).view(np.uint8).data) for a in arrays))
-
-
-def _mark_of_rows(batch: Any) -> int:
+def _mark_of_rows(batch: Feed) -> int:
     """The sum of a mark for each row, which covers what all its arrays hold for that row."""
-    arrays = _arrays(batch)
+    arrays = _arrays(batch[tensor] for tensor in sorted(batch, key=id))
     count = max((len(array) for array in arrays if array.ndim), default=0)
     rows = [array for array in arrays if array.ndim and len(array) == count and array.size]
-    start = _mark(array for array in arrays if not any(array is each for each in rows)) % 2**32
+    start = checksum(array for array in arrays if not any(array is each for each in rows))
     if not rows:
         return start
     table = np.hstack([np.ascontiguousarray(a).reshape(count, -1).view(np.uint8) for a in rows])
     return sum(zlib.crc32(row, start) for row in table)
+
+
+def physical_memory() -> int:
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError):  # Windows.
+        return 2**33

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from typing import Any, Callable, Sequence, TypeVar
 
 import numpy as np
@@ -13,6 +12,7 @@ from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import Layout
 from hvp_tf.runtime.draws import can_pin, may_change
 from hvp_tf.runtime.feeds import Feeds
+from hvp_tf.runtime.holding import checksum
 from hvp_tf.runtime.program import Program
 
 Result = TypeVar("Result")
@@ -66,46 +66,34 @@ class TeamSession:
 
 
 class _AllReduce(Team):
-    """Processes with equal shares of the rows, and a copy of the variables each."""
+    """Processes with equal shares of the rows, and a copy of the variables each.
+
+    Where the user gives the vectors, it is `checked`: four bytes of a checksum go along with each.
+    """
 
     is_alone = False
 
-    def __init__(self, all_reduce: Callable[[np.ndarray], Any]) -> None:
-        self._all_reduce = all_reduce
+    def __init__(self, all_reduce: Callable[[np.ndarray], Any], *, checked: bool) -> None:
+        self._all_reduce, self._is_checked = all_reduce, checked
 
     def combine(
         self, vector: np.ndarray, weight: float | None, purpose: str, common: Sequence[Any] = ()
     ) -> np.ndarray:
-        averaged = self._all_reduce(vector)
-        if np.shape(averaged) != vector.shape:
+        mine = list(checksum(common).to_bytes(4, "little")) if self._is_checked else []
+        sent = np.append(vector, np.array(mine, vector.dtype))
+        averaged = self._all_reduce(sent)
+        if np.shape(averaged) != sent.shape:
             raise InputError(
-                f"all_reduce must return the averaged array, of shape {vector.shape}, "
+                f"all_reduce must return the averaged array, of shape {sent.shape}, "
                 f"but returned {type(averaged).__name__} of shape {np.shape(averaged)}."
             )
-        return np.array(averaged)
-
-
-class _CheckedAllReduce(_AllReduce):
-    """The user's vectors may differ, so four bytes of a checksum go along with each."""
-
-    def combine(
-        self, vector: np.ndarray, weight: float | None, purpose: str, common: Sequence[Any] = ()
-    ) -> np.ndarray:
-        mine = np.frombuffer(np.uint32(checksum(common)).tobytes(), np.uint8).astype(vector.dtype)
-        mean, marks = np.split(super().combine(np.append(vector, mine), weight, purpose), [-4])
-        if not np.allclose(marks, mine, rtol=0, atol=1e-2):
+        mean, marks = np.split(np.array(averaged), [vector.size])
+        if mine and not np.allclose(marks, mine, rtol=0, atol=1e-2):
             raise InputError(
                 f"The processes came to {purpose} at different points. They must have equal "
                 "variables, pass the same vectors and seeds, and all_reduce must give their mean."
             )
         return mean
-
-
-def checksum(arrays: Sequence[Any]) -> int:
-    total = 0
-    for array in map(np.asarray, arrays):
-        total = zlib.crc32(b"" if array.dtype == object else array.tobytes(), total)
-    return total
 
 
 def check_all_reduce(all_reduce: Any) -> None:
@@ -116,7 +104,7 @@ def check_all_reduce(all_reduce: Any) -> None:
 def binding_team(session: Any, all_reduce: Any, is_joint: bool) -> Team:
     check_all_reduce(all_reduce)
     if not is_joint:
-        return Team() if all_reduce is None else _CheckedAllReduce(all_reduce)
+        return Team() if all_reduce is None else _AllReduce(all_reduce, checked=True)
     if all_reduce is not None or not (isinstance(session, TeamSession) and session.team):
         raise InputError(
             "joint=True is for a session from Cluster.session, which needs no all_reduce. With any "
@@ -129,7 +117,7 @@ def team_for(session: Any, params: Layout, all_reduce: Any = None) -> Team:
     team = session.team if isinstance(session, TeamSession) else None
     if team and team.takes_steps_of(params, all_reduce):
         return team
-    return Team() if all_reduce is None else _AllReduce(all_reduce)
+    return Team() if all_reduce is None else _AllReduce(all_reduce, checked=False)
 
 
 def is_on_server(op: tf.Operation) -> bool:

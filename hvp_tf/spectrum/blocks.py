@@ -14,7 +14,7 @@ from hvp_tf.curvature.bound import BoundOperator, Symmetric
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import as_array
 from hvp_tf.graph.settings import check_count
-from hvp_tf.runtime.memory import physical_memory
+from hvp_tf.runtime.holding import physical_memory
 from hvp_tf.spectrum.products import Products
 
 

@@ -97,7 +97,7 @@ class _Walk:
 
     def _watch(self, owner: Any, name: Hashable, *call: Any, is_named: bool = True) -> None:
         """`call` is a function that reads the value, and then its arguments."""
-        known, read = self.watches.get((id(owner), name)), functools.partial(*call)
+        known, read = self.watches.get((id(owner), name)), functools.partial(call[0], *call[1:])
         if not known or is_named > known.is_named or name == "present":
             self.watches[id(owner), name] = watch = _Watch(read, read(), is_named)
             self._pending += [] if known or name == "present" else [watch.value]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, Iterable, Iterator, Mapping, Sequence, Sized
 
 import numpy as np
 
@@ -16,8 +16,6 @@ from hvp_tf.runtime.holding import Watched, physical_memory, private
 
 # A function's arguments, with a TensorSpec in the place of each array.
 Form = Any
-# From feeds to the state that goes with each.
-Carried = Callable[[Iterable[Feed]], Iterable[Feed]]
 
 _MOST_BATCHES = 20_000
 
@@ -31,7 +29,8 @@ class Data:
 
     def __init__(self, feeds: Any, dtype: tf.DType, *, narrow: bool = False) -> None:
         self._given = feeds if isinstance(feeds, Batches) else None
-        self._is_one = feeds is None or isinstance(feeds, (tuple, Mapping)) or _is_array(feeds)
+        is_array = hasattr(feeds, "shape") and hasattr(feeds, "__array__")
+        self._is_one = feeds is None or isinstance(feeds, (tuple, Mapping)) or is_array
         self._source = [feeds] if self._is_one else (self._given or Batches(feeds)).feeds
         self._dtype = dtype.as_numpy_dtype
         # For each member of a batch, whether it keeps its own dtype. The first batch decides.
@@ -44,26 +43,25 @@ class Data:
         forms, sizes, limit = [], Sizes(), Limit(self._source, keeps=keeps)
         for given in self._source:
             batch = self._read(given)
-            forms.append(form_of(batch))
+            forms.append(tf.nest.map_structure(lambda a: None if a is None else _spec(a), batch))
             limit.add(arrays_of(batch))
             if keeps:
                 self._kept.append(batch)
             if sizes.widen(batch):
                 is_held = isinstance(self._source, Sequence)  # A stream may reuse its buffers.
-                self.extremes.append(
-                    (_arguments(given if is_held else copy.deepcopy(given)), batch)
-                )
+                given = given if is_held else copy.deepcopy(given)
+                self.extremes.append((_arguments(given), batch))
         self.form: Form = common_form(forms)
         self.is_wide = any(self._wide)
 
-    def feeds(self, inputs: Any, carried: Carried | None) -> Feeds:
-        """For the placeholders `inputs`, which have this data's form."""
-        feeds: Any = [feed_of(inputs, batch) for batch in self._kept]
-        feeds = feeds or Mapped(lambda batch: feed_of(inputs, self._read(batch)), self._source)
+    def feeds(self, stage: Any) -> Feeds:
+        """For a `Stage` of this data's form, with the state that each batch leaves for the next."""
+        feeds: Any = [feed_of(stage.inputs, batch) for batch in self._kept]
+        feeds = feeds or Mapped(lambda each: feed_of(stage.inputs, self._read(each)), self._source)
         if self._is_one:
             return feeds[0]
-        if carried:
-            feeds = beside(feeds, list(carried(feeds)))
+        if stage.carries:
+            feeds = beside(feeds, list(stage.carried(feeds)))
         if self._given:
             batches = copy.copy(self._given)
             batches.feeds = feeds if self._kept else Watched(feeds)
@@ -116,9 +114,8 @@ class Limit:
             raise InputError("The dataset has no end. Take a part of it, with dataset.take(count).")
         has_length = source.cardinality() >= 0 if is_dataset else isinstance(source, Sized)
         self._count = math.inf if has_length else _MOST_BATCHES
-        self._room = (
-            physical_memory() // 4 if keeps and not isinstance(source, Sequence) else math.inf
-        )
+        is_copied = keeps and not isinstance(source, Sequence)
+        self._room = physical_memory() // 4 if is_copied else math.inf
 
     def add(self, arrays: Iterable[np.ndarray]) -> None:
         self._count -= 1
@@ -181,10 +178,6 @@ def common_form(forms: Sequence[Form]) -> Form:
     return common
 
 
-def _is_array(value: Any) -> bool:
-    return hasattr(value, "shape") and hasattr(value, "__array__")
-
-
 def _arguments(batch: Any) -> tuple[Any, ...]:
     arguments = () if batch is None else batch if type(batch) is tuple else (batch,)
     return tuple(map(with_arrays, arguments))
@@ -233,10 +226,6 @@ def arrays_of(batch: Any) -> list[np.ndarray]:
 
 def _sizes(batch: Any) -> list[int]:
     return [size for array in arrays_of(batch) for size in array.shape]
-
-
-def form_of(batch: Any) -> Form:
-    return tf.nest.map_structure(lambda array: None if array is None else _spec(array), batch)
 
 
 def _spec(array: np.ndarray) -> tf.TensorSpec:

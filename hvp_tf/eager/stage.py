@@ -5,25 +5,27 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from typing import Any, Callable, Container, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.eager.data import Form
-from hvp_tf.eager.state import follow_writes, is_seed
 from hvp_tf.errors import HvpError, InputError, UnsupportedOpError
 from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.layout import Layout
-from hvp_tf.graph.walk import ancestors
+from hvp_tf.graph.walk import ancestors, descendants
+from hvp_tf.graph.writes import written_by
+from hvp_tf.rules.ops.sampling import is_draw, is_random
 from hvp_tf.runtime import sessions
-from hvp_tf.runtime.agreement import Shake
+from hvp_tf.runtime.agreement import Shake, nested
 from hvp_tf.runtime.feeds import Feed
 from hvp_tf.runtime.params import FlatParams
 
 # Keras adds 1 to a seed for each draw, so the seeds of two steps must lie far apart.
 _SEED_STRIDE = 1_000_003
+_CHANGES = {"AssignAddVariableOp": tf.add, "AssignSubVariableOp": tf.subtract}
 
 
 class Stage:
@@ -55,14 +57,10 @@ class Stage:
         compat.make_plain(graph)
         # By the id of the eager handle.
         self._twins: dict[int, tf.Variable] = {}
-        # By a twin's op: the eager handle, and the placeholder of its value.
-        self._handles: dict[tf.Operation, tf.Tensor] = {}
-        self._values: dict[tf.Operation, tf.Tensor] = {}
-        # What gives the twins the present values: ops, and their placeholders with a reader each.
-        self._loads: list[tf.Operation] = []
-        self._readers: list[tuple[Sequence[tf.Tensor], Callable[[], Sequence[tf.Tensor]]]] = []
-        # Each lookup table's reader, and what it first gave.
-        self._tables: list[tuple[Callable[[], Sequence[tf.Tensor]], Sequence[tf.Tensor]]] = []
+        # By a twin's op: the eager handle, the twin's initialiser, and its placeholder.
+        self._variables: dict[tf.Operation, tuple[tf.Tensor, tf.Operation, tf.Tensor]] = {}
+        # By the op that fills a lookup table's twin: the table's reader, and what that first gave.
+        self._tables: dict[tf.Operation, tuple[Callable[[], Any], Any]] = {}
         with graph.as_default():
             for layout in layouts:
                 for variable, name in zip(layout, layout.names):
@@ -75,10 +73,10 @@ class Stage:
             # Each twin that is written, with its last value if that is known.
             self._written: dict[tf.Operation, tf.Tensor | None] = {}
             for ops in reversed(traces):
-                self._written.update(follow_writes(ops, trainable))
+                self._written.update(_follow_writes(ops, trainable))
         ends = [t for t in tf.nest.flatten(list(self.results.values())) if isinstance(t, tf.Tensor)]
         self._ops = ancestors([*ends, *(t for t in self._written.values() if t is not None)])
-        self._seeds = [each for each in self._written if is_seed(each, self._ops)]
+        self._seeds = [each for each in self._written if _is_seed(each, self._ops)]
         used = set(ancestors(ends))
         # What one call leaves for the next, as a stateful layer does.
         self.state = [each for each in self._written if each in used and each not in self._seeds]
@@ -92,24 +90,25 @@ class Stage:
 
     def has_old_tables(self) -> bool:
         """Loading new contents would also change the operators that are bound here already."""
-        pairs = (pair for read, first in self._tables for pair in zip(read(), first))
+        pairs = (pair for read, first in self._tables.values() for pair in zip(read(), first))
         return not all(np.array_equal(now.numpy(), first.numpy()) for now, first in pairs)
 
     def load(self, *, draw: int = 0, shake: Shake = lambda feed: feed) -> None:
         """Copies the eager variables' present values. Each `draw` has its own seeds."""
-        feed = {t: x.numpy() for ts, read in self._readers for t, x in zip(ts, read())}
-        for seed in self._seeds if draw else ():
-            value = self._values[seed]
-            feed[value] = (feed[value] + np.int64(draw * _SEED_STRIDE)).astype(feed[value].dtype)
-        sessions.run(self.session, self._loads, shake(feed))
+        feed: Feed = {}
+        for load, (read, _) in self._tables.items():
+            feed.update(zip(load.inputs[1:], (each.numpy() for each in read())))
+        for op, (handle, _, fed) in self._variables.items():
+            feed[fed] = value = _value_of(handle).numpy()
+            if draw and op in self._seeds:
+                feed[fed] = (value + np.int64(draw * _SEED_STRIDE)).astype(value.dtype)
+        loads = [*self._tables, *(load for _, load, _ in self._variables.values())]
+        sessions.run(self.session, loads, shake(feed))
 
     @contextlib.contextmanager
     def putting_back(self, others: Iterable[tf.Tensor] = ()) -> Iterator[None]:
         """Undoes what an eager call of the functions writes, and any write to `others`, handles."""
-        handles = [
-            *(self._handles[each] for each in self._written if each in self._handles),
-            *others,
-        ]
+        handles = [*(h for op, (h, *_) in self._variables.items() if op in self._written), *others]
         values = list(map(_value_of, handles))
         try:
             with compat.draws_apart():
@@ -141,9 +140,8 @@ class Stage:
                     "followed from one batch to the next. Pass one batch."
                 )
             yield state
-            state = dict(
-                zip(reads, sessions.run(self.session, [*reads.values()], {**feed, **state}))
-            )
+            values = sessions.run(self.session, [*reads.values()], {**feed, **state})
+            state = dict(zip(reads, values))
 
     def _stand_in(self, outer: tf.Tensor, inner: tf.Tensor) -> tf.Tensor:
         if not compat.is_eager(outer) or outer.dtype == tf.variant:
@@ -159,16 +157,11 @@ class Stage:
 
     def _twin(self, handle: tf.Tensor, name: str, *, is_trainable: bool) -> tf.Variable:
         if id(handle) not in self._twins:
-            spec: Any = compat.held_by(handle)
-            value, name = (
-                _placeholder(spec),
-                re.sub(r"[^\w./-]|^[^a-zA-Z\d]", "x", name, flags=re.A),
-            )
+            value = _placeholder(compat.held_by(handle))
+            name = re.sub(r"[^\w./-]|^[^a-zA-Z\d]", "x", name, flags=re.A)
             twin = tf.Variable(value, is_trainable, name=name, use_resource=True, shape=value.shape)
-            self._twins[id(handle)], self._handles[twin.handle.op] = twin, handle
-            self._values[twin.handle.op] = value
-            self._loads.append(twin.initializer)
-            self._readers.append(([value], lambda: [_value_of(handle)]))
+            self._twins[id(handle)] = twin
+            self._variables[twin.handle.op] = handle, twin.initializer, value
         return self._twins[id(handle)]
 
     def _table(self, handle: tf.Tensor, inner: tf.Tensor) -> tf.Tensor:
@@ -181,12 +174,10 @@ class Stage:
                 contents = read()
             if contents[1].shape.rank != 1:
                 break
-            self._tables.append((read, contents))
             twin = tf.raw_ops.MutableHashTableV2(key_dtype=keys, value_dtype=values)
             fed = tf.placeholder(keys), tf.placeholder(values)
             load = tf.raw_ops.LookupTableImportV2(table_handle=twin, keys=fed[0], values=fed[1])
-            self._loads.append(load)
-            self._readers.append((fed, read))
+            self._tables[load] = read, contents
             return twin
         raise UnsupportedOpError(
             "The function uses a resource that is neither a variable nor a lookup table, such as "
@@ -231,3 +222,53 @@ def _traced(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
             f"{str(error).strip()}\nIt gets the members of a tuple as its arguments, and is traced "
             "as by tf.function, with the number of rows left open: write tf.shape(x)[0] for that."
         ) from error
+
+
+def _follow_writes(
+    ops: Sequence[tf.Operation], trainable: Container[tf.Operation]
+) -> dict[tf.Operation, tf.Tensor | None]:
+    """Writes never run. So a later read, as by a second call of a dropout layer, gets the value.
+
+    Where that is not known, the read waits for the write, and a replay refuses it. Returns each
+    variable that is written, with its last value if that is known.
+    """
+    reader = Reader()
+    last: dict[tf.Operation, tf.Operation] = {}
+    values: dict[tf.Operation, tf.Tensor] = {}
+    generators: dict[tf.Operation, None] = {}
+    for op in ops:
+        variables = [tensor.op for tensor in op.inputs if tensor.op in last]
+        if op.type == "ReadVariableOp" and op.inputs[0].op in values:
+            compat.reroute(op.outputs[0], values[op.inputs[0].op])
+            continue
+        for variable in variables:
+            compat.make_wait(op, last[variable])
+        handles = [tensor.op for tensor in op.inputs if tensor.op.type == "VarHandleOp"]
+        if handles and any(map(_advances_generator, reader.nested_ops(op))):
+            generators.update({each: None for each in handles if each not in trainable})
+        for handle in written_by(op, reader):
+            variable, value = handle.op, None
+            if op.type == "AssignVariableOp":
+                value = op.inputs[1]
+            elif op.type in _CHANGES and (variable in values or variable not in last):
+                start = values.get(variable)
+                if start is None:
+                    start = tf.raw_ops.ReadVariableOp(resource=handle, dtype=op.inputs[1].dtype)
+                value = _CHANGES[op.type](start, op.inputs[1])
+            last[variable] = op
+            values.pop(variable, None)
+            if value is not None and variable not in trainable:
+                values[variable] = tf.stop_gradient(value)
+    return {**generators, **{variable: values.get(variable) for variable in last}}
+
+
+def _is_seed(variable: tf.Operation, ops: Sequence[tf.Operation]) -> bool:
+    """Whether a variable that is written is the state of a random generator among `ops`."""
+    shape = tf.TensorShape(variable.get_attr("shape"))
+    if not (variable.get_attr("dtype").is_integer and shape.num_elements() in (2, 3)):
+        return False
+    return any(map(is_draw, nested(descendants([variable], ops))))
+
+
+def _advances_generator(op: tf.Operation) -> bool:
+    return is_random(op) and any(tensor.dtype == tf.resource for tensor in op.inputs)

@@ -13,8 +13,7 @@ import numpy as np
 
 from hvp_tf.compat import tf
 from hvp_tf.curvature.operator import Operator
-from hvp_tf.eager.recipe import Recipe
-from hvp_tf.eager.traces import Traced
+from hvp_tf.eager.recipe import Recipe, Traced
 from hvp_tf.errors import InputTypeError
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.replay import Replay

@@ -52,11 +52,11 @@ def nudged(weights: np.ndarray) -> np.ndarray:
 
 def rounding_of(tensors: Sequence[tf.Tensor]) -> float:
     """The epsilon of the coarsest arithmetic on the way to `tensors`."""
-    ops = all_ops(tensors)
+    ops = nested(ancestors(tensors))
     dtypes = {tensor.dtype for op in ops for tensor in op.outputs if is_inexact(tensor)}
     return max([tf32.rounding(ops), *map(epsilon, dtypes)])
 
 
-def all_ops(tensors: Iterable[tf.Tensor]) -> list[tf.Operation]:
+def nested(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
     reader = Reader()
-    return [inner for op in ancestors(tensors) for inner in reader.nested_ops(op)]
+    return [inner for op in ops for inner in reader.nested_ops(op)]

@@ -9,19 +9,17 @@ from hvp_tf.curvature.finite_difference import FiniteDifference
 from hvp_tf.curvature.fisher import Fisher
 from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.curvature.hessian import Hessian
-from hvp_tf.curvature.inverse import Inverse
 from hvp_tf.curvature.jacobian import Jacobian
 from hvp_tf.curvature.product import Route
-from hvp_tf.curvature.solving import cg
+from hvp_tf.curvature.solving import Inverse, cg
 from hvp_tf.errors import HvpError, UnsupportedOpError
 from hvp_tf.optimize.hessian_free import HessianFree
 from hvp_tf.optimize.report import CostCase, Reason, StepReport
 from hvp_tf.optimize.trust_region import TrustRegion
-from hvp_tf.runtime.activations import Activations
 from hvp_tf.runtime.feeds import Batches
 from hvp_tf.runtime.function import compile_function
 from hvp_tf.runtime.initialize import Initializer, initialize_uninitialized
-from hvp_tf.runtime.params import FlatParams
+from hvp_tf.runtime.params import Activations, FlatParams
 from hvp_tf.solvers.solution import Solution, Status
 
 _compat.hide_from_autograph(globals())

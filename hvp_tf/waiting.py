@@ -7,14 +7,17 @@ a safe point. A second one is not.
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import functools
 import signal
 import sys
 import threading
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, TypeVar
 
 from tqdm import tqdm
+
+_Result = TypeVar("_Result")
 
 _QUIET_SECONDS = 2.0
 # Signals this close are one: it often comes from a scheduler, and again from a launcher.
@@ -86,10 +89,23 @@ def _progress(task: str, count_ops: Callable[[], int]) -> Iterator[None]:
                     bar.n = count_ops()
                     bar.refresh()
 
-    drawer = threading.Thread(target=draw, daemon=True)
-    drawer.start()
+    drawing = in_background(draw)
     try:
         yield
     finally:
         done.set()
-        drawer.join()
+        concurrent.futures.wait([drawing])
+
+
+def in_background(call: Callable[[], _Result]) -> concurrent.futures.Future[_Result]:
+    """For a call that may never return: unlike an executor's, its thread holds up no exit."""
+    future: concurrent.futures.Future[_Result] = concurrent.futures.Future()
+
+    def work() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future

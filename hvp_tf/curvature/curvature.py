@@ -161,7 +161,7 @@ class Curvature(Operator):
 
     def _block(self: _Self, params: FlatParams) -> _Self:
         block = copy.copy(self)
-        recipe = self.recipe and Recipe(type(self)._block, self.recipe, params)
+        recipe = self.recipe and Recipe(Curvature._block, self.recipe, params)
         Operator.__init__(block, params, recipe)
         return block
 
@@ -206,13 +206,8 @@ class Sum(Curvature):
         if any(each.way_out != self.way_out for each in operators):
             self.way_out = PLAIN_OPS
 
-    def _block(self, params: FlatParams) -> Sum:
-        block = super()._block(params)
-        block._parts = [part.block(params) for part in self._parts]
-        return block
-
     def trace(self, point: Point) -> Trace:
-        return self._added([part.trace(point).tuned() for part in self._parts])
+        return self._added([part._block(self.params).trace(point).tuned() for part in self._parts])
 
     def _added(self, maps: Sequence[LinearMap]) -> Trace:
         """All fall back if one must. A choice for each would double the solver's loops."""

@@ -19,8 +19,8 @@ from hvp_tf.graph.settings import check_number
 class FiniteDifference(Curvature):
     """∇²loss + damping·I, by central differences of the gradient. No variable is written.
 
-    The parameters are moved a distance `step` along v, each way. By default that is chosen from the
-    dtype and from the size of the parameters that v moves.
+    The gradient is taken a distance `step` along v, on either side. The default depends on the
+    dtype, and on the size of the parameters in which v is not zero.
     """
 
     @takes_functions

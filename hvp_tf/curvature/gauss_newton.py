@@ -21,8 +21,8 @@ from hvp_tf.graph.walk import distinct
 class GaussNewton(Curvature):
     """Jᵀ·H·J + damping·I, where J = ∂outputs/∂θ and H = ∂²loss/∂outputs².
 
-    `outputs` is a tensor or a nest of them. A term that reaches the loss past them, such as weight
-    decay, keeps its exact curvature: this is the Hessian of the loss with the outputs linearised.
+    `outputs` is a tensor or a nest of them. This is the Hessian of the loss with the outputs
+    linearised, so a term that bypasses them, such as weight decay, keeps its exact curvature.
     """
 
     way_out = PLAIN_OPS

@@ -1,23 +1,36 @@
-"""Solves with an operator, or with any function of a tensor, in the graph."""
+"""Solves with an operator: `cg` reports how far it came, and `Inverse` converges or raises."""
 
 from __future__ import annotations
 
-from typing import Any
+import dataclasses
+from functools import partial
+from typing import Any, Callable, NamedTuple
 
+import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
 from hvp_tf import compat
-from hvp_tf.autodiff.linear_map import VectorFunction, linear_map
+from hvp_tf.autodiff.linear_map import Result, VectorFunction
+from hvp_tf.autodiff.survey import Need
 from hvp_tf.compat import tf
+from hvp_tf.curvature.bound import Binding, Symmetric
 from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.operator import Operator
-from hvp_tf.errors import InputError, InputTypeError
+from hvp_tf.eager.recipe import Recipe
+from hvp_tf.errors import HvpError, InputError, InputTypeError
 from hvp_tf.graph.layout import as_tensor
+from hvp_tf.graph.refusal import checked_one
 from hvp_tf.graph.scopes import building
-from hvp_tf.graph.settings import check_count, check_setting
-from hvp_tf.solvers.cg import solve
+from hvp_tf.graph.settings import check_count, check_number, check_setting
+from hvp_tf.rules.rule import one
+from hvp_tf.solvers.cg import dot, functions_for, loop, solve
 from hvp_tf.solvers.kfac import is_kfac
-from hvp_tf.solvers.solution import Solution, Stopping
+from hvp_tf.solvers.solution import Solution, Status, Stopping
+
+_WAY_OUT = (
+    "Raise the damping or max_iterations. A Hessian may be indefinite; GaussNewton and Fisher are "
+    "not. If rounding keeps the residual up, raise the tolerance or use float64."
+)
 
 
 def cg(
@@ -28,13 +41,13 @@ def cg(
     tolerance: Any = 1e-6,
     preconditioner: Operator | VectorFunction | str | None = None,
 ) -> Solution:
-    """Solves A·x = b from x = 0, for a symmetric positive definite A, in one session run.
+    """Solves A·x = b by conjugate gradient, for a symmetric positive definite A, in one run.
 
-    `operator` is an operator or any function from tensor to tensor; all in it that does not depend
-    on the vector is computed once. `preconditioner`, of the same kind, applies an approximation of
-    A⁻¹; "kfac" makes one from an operator's layers. The solve stops when ‖b − A·x‖ ≤ tolerance·‖b‖.
+    `operator` is an operator, or a function from the tensor v to A·v. It starts at x = 0, and
+    stops when ‖b − A·x‖ ≤ tolerance·‖b‖ or after `max_iterations`. `preconditioner` approximates
+    A⁻¹: it is an operator, a function, or "kfac", which builds one from the model's layers.
     """
-    check_function(operator, "operator")
+    _check_function(operator, "operator")
     shape: tuple[int | None, ...]
     if isinstance(operator, Operator):
         graph, dtype, shape = operator.params.graph, operator.dtype, operator.shape[:1]
@@ -61,25 +74,22 @@ def cg(
 
 
 def as_preconditioner(preconditioner: Any, b: tf.Tensor) -> Any:
-    if preconditioner is None:
-        return None
     function = preconditioner.matvec if isinstance(preconditioner, Operator) else preconditioner
-    return _traced(function, "preconditioner", b)
+    return None if function is None else _traced(function, "preconditioner", b)
 
 
 def check_preconditioner(preconditioner: Any) -> None:
     if not (preconditioner is None or is_kfac(preconditioner)):
-        check_function(preconditioner, "preconditioner")
+        _check_function(preconditioner, "preconditioner")
 
 
-def check_function(function: Any, name: str) -> None:
+def _check_function(function: Any, name: str) -> None:
     if isinstance(function, LinearOperator):
         raise InputTypeError(
             f"{name} is bound, so it works on arrays and not in a graph. Call its solve(b) method, "
             "or pass the operator itself."
         )
-    is_operator = isinstance(function, Operator) and function.is_symmetric
-    if not (callable(function) or is_operator):
+    if not (callable(function) or (isinstance(function, Operator) and function.is_symmetric)):
         raise InputTypeError(
             f"{name} must be a symmetric operator or a function of a tensor, got {function!r}."
         )
@@ -100,4 +110,144 @@ def _traced(function: Any, name: str, b: tf.Tensor) -> VectorFunction:
         return as_tensor(function(v), f"The {name}'s result", shape, b.dtype.base_dtype)
 
     # A linear map's placeholder cannot live inside a loop or a function.
-    return checked if compat.in_control_flow() else linear_map(checked, b.dtype.base_dtype, b.shape)
+    return checked if compat.in_control_flow() else LinearMap(checked, b.dtype.base_dtype, b.shape)
+
+
+class _Progress(NamedTuple):
+    x: Any
+    residual: Any
+    status: Any
+    iterations: Any
+    # The residual's norm over b's: now, and before the last solve.
+    error: Any
+    previous_error: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class _Solver:
+    damping: float = 0.0
+    max_iterations: int = 1000
+    tolerance: float = 1e-6
+
+    def __post_init__(self) -> None:
+        check_number(self.damping, "damping")
+        check_count(self.max_iterations, "max_iterations", least=1)
+        check_number(self.tolerance, "tolerance", positive=True)
+
+    def enough(self, operator: Any) -> float:
+        """The tolerance, or the relative error to expect of a product if that is more."""
+        point, errors = operator.traced()[0], [self.tolerance]
+        for term in operator.terms:
+            differenced = term.need is Need.GRADIENT
+            rounding = point.rounding(point[term.loss], differenced=differenced)
+            exact = min(512 * rounding, max(4 * rounding, 1e-4))
+            errors.append(32 * rounding ** (2 / 3) if differenced else exact)
+        return float(max(errors))
+
+    def solve(self, multiply: Callable[[Any], Any], enough: float, b: Any) -> Any:
+        """For a tensor or an array. It restarts from the true residual while that halves it."""
+        ops = functions_for(b)
+        largest = ops.reduce_max(abs(b))
+
+        def damped(v: Any) -> Any:
+            return multiply(v) + float(self.damping) * v
+
+        def proceed(state: _Progress) -> Any:
+            is_sound, error = state.status <= int(Status.CONVERGED), state.error
+            return is_sound & (error > enough) & (2 * error < state.previous_error)
+
+        def restart(state: _Progress) -> _Progress:
+            spent, tolerance = state.iterations, self.tolerance / error_of(state.residual)
+            more, _ = solve(
+                damped, state.residual, Stopping(self.max_iterations - spent, tolerance)
+            )
+            x, spent = state.x + more.x, spent + more.iterations
+            residual = b - damped(x)
+            return _Progress(x, residual, more.status, spent, error_of(residual), state.error)
+
+        def error_of(r: Any) -> Any:
+            return ops.sqrt(dot(r / largest, r / largest) / dot(b / largest, b / largest))
+
+        # A b that is not finite must fail, and one of zeros is solved already.
+        high = 2 * enough + (one(b) if ops is tf else 1)
+        error = ops.where_v2(ops.reduce_all(ops.equal(b, 0)), 0 * high, high)
+        start = _Progress(ops.zeros_like(b), b, int(Status.CONVERGED), 0, error, 3 * error)
+        x, _, status, iterations, error, _ = loop(proceed, restart, start)
+        if ops is tf:
+            words = f"Inverse did not converge. {_WAY_OUT} Its hvp_tf.Status and residual:"
+            return x * checked_one(error <= enough, [words, status, error], x.dtype)
+        if not error <= enough:
+            cause = "rounding" if status is Status.CONVERGED else status.name
+            raise HvpError(
+                f"Inverse did not converge: {cause} after {iterations} iterations, with a relative "
+                f"residual of {error:.1e}. {_WAY_OUT}"
+            )
+        return x
+
+
+class Inverse(Operator):
+    """(A + damping·I)⁻¹, by conjugate gradient. Each product with it is a solve.
+
+    A solve raises unless the true residual b − A·x, measured by one more product, is at most
+    tolerance·‖b‖. A tolerance below the rounding error of A's products is raised to that error.
+
+    Given a bound operator, this returns a bound inverse, which multiplies arrays.
+    """
+
+    def __new__(cls, operator: Any = None, *_: Any, **options: Any) -> Any:
+        if hasattr(type(operator), "binding"):
+            return _BoundInverse(operator, _Solver(**options))
+        return super().__new__(cls)
+
+    def __init__(
+        self,
+        operator: Any,
+        *,
+        damping: float = 0.0,
+        max_iterations: int = 1000,
+        tolerance: float = 1e-6,
+    ) -> None:
+        if not (isinstance(operator, Operator) and operator.is_curvature):
+            raise InputTypeError(
+                f"Inverse takes an operator, such as Hessian, bound or not; got {operator!r}."
+            )
+        self._operator, self._solver = operator, _Solver(damping, max_iterations, tolerance)
+        # A step may take it as a preconditioner.
+        recipe = operator.recipe and Recipe(Inverse, operator.recipe, **vars(self._solver))
+        super().__init__(operator.params, recipe)
+
+    def add_ops(self) -> None:
+        self._operator.build()
+
+    def use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
+        solve, enough = self._solver.solve, self._solver.enough(self._operator)
+        return self._operator.use(lambda product: consumer(partial(solve, product, enough)))
+
+    def bind(self, *arguments: Any, **options: Any) -> LinearOperator:
+        """Binds the operator with these arguments, and returns the inverse of that matrix."""
+        return _BoundInverse(self._operator.bind(*arguments, **options), self._solver)
+
+
+class _BoundInverse(Symmetric):
+    def __init__(self, bound: Any, solver: _Solver) -> None:
+        self._bound = bound
+        # An objective's matrix is its Hessian, at the weights of its `bind`.
+        operator, setting, multiply = bound.binding
+        if isinstance(bound, Symmetric):
+            multiply = bound.matvec
+        elif isinstance(bound, LinearOperator):
+            raise InputTypeError(
+                "Inverse needs a symmetric matrix from bind, which a Jacobian is not. For JᵀJ, "
+                "bind the GaussNewton of half the outputs' sum of squares."
+            )
+        super().__init__(np.dtype(operator.dtype.as_numpy_dtype), operator.shape)
+        self.params, self.team = getattr(bound, "params", operator.params), setting.team
+        self._solve = partial(solver.solve, multiply, solver.enough(operator))
+
+    @property
+    def binding(self) -> Binding:
+        """Each solve tests its own residual, so what is left to check is the matrix."""
+        return self._bound.binding
+
+    def multiply_rows(self, rows: np.ndarray) -> np.ndarray:
+        return np.array([self._solve(row) for row in rows], self.dtype)

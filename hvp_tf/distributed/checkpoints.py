@@ -20,7 +20,7 @@ from hvp_tf.errors import InputError, cause
 from hvp_tf.graph.walk import ancestors
 from hvp_tf.runtime import initialize
 from hvp_tf.runtime.initialize import Initializer
-from hvp_tf.runtime.memo import Memo, is_memo
+from hvp_tf.runtime.team import Memo, is_memo
 
 _WAY_OUT = "Choose another checkpoint_dir, or name an older checkpoint in its file `checkpoint`."
 # The counters of Adam, which belong to no one variable.
@@ -120,7 +120,7 @@ class Checkpoints:
             with files.plain_prefix(path) as plain:
                 reader, name = tf.train.NewCheckpointReader(plain), memo.variable.op.name
                 if reader.has_tensor(name):
-                    memo.write(session, reader.get_tensor(name))
+                    memo.values.set(reader.get_tensor(name), session)
 
     def holds_present_values(self, session: tf.Session) -> bool:
         """Whether the latest checkpoint is what `save` would write now."""

@@ -14,7 +14,7 @@ from hvp_tf.distributed.folder_lock import FolderLock
 from hvp_tf.graph.layout import plain_variables
 from hvp_tf.runtime import initialize
 from hvp_tf.runtime.initialize import Initializer
-from hvp_tf.runtime.memo import Memo
+from hvp_tf.runtime.team import Memo
 
 
 class ChiefSessionCreator(Creator):

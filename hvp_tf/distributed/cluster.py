@@ -27,8 +27,7 @@ from hvp_tf.distributed.tasks import (
 from hvp_tf.distributed.worker_creator import WorkerSessionCreator
 from hvp_tf.errors import InputError
 from hvp_tf.graph.settings import check_count, check_number
-from hvp_tf.runtime.memo import memos_of
-from hvp_tf.runtime.team import SERVER_JOB
+from hvp_tf.runtime.team import SERVER_JOB, memos_of
 
 
 class Cluster:

@@ -10,8 +10,8 @@ from typing import Any, Callable, Sequence, TypeVar
 
 from hvp_tf.compat import tf
 from hvp_tf.errors import HvpError, cause
-from hvp_tf.runtime.background import in_background
 from hvp_tf.runtime.team import Team, TeamSession
+from hvp_tf.waiting import in_background
 
 Result = TypeVar("Result")
 

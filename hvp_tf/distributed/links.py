@@ -14,7 +14,7 @@ from hvp_tf.distributed.pulses import Pulses
 from hvp_tf.distributed.signals import Signals, Stopped
 from hvp_tf.distributed.tasks import Tasks
 from hvp_tf.errors import cause
-from hvp_tf.runtime.background import in_background
+from hvp_tf.waiting import in_background
 
 
 class Links:

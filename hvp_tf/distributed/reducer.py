@@ -13,8 +13,8 @@ from hvp_tf.compat import tf
 from hvp_tf.distributed.link import BOARD, Keys, board_session
 from hvp_tf.distributed.store import Store
 from hvp_tf.distributed.tasks import Tasks
-from hvp_tf.runtime.background import in_background
 from hvp_tf.runtime.team import SERVER_JOB
+from hvp_tf.waiting import in_background
 
 
 class Parcel(NamedTuple):

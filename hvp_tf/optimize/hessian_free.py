@@ -19,9 +19,8 @@ from hvp_tf.optimize.report import Reason, StepReport
 from hvp_tf.optimize.solving import Problem
 from hvp_tf.optimize.step import Optimizer, Step
 from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.memo import Memo
 from hvp_tf.runtime.params import FlatParams, as_params
-from hvp_tf.runtime.team import Team
+from hvp_tf.runtime.team import Memo, Team
 from hvp_tf.solvers.cg import dot
 from hvp_tf.solvers.solution import Stopping
 
@@ -99,7 +98,7 @@ class HessianFree(Optimizer):
 
     def _recall(self, team: Team, session: Any) -> tuple[float, np.ndarray]:
         state = np.append(self._last_solution, np.float64(self._damping))
-        saved = self._memo.read(session) if self._is_saved_by(team) else None
+        saved = self._memo.values.get(session) if self._is_saved_by(team) else None
         if saved is not None and saved[-1]:
             state = np.append(saved[:-1], self._damping) if self._is_set_by_user else saved
         # The workers must agree. Where nothing is saved, one that was restarted takes the others'.
@@ -114,7 +113,7 @@ class HessianFree(Optimizer):
         self._has_stepped, self._is_set_by_user = True, False
         if self._is_saved_by(team):
             state = np.append(self._last_solution, np.float64(self._damping))
-            team.write(lambda: self._memo.write(session, state))
+            team.write(lambda: self._memo.values.set(state, session))
 
     def _is_saved_by(self, team: Team) -> bool:
         return bool(team.is_cluster and self._memo and self._memo.variable is not None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 
@@ -16,7 +16,16 @@ from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.walk import Key, key
 from hvp_tf.rules.totals import Form, Totals
 from hvp_tf.runtime import sessions
-from hvp_tf.runtime.feeds import Batches, Feed, Feeds, is_empty, is_single, row_inputs, weighted
+from hvp_tf.runtime.feeds import (
+    Batches,
+    Feed,
+    Feeds,
+    is_empty,
+    is_single,
+    listed,
+    row_inputs,
+    weighted,
+)
 from hvp_tf.runtime.team import Team
 
 _AS_THEY_ARE = (
@@ -25,85 +34,69 @@ _AS_THEY_ARE = (
 )
 
 
-class _Count(NamedTuple):
-    """A scalar of each batch, which must be in proportion to that power of the batch's rows."""
+class _Study:
+    """How the `losses` depend on the `rows`, which are the inputs that hold them."""
 
-    op: tf.Operation
-    power: int
-    reads_values: bool
+    def __init__(self, point: Point, losses: Sequence[tf.Tensor], rows: frozenset[Key]) -> None:
+        def values() -> list[tf.Tensor]:
+            ends = [(point[t.op.inputs[0]], point[t]) for t in self.means]
+            sizes = [tf.size(terms) // tf.maximum(tf.size(mean), 1) for terms, mean in ends]
+            return [tf.cast(t, tf.float64) for t in [point[t] for t in totals.counts] + sizes]
+
+        self.inputs = [op.outputs[index] for op, index in rows]
+        self.totals = totals = Totals(losses, self.inputs, sources(point.layout))
+        self.means = [tensor for tensor in totals.means if tensor.op.type == "Mean"]
+        # Each count must be in proportion to this power of the batch's rows. A mean has one too.
+        self.counts = [(t.op, max(totals[t].powers)) for t in totals.counts]
+        self.counts += [(tensor.op, 1) for tensor in self.means]
+        self.values = Lazy(point.layout.graph, "counts", values, late=True)
+        # The counts that depend on the data's values, and not just on their shapes.
+        masked = [t.op for t in totals.counts if totals[t].reads_values]
+        self.masked = [op for op, _ in self.counts] if totals.selects_rows else masked
 
 
 class Averaging:
     """Of the user's `losses`, which `point` has copied. Explicit weights are taken as they are."""
 
     def __init__(self, point: Point, losses: Sequence[tf.Tensor]) -> None:
-        self._point, self._losses, self._graph = point, losses, point.layout.graph
-        self._study = functools.lru_cache(maxsize=None)(self._new_study)
+        self._losses, self._graph = losses, point.layout.graph
+        self._studies = functools.lru_cache(maxsize=None)(functools.partial(_Study, point, losses))
 
     def check(self, feeds: Feeds, session: Any, team: Team | None = None) -> None:
         is_shared = bool(team and team.is_cluster and not team.is_alone)
         if feeds is None or is_empty(feeds) or (is_single(feeds) and not is_shared):
             return
-        listed = [feeds] if isinstance(feeds, Mapping) else feeds
-        batches = listed if isinstance(listed, Batches) else Batches(listed)
+        batches = listed(feeds)
         if batches.weights is not None:
             return
-        first = next(self._each(batches, is_shared), ({}, 0))[0]
-        totals, counts, values = self._study_of(first)
+        each = functools.partial(weighted, batches, self._graph, may_be_empty=is_shared)
+        study = self._study(each())
         if batches.reduction == "sum":
-            return _check_sum(totals)
-        _check_mean(totals, self._losses)
-        by_values = [each for each in counts if each.reads_values or totals.selects_rows]
+            return _check_sum(study.totals)
+        _check_mean(study.totals, self._losses)
         if is_shared:
-            _check_worker(by_values, totals, row_inputs(first))
-        if by_values or (counts and not self._have_one_shape(batches)):
-            rows, found = [], []
-            for feed, weight in self._each(batches, is_shared):
-                rows.append(weight)
-                found.append(sessions.run(sessions.resolve(session, self._graph), values(), feed))
-            for count, each in zip(counts, zip(*found)):
-                width = max(map(np.size, each))
-                table = np.array([np.resize(part, width) for part in each])
-                _check_count(count, table, np.c_[rows])
+            _check_worker(study)
+        shapes = (frozenset((t, np.shape(f[t])[1:]) for t in row_inputs(f)) for f, _ in each())
+        if study.masked or (study.counts and len(set(shapes)) > 1):
+            session, values = sessions.resolve(session, self._graph), study.values()
+            found = [(rows, *sessions.run(session, values, feed)) for feed, rows in each()]
+            rows, *columns = zip(*found)
+            for (op, power), column in zip(study.counts, columns):
+                width = max(map(np.size, column))
+                table = np.array([np.resize(part, width) for part in column])
+                _check_count(op, power, table, np.c_[list(rows)])
 
     def ignores_order(self, batches: Batches) -> bool:
         """Whether it is all the same which rows share a batch."""
         if batches.weights is not None:
             return False
-        totals, counts, _ = self._study_of(next(self._each(batches, True), ({}, 0))[0])
-        is_masked = totals.selects_rows or any(each.reads_values for each in counts)
-        return not (totals.has_statistics or totals.obstacle or is_masked)
+        study = self._study(weighted(batches, self._graph, may_be_empty=True))
+        totals = study.totals
+        return not (totals.has_statistics or totals.obstacle or totals.selects_rows or study.masked)
 
-    def _each(self, batches: Batches, may_be_empty: bool) -> Iterator[tuple[Feed, float]]:
-        return weighted(batches, self._graph, may_be_empty=may_be_empty)
-
-    def _have_one_shape(self, batches: Batches) -> bool:
-        feeds = (feed for feed, _ in self._each(batches, True))
-        return len({frozenset((t, np.shape(f[t])[1:]) for t in row_inputs(f)) for f in feeds}) < 2
-
-    def _study_of(self, feed: Feed) -> tuple[Totals, list[_Count], Lazy[list[tf.Tensor]]]:
-        return self._study(frozenset(map(key, row_inputs(feed))))
-
-    def _new_study(
-        self, rows: frozenset[Key]
-    ) -> tuple[Totals, list[_Count], Lazy[list[tf.Tensor]]]:
-        point, inputs = self._point, [op.outputs[index] for op, index in rows]
-        totals = Totals(self._losses, inputs, sources(point.layout))
-        means = [tensor for tensor in totals.means if tensor.op.type == "Mean"]
-        counts = [
-            _Count(t.op, max(totals[t].powers), totals[t].reads_values) for t in totals.counts
-        ]
-        counts += [_Count(tensor.op, 1, False) for tensor in means]
-
-        def values() -> list[tf.Tensor]:
-            sizes = [
-                tf.size(point[t.op.inputs[0]]) // tf.maximum(tf.size(point[t]), 1) for t in means
-            ]
-            return [
-                tf.cast(t, tf.float64) for t in (*map(point.__getitem__, totals.counts), *sizes)
-            ]
-
-        return totals, counts, Lazy(self._graph, "counts", values, late=True)
+    def _study(self, feeds: Iterator[tuple[Feed, float]]) -> _Study:
+        first, _ = next(feeds, ({}, 0))
+        return self._studies(frozenset(map(key, row_inputs(first))))
 
 
 def _check_sum(totals: Totals) -> None:
@@ -134,13 +127,11 @@ def _check_mean(totals: Totals, losses: Sequence[tf.Tensor]) -> None:
             )
 
 
-def _check_worker(by_values: Sequence[_Count], totals: Totals, inputs: Sequence[tf.Tensor]) -> None:
+def _check_worker(study: _Study) -> None:
     """It cannot see the others' batches, so nothing but the leading size may decide its counts."""
-    is_time_major = any(
-        t.shape[:1].is_fully_defined() and not t.shape.is_fully_defined() for t in inputs
-    )
-    suspects = [each.op for each in by_values]
-    for op in (tensor.op for tensor in totals.means if tensor.op.type == "Mean"):
+    shapes, suspects = [tensor.shape for tensor in study.inputs], list(study.masked)
+    is_time_major = any(s[:1].is_fully_defined() and not s.is_fully_defined() for s in shapes)
+    for op in (tensor.op for tensor in study.means):
         shape = op.inputs[0].shape
         if is_time_major or (shape.rank and shape.as_list().count(None) > 1):
             suspects.append(op)
@@ -153,19 +144,19 @@ def _check_worker(by_values: Sequence[_Count], totals: Totals, inputs: Sequence[
         )
 
 
-def _check_count(count: _Count, values: np.ndarray, rows: np.ndarray) -> None:
-    each_row = values / rows**count.power
+def _check_count(op: tf.Operation, power: int, values: np.ndarray, rows: np.ndarray) -> None:
+    each_row = values / rows**power
     if np.allclose(each_row, each_row[0], rtol=1e-5, atol=0, equal_nan=True):
         return
-    if count.power != 1 or values.shape[1] != 1:
+    if power != 1 or values.shape[1] != 1:
         raise InputError(
-            f"The loss uses {describe(count.op)}, which is taken over each batch and differs "
+            f"The loss uses {describe(op)}, which is taken over each batch and differs "
             "between them. Compute it over all the rows and feed it, or pass one batch. "
             + _AS_THEY_ARE
         )
     weights = np.array2string(values[:, 0], separator=", ", threshold=64, max_line_width=2**20)
     raise InputError(
         "Batches are averaged by their leading size, but the loss counts something else in "
-        f"{describe(count.op)}, as a masked or time-major mean does. If all its terms divide by "
+        f"{describe(op)}, as a masked or time-major mean does. If all its terms divide by "
         f"that count, pass hvp_tf.Batches(feeds, weights={weights}). If not, pass one batch."
     )

@@ -22,12 +22,12 @@ CHANGED = (
 class Batches:
     """Several feeds whose losses combine into one.
 
-    `feeds` is anything that gives the same feed dicts each time that it is iterated, so it may load
-    them one by one. With `reduction="mean"` the loss is Σ wᵢ·lossᵢ / Σ wᵢ, and the `weights`
-    default to the feeds' leading sizes. With "sum" it is Σ wᵢ·lossᵢ, by default with wᵢ = 1.
-    Default weights are refused where that is not the loss of all the rows.
+    `feeds` is a list, or any object that yields the same feeds each time it is iterated.
+    With `reduction="mean"` the loss is Σ wᵢ·lossᵢ / Σ wᵢ, and the `weights` default to the batch
+    sizes. With "sum" it is Σ wᵢ·lossᵢ, by default with wᵢ = 1. If the default weights would not
+    give the loss of all the rows together, using the batches raises an error.
 
-    Up to `keep_bytes` of their forward passes are kept between products. The rest run again.
+    Up to `keep_bytes` of activations are cached between products. The rest are recomputed.
     """
 
     def __init__(
@@ -74,6 +74,13 @@ def beside(feeds: Iterable[Feed], extras: Sequence[Feed]) -> Iterable[Feed]:
     return list(both) if isinstance(feeds, Sequence) else both
 
 
+def listed(feeds: Feeds) -> Batches:
+    """One feed is a list of one, with its default weight."""
+    if isinstance(feeds, Batches):
+        return feeds
+    return Batches([feeds or {}] if feeds is None or isinstance(feeds, Mapping) else feeds)
+
+
 def as_batches(feeds: Feeds, graph: tf.Graph) -> Batches:
     if isinstance(feeds, Batches):
         return feeds
@@ -83,15 +90,13 @@ def as_batches(feeds: Feeds, graph: tf.Graph) -> Batches:
 
 
 def is_empty(feeds: Feeds) -> bool:
-    listed = feeds.feeds if isinstance(feeds, Batches) else feeds
-    return isinstance(listed, (list, tuple)) and not listed
+    source = feeds.feeds if isinstance(feeds, Batches) else feeds
+    return isinstance(source, (list, tuple)) and not source
 
 
 def is_single(feeds: Feeds) -> bool:
     """Whether the combined loss is simply that of one feed."""
-    if feeds is None or isinstance(feeds, Mapping):
-        return True
-    batches = feeds if isinstance(feeds, Batches) else Batches(feeds)
+    batches = listed(feeds)
     unscaled = batches.reduction == "mean" or batches.weights in (None, (1,))
     return isinstance(batches.feeds, Sequence) and len(batches.feeds) == 1 and unscaled
 
@@ -117,8 +122,7 @@ def weighted(
 
 def total_weight(feeds: Feeds, graph: tf.Graph) -> float | None:
     """What the mean over `feeds` counts for beside other such means; None if it is a sum."""
-    if not isinstance(feeds, Batches):
-        feeds = Batches([feeds or {}] if feeds is None or isinstance(feeds, Mapping) else feeds)
+    feeds = listed(feeds)
     if feeds.reduction == "sum":
         return None
     if feeds.weights is not None:

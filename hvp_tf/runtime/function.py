@@ -13,10 +13,10 @@ from hvp_tf.runtime.feeds import prepare
 
 
 def compile_function(inputs: Iterable[Any], outputs: Any) -> CompiledFunction:
-    """A function `f(*values, session=None)` that feeds `inputs` and fetches `outputs`.
+    """Returns a function `f(*values, session=None)` that feeds `inputs` and fetches `outputs`.
 
-    `outputs` is any nest of tensors, ops and None, or a function that builds one. That is called
-    once, when first needed, and again only if it raised.
+    `outputs` is any nest of tensors, ops and None. To put off building them until the first call,
+    pass a function that returns the nest.
     """
     return CompiledFunction(inputs, outputs)
 

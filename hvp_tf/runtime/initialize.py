@@ -32,29 +32,29 @@ class _State:
 def initialize_uninitialized(
     session: Any = None, variables: Iterable[Any] | None = None
 ) -> list[tf.Variable]:
-    """Initialises the `variables` that have no value yet, and returns them.
+    """Initialises those of the `variables` that have no value yet, and returns them.
 
-    By default: the global and local variables, and the lookup tables. A Keras 3 variable gets the
-    weights that were loaded for it.
+    By default it covers all global and local variables, and the lookup tables. If weights were
+    loaded for a Keras 3 variable, it gets those.
     """
     return Initializer(variables).run(session)
 
 
 class Initializer:
-    """`initialize_uninitialized` in two steps, for a graph that will be finalised."""
+    """`initialize_uninitialized` in two steps: `build` before finalising, and `run` after."""
 
     def __init__(self, variables: Iterable[Any] | None = None) -> None:
         self._variables = None if variables is None else plain_variables(variables)
 
     def build(self) -> Initializer:
-        """Adds the ops that ask the session, to the variables' graph or else the default one."""
+        """Adds the ops that `run` needs, to the variables' graph or else the default one."""
         graph = self._variables[0].graph if self._variables else tf.get_default_graph()
         for state in self._states(graph):
             probe(state.source)
         return self
 
     def run(self, session: Any = None) -> list[tf.Variable]:
-        """Takes one run to ask, and one for each level of initialisers that read variables."""
+        """Initialises the variables that have no value yet, and returns them."""
         session = sessions.resolve(session, self._variables[0].graph if self._variables else None)
         unset = _unset(session, self._states(session.graph))
         _initialize(session, unset)
@@ -69,9 +69,8 @@ class Initializer:
                 states[op.inputs[0].op] = _State(op.inputs[0], op)
         for variable in variables:
             source = compat.variable_source(variable)
-            states[source.op] = _State(
-                source, _keras_load(source) or variable.initializer, variable
-            )
+            initializer = _keras_load(source) or variable.initializer
+            states[source.op] = _State(source, initializer, variable)
 
         def parents(op: tf.Operation) -> list[tf.Operation]:
             return [] if op in states else [*producers(op.inputs), *op.control_inputs]
@@ -115,8 +114,20 @@ def _unset(session: Any, states: list[_State]) -> list[_State]:
 
 
 def _initialize(session: Any, states: list[_State], feed: dict[Any, Any] | None = None) -> None:
-    for level in _levels(states):
-        sessions.run(session, [state.initializer for state in level], feed)
+    """Takes one run for each level of initialisers that read variables."""
+    waiting = [state for state in states if state.initializer is not None]
+    lacking = set(states).difference(waiting)
+    for state in waiting:
+        for need in lacking.intersection(state.needs):
+            raise InputError(
+                f"The initializer of {state.source.name!r} reads {need.source.name!r}, which "
+                "has no value and is not among the variables. List it too, or set it first."
+            )
+    while waiting:
+        pending = set(waiting)
+        level = {state for state in waiting if pending.isdisjoint(state.needs)} or {waiting[0]}
+        sessions.run(session, [state.initializer for state in waiting if state in level], feed)
+        waiting = [state for state in waiting if state not in level]
 
 
 def table_initializers(graph: tf.Graph) -> list[tf.Operation]:
@@ -140,22 +151,3 @@ def probe(source: tf.Tensor) -> tf.Tensor:
             return marked(tf.raw_ops.IsVariableInitialized(ref=source), Mark.PROBE)
         size = tf.raw_ops.LookupTableSize if compat.is_ref(source) else tf.raw_ops.LookupTableSizeV2
         return marked(size(table_handle=source), Mark.PROBE)
-
-
-def _levels(unset: list[_State]) -> list[list[_State]]:
-    """The chosen states in groups, each reading only what earlier groups have set."""
-    pending = set(unset)
-    depths: dict[_State, int] = {}
-    chosen = [state for state in unset if state.initializer is not None]
-    for state in post_order(chosen, lambda each: pending.intersection(each.needs)):
-        for need in pending.intersection(state.needs):
-            if need.initializer is None:
-                raise InputError(
-                    f"The initializer of {state.source.name!r} reads {need.source.name!r}, which "
-                    "has no value and is not among the variables. List it too, or set it first."
-                )
-        depths[state] = 1 + max((depths.get(need, -1) for need in state.needs), default=-1)
-    levels: list[list[_State]] = [[] for _ in range(max(depths.values(), default=-1) + 1)]
-    for state in chosen:
-        levels[depths[state]].append(state)
-    return levels

@@ -1,21 +1,23 @@
-"""The public flat view of variables."""
+"""The public flat views: of variables, and of tensors in their place."""
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from typing import Any, Iterable, NoReturn, Sequence
 
 import numpy as np
 
 from hvp_tf import compat
 from hvp_tf.autodiff.point import Point, substitute
 from hvp_tf.compat import tf
+from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import Layout, as_array, as_tensor, check_graph, is_eager, traced_with
 from hvp_tf.graph.scopes import Lazy, Once, building
+from hvp_tf.graph.walk import ancestors
 from hvp_tf.runtime import sessions
 
 
 class FlatParams(Layout):
-    """Variables seen as one vector: in list order, each row-major.
+    """A list of variables as one flat vector: each is flattened row-major, and they are joined.
 
     They may be ref, resource, partitioned, eager or Keras variables, all float32 or all float64.
     """
@@ -25,20 +27,20 @@ class FlatParams(Layout):
         self._values = (_EagerValues if is_eager(self) else _GraphValues)(self)
 
     def build(self) -> FlatParams:
-        """Adds the ops that `set` needs."""
+        """Adds the ops that `set` needs, so that the graph can be finalised. Returns `self`."""
         self._access().setter()
         return self
 
     def get(self, session: Any = None) -> np.ndarray:
-        """The variables' values. Inside a `tf.function`, they are a tensor."""
+        """Returns the variables' values as one array; inside a `tf.function`, as a tensor."""
         return self._access().get(session)
 
     def set(self, flat: Any, session: Any = None) -> None:
-        """Writes all the variables in one run."""
+        """Sets all the variables from one flat vector, in one run."""
         self._access().set(flat, session)
 
     def substitute(self, flat: Any, tensors: Any, *, hold_stopped: bool = False) -> Any:
-        """`tensors` as they would be if the variables held `flat`, in the same structure.
+        """Returns copies of `tensors`, a nest, which read `flat` in place of the variables.
 
         With `hold_stopped`, the results of `stop_gradient` keep their present values.
         """
@@ -74,10 +76,8 @@ class _GraphValues:
         self._layout, self.setter = layout, Lazy(layout.graph, "FlatParams", self._build_setter)
 
     def get(self, session: Any) -> np.ndarray:
-        layout = self._layout
-        return layout.flatten(
-            sessions.run(sessions.resolve(session, layout.graph), layout.variables)
-        )
+        session = sessions.resolve(session, self._layout.graph)
+        return self._layout.flatten(sessions.run(session, self._layout.variables))
 
     def set(self, flat: Any, session: Any) -> None:
         layout = self._layout
@@ -127,3 +127,49 @@ def assignment(params: Layout, flat: Any) -> tf.Operation:
 def as_params(params: Iterable[Any], tensors: Any = ()) -> FlatParams:
     """`tensors` are what is computed from the variables."""
     return traced_with(params if isinstance(params, FlatParams) else FlatParams(params), tensors)
+
+
+class Activations(FlatParams):
+    """Tensors to pass as `params`, for derivatives with respect to inputs or activations.
+
+    They cannot be read or written. If any size is unknown, list all their full shapes in `shapes`.
+    """
+
+    def __init__(self, tensors: Any, *, shapes: Iterable[Sequence[int]] | None = None) -> None:
+        tensors = tf.nest.flatten(tensors)
+        for tensor in tensors:
+            if not isinstance(tensor, tf.Tensor) or compat.is_eager(tensor):
+                raise InputTypeError(f"Activations takes graph tensors, got {tensor!r}.")
+            earlier = set(ancestors(tensor.op.inputs))
+            for other in tensors:
+                if other.op in earlier:
+                    raise InputError(
+                        f"{tensor.name} is computed from {other.name}, so they cannot move apart. "
+                        "Take one at a time."
+                    )
+        listed = [tensor.shape for tensor in tensors] if shapes is None else list(shapes)
+        if len(listed) != len(tensors):
+            raise InputError(f"shapes must list one shape for each of the {len(tensors)} tensors.")
+        Layout.__init__(self, map(_AsVariable, tensors, listed), list)
+
+    def _access(self) -> NoReturn:
+        raise InputError(
+            "Activations have no values of their own and cannot be written, so no step can move "
+            "them. To read them, run the tensors with a feed. For a step, pass variables."
+        )
+
+
+class _AsVariable:
+    """As much of a variable as a flat view and a replay look at."""
+
+    def __init__(self, tensor: tf.Tensor, shape: Any) -> None:
+        self.handle, self.name, self.graph = tensor, tensor.name, tensor.graph
+        self.op, self.dtype, self.shape = tensor.op, tensor.dtype, tf.TensorShape(shape)
+        if not (self.shape.is_fully_defined() and self.shape.is_compatible_with(tensor.shape)):
+            raise InputError(
+                f"{tensor.name} has shape {tensor.shape}, and a flat vector needs all its sizes. "
+                "Give them with shapes=[...], one full shape for each tensor."
+            )
+
+    def read_value(self) -> tf.Tensor:
+        return tf.ensure_shape(self.handle, self.shape)

@@ -16,7 +16,7 @@ import numpy as np
 from hvp_tf import compat
 from hvp_tf.autodiff.linear_map import VectorFunction
 from hvp_tf.compat import tf
-from hvp_tf.runtime.background import in_background
+from hvp_tf.waiting import in_background
 
 _OPEN: dict[int, Relay] = {}
 _NUMBERS = itertools.count()

@@ -14,10 +14,11 @@ import numpy as np
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph import constructs
-from hvp_tf.graph.copier import clone
+from hvp_tf.graph.copier import Copier, clone
 from hvp_tf.graph.layout import Layout, sources
 from hvp_tf.graph.plan import Plan
 from hvp_tf.graph.refusal import describe
+from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.scopes import hoisted
 from hvp_tf.graph.walk import Key, ancestors, key
 from hvp_tf.rules.ops.sampling import is_draw
@@ -55,19 +56,17 @@ class Shares:
 
     def extras(self, feeds: Iterable[Feed], rows: Sequence[int], session: Any) -> list[Feed]:
         """What to feed beside each batch. This takes a pass over them."""
-        common: Feed = {self._all: np.float64(sum(rows))}
+        whole = np.float64(sum(rows))
+        extras: list[Feed] = [{self._all: whole, self._own: np.float64(size)} for size in rows]
         for _, pairs in sorted(self._counts.items()):
             counts, places = zip(*pairs)
             totals: Any = [0.0] * len(pairs)
-            for feed, size in zip(feeds, rows):
-                found = sessions.run(
-                    session, counts, {**feed, **common, self._own: np.float64(size)}
-                )
+            for feed, extra in zip(feeds, extras):
+                found = sessions.run(session, counts, {**feed, **extra})
                 totals = [total + np.asarray(each, float) for total, each in zip(totals, found)]
-            common.update(
-                {t: np.asarray(v, t.dtype.as_numpy_dtype) for t, v in zip(places, totals)}
-            )
-        return [{**common, self._own: np.float64(size)} for size in rows]
+            common = {t: np.asarray(v, t.dtype.as_numpy_dtype) for t, v in zip(places, totals)}
+            extras = [{**extra, **common} for extra in extras]
+        return extras
 
     def of_each_row(self) -> tf.Tensor:
         """Each row's loss. Their mean is the loss, or their sum if it has nothing but sums.
@@ -76,7 +75,7 @@ class Shares:
         """
         rows, sums = tf.cast(self._own, tf.int32), [total for total, _ in self._sums]
         zeros = [tf.zeros(total.shape, total.dtype) for total in sums]
-        without = _copies(self.loss, dict(zip(map(key, sums), zeros)))
+        without = Replay([self.loss], zip(sums, zeros), Copier()).results[0]
         losses = tf.fill([rows], without)
         for (total, terms), factor in zip(self._sums, tf.gradients(without, zeros) if sums else ()):
             if factor is not None and terms is None:
@@ -115,11 +114,9 @@ class Shares:
 
         def measure(shake: Shake) -> Any:
             found = values([calmed(shake(part)) for part in parts], rows)
-            return (
-                np.average(np.array(found, float), weights=rows)
-                if each is None
-                else np.hstack(found)
-            )
+            if each is None:
+                return np.average(np.array(found, float), weights=rows)
+            return np.hstack(found)
 
         try:
             if each is None:
@@ -134,10 +131,8 @@ class Shares:
 
     def _rewrite(self) -> None:
         totals, scale = self.totals, self._all / self._own
-        sums, means, counts, divisions = (
-            set(map(key, each))
-            for each in (totals.sums, totals.means, totals.counts, totals.divisions)
-        )
+        kinds = totals.sums, totals.means, totals.counts, totals.divisions
+        sums, means, counts, divisions = (set(map(key, each)) for each in kinds)
         depths: dict[tf.Operation, int] = {}
         for op in ancestors([self._original]):
             depths[op] = depth = max((depths.get(t.op, 0) for t in op.inputs), default=0)
@@ -146,8 +141,10 @@ class Shares:
                 if op.type in _CONTROL or compat.gradient_override(op) or is_draw(op):
                     self.obstacle = self.obstacle or describe(op)
                     continue
-                outputs = _cloned(op, [self[tensor] for tensor in op.inputs])
+                with tf.control_dependencies(op.control_inputs):
+                    outputs = clone(op, [self[tensor] for tensor in op.inputs])
             for original, new in zip(op.outputs, outputs):
+                new.set_shape(original.shape)
                 name = key(original)
                 if name in sums:
                     new = self._summed(new, scale)
@@ -155,9 +152,8 @@ class Shares:
                     new = new / tf.cast(scale, new.dtype)
                 elif name in means and op.type == "Mean" and original.shape.is_fully_defined():
                     total, size = _sum_and_size(new.op)
-                    new = tf.cast(
-                        self._summed(total, scale) / self._counted(size, depth), new.dtype
-                    )
+                    mean = self._summed(total, scale) / self._counted(size, depth)
+                    new = tf.cast(mean, new.dtype)
                 elif name in means:
                     if totals[original].powers != {0}:  # A call's parts cannot be scaled apart.
                         self.obstacle = self.obstacle or describe(op)
@@ -199,20 +195,3 @@ def _sum_and_size(mean: tf.Operation) -> tuple[tf.Tensor, tf.Tensor]:
     total = tf.reduce_sum(terms, axes, keepdims=mean.get_attr("keep_dims"))
     total.set_shape(mean.outputs[0].shape)
     return total, tf.cast(tf.size(terms) // total.shape.num_elements(), total.dtype)
-
-
-def _cloned(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    with tf.control_dependencies(op.control_inputs):
-        outputs = clone(op, inputs)
-    for original, output in zip(op.outputs, outputs):
-        output.set_shape(original.shape)
-    return outputs
-
-
-def _copies(result: tf.Tensor, known: dict[Key, tf.Tensor]) -> tf.Tensor:
-    """`result`, with other values for some of what it is computed from."""
-    for op in ancestors([result], set(known)):
-        if any(key(tensor) in known for tensor in op.inputs):
-            outputs = _cloned(op, [known.get(key(tensor), tensor) for tensor in op.inputs])
-            known = {**dict(zip(map(key, op.outputs), outputs)), **known}
-    return known.get(key(result), result)

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import re
+import zlib
 from typing import Any, Callable, Sequence, TypeVar
 
 import numpy as np
 
+from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.compile.split import Split
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import Layout
+from hvp_tf.graph.scopes import building, hoisted
 from hvp_tf.runtime.draws import can_pin, may_change
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.holding import checksum
+from hvp_tf.runtime.params import FlatParams
 from hvp_tf.runtime.program import Program
 
 Result = TypeVar("Result")
 
 SERVER_JOB = "ps"
+# A collection whose key is no string stays out of meta graphs.
+_MEMOS = ("hvp_tf_memos",)
 
 
 class Team:
@@ -135,3 +142,47 @@ def server_reads(*programs: Program) -> list[tf.Tensor]:
     changing = [op for op in ops if op.type.startswith("Placeholder") or may_change(op)]
     outputs = [tensor for program in programs for tensor in program.outputs]
     return Split(outputs, changing, ops).residuals(lambda t: t.op in remote and can_pin(t))
+
+
+class Memo:
+    """Numbers that an optimizer of `params` holds in Python, and of which a cluster keeps a copy.
+
+    It has no `variable` until a cluster that saves those asks for one. Its `values` start as zeros.
+    """
+
+    def __init__(self, owner: str, params: Layout, size: int) -> None:
+        self._params, self._size = params, size
+        about = repr([(each.name, each.shape.as_list()) for each in params])
+        self._name = f"{owner}_memo_{zlib.crc32(about.encode()):08x}"
+        self.variable: Any = None
+        with building(params.graph, owner):
+            params.graph.add_to_collection(_MEMOS, self)
+
+    def _add_variable(self) -> None:
+        place = compat.variable_source(self._params.variables[0]).device
+        with hoisted(self._params.graph, "memo"), tf.name_scope(None), tf.device(place):
+            # In no collection, so that the user's declarations and savers need not know of it.
+            zeros = tf.zeros([self._size], tf.float64)
+            self.variable = tf.Variable(
+                zeros, trainable=False, collections=[], name=self._name, use_resource=True
+            )
+            self.values = FlatParams([self.variable]).build()
+
+
+def is_memo(name: str) -> bool:
+    """Whether a checkpoint's entry is one."""
+    return bool(re.search(r"_memo_[0-9a-f]{8}(_\d+)?$", name))
+
+
+def memos_of(graph: tf.Graph, saved: Sequence[tf.Variable]) -> list[Memo]:
+    """Those that go with `saved` variables, each with a variable of its own beside them."""
+    ops = {compat.variable_source(variable).op for variable in saved}
+    found = [
+        memo
+        for memo in graph.get_collection(_MEMOS)
+        if all(compat.variable_source(variable).op in ops for variable in memo._params)
+    ]
+    for memo in found:
+        if memo.variable is None:
+            memo._add_variable()
+    return found

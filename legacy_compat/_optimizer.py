@@ -16,9 +16,8 @@ from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import check_scalar
 from hvp_tf.graph.settings import check_count, check_number, check_setting
-from hvp_tf.optimize.direction import Direction, LineSearch
-from hvp_tf.optimize.solving import Problem
-from hvp_tf.optimize.step import Step
+from hvp_tf.optimize.direction import Direction, Problem
+from hvp_tf.optimize.step import LineSearch, Step
 from legacy_compat._cg import logger, old_stopping
 from legacy_compat._products import WAY_OUT, HessianVectorProduct, PearlmutterHVP, is_plain
 from legacy_compat._shared import Reusable, alias, call_target

@@ -110,7 +110,7 @@ def _traced(function: Any, name: str, b: tf.Tensor) -> VectorFunction:
         return as_tensor(function(v), f"The {name}'s result", shape, b.dtype.base_dtype)
 
     # A linear map's placeholder cannot live inside a loop or a function.
-    return checked if compat.in_control_flow() else LinearMap(checked, b.dtype.base_dtype, b.shape)
+    return checked if compat.in_control_flow() else linear_map(checked, b.dtype.base_dtype, b.shape)
 
 
 class _Progress(NamedTuple):

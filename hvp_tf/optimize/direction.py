@@ -1,19 +1,40 @@
-"""A solved direction, and the backtracking line search along it."""
+"""Finds a step's direction, on one copy of the model and in as few runs as the data allow."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import math
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, NamedTuple, Sequence, Tuple, cast
 
 import numpy as np
 
+from hvp_tf.autodiff.differentiable import PLAIN_OPS
+from hvp_tf.autodiff.linear_map import LinearMap, damped
+from hvp_tf.autodiff.point import Point
+from hvp_tf.compat import tf
+from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.product import Route
+from hvp_tf.curvature.solving import as_preconditioner
 from hvp_tf.errors import InputError
-from hvp_tf.graph.settings import check_count, check_number
+from hvp_tf.graph.scopes import Lazy
+from hvp_tf.graph.settings import check_number, setting_tensor
 from hvp_tf.optimize.report import Reason, StepReport
-from hvp_tf.solvers.cg import dot
-from hvp_tf.solvers.solution import Solution, Status
+from hvp_tf.runtime import sessions
+from hvp_tf.runtime.averaging import Averaging
+from hvp_tf.runtime.feeds import Feeds, is_single
+from hvp_tf.runtime.joining import Joiner
+from hvp_tf.runtime.params import FlatParams
+from hvp_tf.runtime.program import Program, build_fallbacks, products, relayed_products
+from hvp_tf.runtime.relay import Relay
+from hvp_tf.runtime.runner import Runner
+from hvp_tf.runtime.team import Team, server_reads
+from hvp_tf.solvers.cg import ArrayFunction, dot, solve, solve_from
+from hvp_tf.solvers.kfac import is_kfac
+from hvp_tf.solvers.solution import Solution, Status, Stopping
+
+_Found = Tuple[Solution, Any, Route]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,16 +70,16 @@ class Direction:
         x = self.solution.x
         return (scale * x.astype(np.float64)).astype(x.dtype)
 
-    def refusal(self, reason: Reason) -> StepReport:
-        """The report of a step for which no candidate was tried."""
+    def refusal(self, reason: Reason, expected: float = 0.0, backtracks: int = 0) -> StepReport:
+        """The report of a step that leaves the variables as they are."""
         return StepReport(
             accepted=False,
             reason=reason,
             loss_before=self.loss,
             loss_after=self.loss,
-            expected_improvement=0.0,
+            expected_improvement=expected,
             constraint=self.constraint,
-            backtracks=0,
+            backtracks=backtracks,
             status=self.solution.status,
             iterations=int(self.solution.iterations),
             route=self.route,
@@ -67,54 +88,228 @@ class Direction:
 
 
 @dataclasses.dataclass(frozen=True)
-class LineSearch:
-    """With `accepts_violation`, the last candidate is taken as long as it is finite."""
+class Problem:
+    """Lower `loss` along (curvature + damping·I)⁻¹·∇loss, with `constraint` at most `bound`."""
 
-    ratio: float
-    tries: int
-    accepts_violation: bool = False
-
-    def __post_init__(self) -> None:
-        check_count(self.tries, "max_backtracks")
-        check_number(self.ratio, "backtrack_ratio", positive=True)
-        if self.ratio >= 1:
-            raise InputError(f"backtrack_ratio must be below 1, got {self.ratio}.")
-
-    def along(
-        self, direction: Direction, move: np.ndarray, evaluate: Callable[..., Sequence[Any]]
-    ) -> tuple[StepReport, np.ndarray]:
-        """The first acceptable one of θ − ratioᵏ·move, or else θ, with its report.
-
-        `evaluate` gives the loss at a parameter vector, the cost if there is one, and then each
-        reading of the constraint.
-        """
-        report, expected = direction.refusal(Reason.NO_IMPROVEMENT), dot(direction.gradient, move)
-        for attempt in range(self.tries):
-            fraction = float(self.ratio) ** attempt
-            parameters = direction.parameters - fraction * move
-            loss, *readings = map(float, evaluate(parameters))
-            cost, constraint = readings.pop(0) if direction.cost else None, float(np.max(readings))
-            is_finite = (
-                np.isfinite(loss + constraint + (cost or 0)) and np.isfinite(parameters).all()
-            )
-            reason = _verdict(direction, loss, constraint, cost) if is_finite else Reason.NOT_FINITE
-            rejections = attempt + (reason is not Reason.ACCEPTED)
-            report = dataclasses.replace(
-                report, reason=reason, expected_improvement=expected, backtracks=rejections
-            )
-            is_tolerated = self.accepts_violation and rejections == self.tries
-            if reason is Reason.ACCEPTED or (is_tolerated and reason is not Reason.NOT_FINITE):
-                after: dict[str, Any] = {"loss_after": loss, "constraint": constraint, "cost": cost}
-                after.update(accepted=True, expected_improvement=expected * fraction)
-                return dataclasses.replace(report, **after), parameters
-        return report, direction.parameters
+    params: FlatParams
+    loss: tf.Tensor
+    # Undamped. None if the caller of each step brings a function that multiplies.
+    curvature: Curvature | None
+    # None if each step has its own.
+    damping: Any
+    stopping: Stopping
+    preconditioner: Any = None
+    way_out: str = PLAIN_OPS
+    constraint: tf.Tensor | None = None
+    bound: Any = 0.0
+    hold_stopped: bool = True
+    # A second constraint, which is linearised, and its bound.
+    cost: tf.Tensor | None = None
+    max_cost: Any = 0.0
 
 
-def _verdict(before: Direction, loss: float, constraint: float, cost: Any) -> Reason:
-    if constraint > before.bound:
-        return Reason.CONSTRAINT_VIOLATED
-    if before.cost and before.cost.loss > before.cost.bound:  # Then the loss may have to rise.
-        return Reason.ACCEPTED if cost < before.cost.loss else Reason.COST_VIOLATED
-    if before.cost and cost > before.cost.bound:
-        return Reason.COST_VIOLATED
-    return Reason.ACCEPTED if loss < before.loss else Reason.NO_IMPROVEMENT
+class StepPrograms:
+    """What only some feeds or routes need is a function, which builds it when first called."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, params, curvature = problem, problem.params, problem.curvature
+        given = tf.zeros([], params.dtype) if problem.constraint is None else problem.constraint
+        loss, constraint = map(tf.convert_to_tensor, (problem.loss, given))
+        new_point = curvature.point if curvature else functools.partial(Point, params)
+        sloped = [loss] if problem.cost is None else [loss, tf.convert_to_tensor(problem.cost)]
+        self.point = point = new_point(once=sloped, values=[constraint], way_out=problem.way_out)
+        scalars = [*sloped, constraint]
+        gradients = [point.fast_gradient(each, params) for each in sloped]
+        values = list(map(point.fast_scalar, scalars))
+        self.gradient, self.slope = gradients[0], Program(point, [*values, *gradients])
+        bounds = [setting_tensor(each, tf.float64) for each in (problem.bound, problem.max_cost)]
+        self.start = Program(point, [params.flatten(point.leaves_of(params)), *bounds])
+
+        x = tf.placeholder(params.dtype, [params.size], name="candidate")
+        # The loss, any cost, and then each reading of the constraint.
+        moved = point.fast_moved(params, x, scalars, hold_stopped=problem.hold_stopped)
+        if problem.hold_stopped and point.has_stops(point[constraint]):
+            moved += point.fast_moved(params, x, [constraint], hold_stopped=False)
+        self.candidate = Program(point, moved, [x])
+        # The whole solve in the graph, by whether the map is valid; and what it was last time.
+        self.solves: dict[bool, Lazy[Program]] = {}
+        self.was_valid = True
+        # A preconditioner would need runs of its own, in the middle of the relay's.
+        is_plain = bool(curvature) and problem.preconditioner is None
+        self.can_relay = is_plain and bool(server_reads(self.start))
+        self.server_reads = functools.lru_cache(maxsize=None)(server_reads)
+        terms = [term.loss for term in curvature.terms] if curvature else []
+        self.averaging = Averaging(point, [*scalars, *terms])
+        self.curvature_averaging = Averaging(point, terms) if terms else None
+        # A preconditioner sees the first batch alone, so joining would change it.
+        settings = [problem.bound, problem.max_cost, problem.damping]
+        self.joiner = Joiner([*scalars, *terms], settings) if is_plain else None
+        if curvature:
+            self._add_solves(curvature)
+
+    def build(self) -> None:
+        """Adds the ops that were put off."""
+        build_fallbacks(*self.for_host(), *(each() for each in self.solves.values()))
+        if self.can_relay:
+            build_fallbacks(self.relayed())
+
+    def for_host(self) -> list[Program]:
+        """What a solver on the host calls."""
+        if not self.problem.curvature:
+            return []
+        return list(filter(None, [self.product(), self.preconditioned(), self.damping]))
+
+    def _add_solves(self, curvature: Curvature) -> None:
+        problem, point, dtype = self.problem, self.point, curvature.dtype
+        matrix = curvature.trace(point).tuned()
+        self.route, is_fed = matrix.route, problem.damping is None
+        damping = tf.placeholder(dtype, [], name="damping") if is_fed else problem.damping
+        self.damping = Program(point, [setting_tensor(damping, dtype)])
+        precondition = problem.preconditioner
+        if is_kfac(precondition):
+            precondition = curvature.kfac(point, *self.damping.outputs)
+        self._precondition = precondition = as_preconditioner(precondition, self.gradient)
+
+        late = functools.partial(Lazy, curvature.params.graph, "step", late=True)
+        self.product = late(lambda: products(point, matrix))
+        self.relayed = late(lambda: relayed_products(point, matrix))
+        self.preconditioned = late(lambda: precondition and products(point, precondition))
+        # Only on the host is there a warm start, and do two solves share their residuals.
+        is_on_host = is_fed or problem.cost is not None
+        cases = [] if is_on_host else [True, False] if matrix.fallback else [True]
+        self.solves = {case: late(functools.partial(self._solve, matrix, case)) for case in cases}
+
+    def _solve(self, matrix: LinearMap, case: bool) -> Program:
+        """In the other case, the loop is not entered."""
+        stopping, is_valid = self.problem.stopping, tf.convert_to_tensor(matrix.is_valid)
+        limit = tf.cast(is_valid if case else ~is_valid, tf.int32) * stopping.max_iterations
+        chosen = matrix.fallback() if matrix.fallback and not case else matrix
+        solution, residual = solve(
+            damped(chosen.compiled, *self.damping.outputs),
+            self.gradient,
+            dataclasses.replace(stopping, max_iterations=limit),
+            self._precondition,
+        )
+        outputs = [*tf.nest.flatten(solution), residual, is_valid]
+        return Program(self.point, outputs, [self.gradient])
+
+
+class _Solver(NamedTuple):
+    """`solve(programs, runner, b, start)` gives the solution, its residual and the products' route.
+
+    `start` is the outputs of the `fused` program if that has been run, or a guess at the solution.
+    """
+
+    solve: Callable[[StepPrograms, Runner, np.ndarray, Any], _Found]
+    # The programs that it runs again and again, and one that can share the gradient's run.
+    repeated: Sequence[Program] = ()
+    fused: Sequence[Program] = ()
+
+
+def find_direction(
+    programs: StepPrograms,
+    feeds: Feeds,
+    curvature_feeds: Feeds,
+    session: Any,
+    team: Team,
+    multiply: ArrayFunction | None,
+    memory: tuple[float, np.ndarray] | None,
+) -> tuple[Direction, Runner]:
+    """The direction, and the runner on `feeds`, which the line search goes on with.
+
+    A problem without a curvature needs `multiply`. One without a damping needs `memory`: the
+    damping, and where the solve starts.
+    """
+    if programs.joiner and team.is_alone:
+        feeds, curvature_feeds = programs.joiner(feeds), programs.joiner(curvature_feeds)
+    is_shared = curvature_feeds is None
+    is_one_feed = is_single(feeds if is_shared else curvature_feeds)
+    solver, repeated, fused = _choose_solver(programs, team, multiply, is_one_feed)
+    own = [programs.start, programs.slope, programs.candidate]
+
+    # All use one copy of the shared variables, taken once all have come to the step.
+    team.meet_over(programs.point.layout)
+    remote = programs.server_reads(*own, *(fused or programs.for_host()))
+    common, guess = dict(zip(remote, sessions.run(session, remote) if remote else ())), None
+    if memory:
+        common[programs.damping.outputs[0]], guess = memory[1].dtype.type(memory[0]), memory[1]
+    new_runner = functools.partial(
+        Runner, programs.point, team=team, common=common, averaging=programs.averaging
+    )
+    if is_shared:
+        data = sample = new_runner(feeds, session, [*own, *repeated, *fused], [*own, *repeated])
+    else:
+        data, averaging = new_runner(feeds, session, own, own), programs.curvature_averaging
+        sample = new_runner(
+            curvature_feeds, session, [*repeated, *fused], repeated, averaging=averaging
+        )
+
+    solved: list[Any] = []
+    if is_shared and is_one_feed and not data.is_idle:
+        start, slope, *solved = data.together(programs.start, programs.slope, *fused)
+        slope = data.combined(slope, (), "the gradient")
+    else:
+        slope, start = data.total(programs.slope, name="the gradient"), data.first(programs.start)
+    (parameters, bound, max_cost), count = start, len(slope) // 2
+    (loss, *costs, constraint), (gradient, *cost_gradients) = slope[:-count], slope[-count:]
+    check_number(bound, "max_constraint")
+    if np.isnan(max_cost):
+        raise InputError("max_cost is NaN. For no bound, give infinity.")
+
+    def along(b: np.ndarray, value: Any, limit: Any, start: Any) -> Direction:
+        found = solver(programs, sample, b, start)
+        return Direction(parameters, float(value), float(constraint), float(limit), b, *found)
+
+    direction = along(gradient, loss, bound, solved[0] if solved else guess)
+    cost = along(cost_gradients[0], costs[0], max_cost, None) if costs else None
+    return dataclasses.replace(direction, cost=cost), data
+
+
+def _choose_solver(
+    programs: StepPrograms, team: Team, multiply: ArrayFunction | None, is_one_feed: bool
+) -> _Solver:
+    def by_callback(programs: StepPrograms, data: Runner, b: np.ndarray, _: Any) -> _Found:
+        agreed = functools.partial(data.consensus, cast(ArrayFunction, multiply))
+        return (*solve(agreed, b, programs.problem.stopping), Route.CALLBACK)
+
+    if multiply:
+        return _Solver(by_callback)
+    if is_one_feed and team.is_alone and programs.solves:
+        return _Solver(_in_graph, fused=[programs.solves[programs.was_valid]()])
+    if is_one_feed and team.is_cluster and programs.can_relay:
+        relayed = functools.partial(_on_host, is_relayed=True)
+        return _Solver(relayed, repeated=[programs.relayed(), programs.damping])
+    return _Solver(_on_host, repeated=programs.for_host())
+
+
+def _in_graph(programs: StepPrograms, data: Runner, b: np.ndarray, outputs: Any) -> _Found:
+    """The last step's route is tried first. The wrong one costs a forward pass."""
+    data, tried = data.given({programs.gradient: b}), programs.solves[programs.was_valid]()
+    *solution, residual, is_valid = outputs or data.together(tried)[0]
+    if is_valid != programs.was_valid:
+        data = data.given({tried.outputs[-1]: np.asarray(is_valid)})  # Rounding must not undo it.
+        *solution, residual, _ = data.together(programs.solves[is_valid]())[0]
+        programs.was_valid = is_valid
+    return Solution(*solution), residual, programs.route if is_valid else Route.HESSIAN
+
+
+def _on_host(
+    programs: StepPrograms, data: Runner, b: np.ndarray, start: Any, is_relayed: bool = False
+) -> _Found:
+    """Each product takes a run for each batch, unless one run makes them all, through a relay."""
+    product = programs.relayed() if is_relayed else programs.product()
+    (damping,), preconditioned = data.first(programs.damping), programs.preconditioned()
+
+    def multiply(v: np.ndarray) -> np.ndarray:
+        if not is_relayed:
+            return data.total(product, v, name="a product")[0] + damping * v
+        own = np.zeros_like(v) if data.is_idle else relay(v)
+        return data.combined([own], [v], "a product")[0] + damping * v
+
+    def precondition(v: np.ndarray) -> np.ndarray:
+        return data.consensus(lambda v: data.first(preconditioned, v)[0], v)
+
+    stopping = programs.problem.stopping
+    with contextlib.closing(Relay(functools.partial(data.first, product))) as relay:
+        found = solve_from(start, multiply, b, stopping, preconditioned and precondition)
+    return (*found, programs.route if data.is_valid(product) else Route.HESSIAN)

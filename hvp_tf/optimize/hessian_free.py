@@ -14,10 +14,9 @@ from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.curvature.hessian import Hessian
 from hvp_tf.curvature.solving import check_preconditioner
 from hvp_tf.graph.settings import check_count, check_number
-from hvp_tf.optimize.direction import Direction, LineSearch
+from hvp_tf.optimize.direction import Direction, Problem
 from hvp_tf.optimize.report import Reason, StepReport
-from hvp_tf.optimize.solving import Problem
-from hvp_tf.optimize.step import Optimizer, Step
+from hvp_tf.optimize.step import LineSearch, Optimizer, Step
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params
 from hvp_tf.runtime.team import Memo, Team

@@ -7,27 +7,78 @@ import functools
 import itertools
 import threading
 import weakref
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, Sequence, TypeVar
 
 import numpy as np
 
 from hvp_tf.compat import tf
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.eager.recipe import Recipe, Traced
-from hvp_tf.errors import InputTypeError
+from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.scopes import Lazy
-from hvp_tf.optimize.direction import Direction, LineSearch
+from hvp_tf.graph.settings import check_count, check_number
+from hvp_tf.optimize.direction import Direction, Problem, StepPrograms, find_direction
 from hvp_tf.optimize.report import Reason, StepReport
-from hvp_tf.optimize.solving import Problem, StepPrograms, find_direction
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams
 from hvp_tf.runtime.team import Team, team_for
-from hvp_tf.solvers.cg import ArrayFunction
+from hvp_tf.solvers.cg import ArrayFunction, dot
 
 _Self = TypeVar("_Self", bound="Optimizer")
+
+
+@dataclasses.dataclass(frozen=True)
+class LineSearch:
+    """With `accepts_violation`, the last candidate is taken as long as it is finite."""
+
+    ratio: float
+    tries: int
+    accepts_violation: bool = False
+
+    def __post_init__(self) -> None:
+        check_count(self.tries, "max_backtracks")
+        check_number(self.ratio, "backtrack_ratio", positive=True)
+        if self.ratio >= 1:
+            raise InputError(f"backtrack_ratio must be below 1, got {self.ratio}.")
+
+    def along(
+        self, direction: Direction, move: np.ndarray, evaluate: Callable[..., Sequence[Any]]
+    ) -> tuple[StepReport, np.ndarray]:
+        """The first acceptable one of θ − ratioᵏ·move, or else θ, with its report.
+
+        `evaluate` gives the loss at a parameter vector, the cost if there is one, and then each
+        reading of the constraint.
+        """
+        reason, expected = Reason.NO_IMPROVEMENT, dot(direction.gradient, move)
+        for attempt in range(self.tries):
+            fraction = float(self.ratio) ** attempt
+            parameters = direction.parameters - fraction * move
+            loss, *readings = map(float, evaluate(parameters))
+            cost, constraint = readings.pop(0) if direction.cost else None, float(np.max(readings))
+            is_sound = np.isfinite(loss + constraint + (cost or 0)) & np.isfinite(parameters).all()
+            reason = _verdict(direction, loss, constraint, cost) if is_sound else Reason.NOT_FINITE
+            is_tolerated = self.accepts_violation and attempt + 1 == self.tries and is_sound
+            if reason is Reason.ACCEPTED or is_tolerated:
+                rejections = attempt + (reason is not Reason.ACCEPTED)
+                report = direction.refusal(reason, expected * fraction, rejections)
+                after: Any = {"loss_after": loss, "constraint": constraint, "cost": cost}
+                return dataclasses.replace(report, accepted=True, **after), parameters
+        return direction.refusal(
+            reason, expected if self.tries else 0.0, self.tries
+        ), direction.parameters
+
+
+def _verdict(before: Direction, loss: float, constraint: float, cost: Any) -> Reason:
+    if constraint > before.bound:
+        return Reason.CONSTRAINT_VIOLATED
+    if before.cost and before.cost.loss > before.cost.bound:  # Then the loss may have to rise.
+        return Reason.ACCEPTED if cost < before.cost.loss else Reason.COST_VIOLATED
+    if before.cost and cost > before.cost.bound:
+        return Reason.COST_VIOLATED
+    return Reason.ACCEPTED if loss < before.loss else Reason.NO_IMPROVEMENT
 
 
 @dataclasses.dataclass(eq=False)

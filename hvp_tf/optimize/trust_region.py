@@ -17,10 +17,9 @@ from hvp_tf.eager.recipe import is_function, traced
 from hvp_tf.errors import HvpError, InputError, InputTypeError
 from hvp_tf.graph.layout import check_scalar, same_variables
 from hvp_tf.graph.settings import check_count, check_setting
-from hvp_tf.optimize.direction import Direction, LineSearch
+from hvp_tf.optimize.direction import Direction, Problem
 from hvp_tf.optimize.report import CostCase, Reason, StepReport
-from hvp_tf.optimize.solving import Problem
-from hvp_tf.optimize.step import Optimizer, Step
+from hvp_tf.optimize.step import LineSearch, Optimizer, Step
 from hvp_tf.rules.rule import epsilon
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams, as_params

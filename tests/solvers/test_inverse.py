@@ -65,3 +65,10 @@ def test_the_inverse_of_what_is_bound(session):
     assert_close(hvp_tf.Inverse(inverse) @ np.ones(2), 1 + scales, 1e-5)
     with pytest.raises(hvp_tf.HvpError, match="Jacobian is not"):
         hvp_tf.Inverse(hvp_tf.Jacobian(w * scales, [w]).bind())
+
+
+def test_a_solve_inside_a_solve_leaves_numpys_warnings_on(session):
+    inverse, _ = problem(2, np.float64)
+    with np.errstate(all="warn"):
+        hvp_tf.Inverse(inverse.bind(), tolerance=0.5) @ np.ones(20)
+        assert set(np.geterr().values()) == {"warn"}

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
 from hvp_tf import compat
-from hvp_tf.autodiff.linear_map import Result, VectorFunction
+from hvp_tf.autodiff.linear_map import Result, VectorFunction, linear_map
 from hvp_tf.autodiff.survey import Need
 from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import Binding, Symmetric

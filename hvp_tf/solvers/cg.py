@@ -79,10 +79,10 @@ def solve(
     """The solution, and the residual b − A·x. `observe(x, residual)` precedes each iteration."""
     ops, dtype = functions_for(b), tf.as_dtype(b.dtype).base_dtype
     is_finite, largest = ops.reduce_all(ops.is_finite(b)), ops.reduce_max(abs(b))
-    zero, one, scale, relative = ops.zeros_like(b), 1.0, 1.0, stopping.relative
+    zero, infinity, scale, relative = ops.zeros_like(b), math.inf, 1.0, stopping.relative
     if ops is tf:  # Solving for b / max|b| keeps every square far from overflow and underflow.
-        one, relative = tf.ones([], dtype), setting_tensor(relative, dtype)
-        scale = tf.where_v2(is_finite & (largest > 0), largest, one)
+        infinity, relative = tf.constant(math.inf, dtype), setting_tensor(relative, dtype)
+        scale = tf.where_v2(is_finite & (largest > 0), largest, 1.0)
     unit_b, absolute = b / scale, stopping.absolute / scale
     # Below that, the squared residual would underflow, and pass for zero curvature.
     relative = ops.maximum(relative, epsilon(dtype) ** 2)
@@ -108,7 +108,7 @@ def solve(
         positive = (
             (curvature > 0) & (fit > 0) if stopping.at_negative_curvature else abs(curvature) > 0
         )
-        length = fit / ops.where_v2(positive, curvature, math.inf)
+        length = fit / ops.where_v2(positive, curvature, infinity)
         x, residual = state.x + length * direction, state.residual - length * product
         squared_residual = dot(residual, residual)
         finite = ops.is_finite(curvature + squared_residual + scale * ops.reduce_max(abs(x)))
@@ -124,7 +124,7 @@ def solve(
 
     # Only b = 0 is solved before the first product: an absolute tolerance must not skip a small b.
     status = status_of(is_finite, True, largest <= 0)
-    end = loop(proceed, iterate, _State(0, status, zero, unit_b, zero, one))
+    end = loop(proceed, iterate, _State(0, status, zero, unit_b, zero, infinity))
     norm = scale * ops.sqrt(dot(end.residual, end.residual))
     return Solution(scale * end.x, end.status, end.iterations, norm), scale * end.residual
 

@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as tf
 import hvp_tf
 from hvp_tf import compat
 from hvp_tf.autodiff.point import Point
+from hvp_tf.graph.refusal import is_gate
 from hvp_tf.graph.walk import ancestors, key
 from tests import truth
 from tests.truth import assert_close, initialize, normal, weights
@@ -138,9 +139,13 @@ LEFT = {
 
 
 def has_loop_of_ours(operator):
-    """TensorFlow's derivative of a loop pops what the loop pushed."""
+    """TensorFlow's derivative of a loop pops what the loop pushed.
+
+    The test for cancelling kinks has loops of its own, behind a gate. A product only reads that.
+    """
     matrix = operator.linearised()[1]
-    ops = ancestors([matrix(matrix.vector)])
+    product = matrix(matrix.vector)
+    ops = ancestors([product], {key(op.outputs[0]) for op in ancestors([product]) if is_gate(op)})
     is_ours = any(op.type == "TensorListSetItem" and compat.is_in_context(op) for op in ops)
     return is_ours and not any(op.type.endswith("While") for op in ops)
 

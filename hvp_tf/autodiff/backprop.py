@@ -17,13 +17,12 @@ from hvp_tf.compat import tf
 from hvp_tf.compile.copiers import Repeating
 from hvp_tf.compile.loops.ties import Parts, Ties
 from hvp_tf.errors import UnsupportedOpError
-from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.frame import Frame
 from hvp_tf.graph.layout import Layout, dense
 from hvp_tf.graph.refusal import describe, explaining_refusals
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.scopes import Once
-from hvp_tf.graph.walk import PathNode, key, post_order
+from hvp_tf.graph.walk import PathNode, key, nested_ops, post_order
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.rules.table import RULES, rule_for
 
@@ -89,13 +88,13 @@ class _Retracing(Repeating):
 
 class _Repairing(Repeating):
     def __init__(self, order: int) -> None:
-        self._order, self._reader = order, Reader()
+        self._order = order
 
     def must_copy(self, op: tf.Operation) -> bool:
         # Reading a function back into a graph is slow, and most have nothing to repair.
         repairs = (r for kind in compat.op_types(op) if kind in RULES for r in RULES[kind].repairs)
         is_suspect = any(repair.order <= self._order for repair in repairs)
-        return is_suspect and any(map(self.must_retrace, self._reader.nested_ops(op)))
+        return is_suspect and any(map(self.must_retrace, nested_ops([op])))
 
     def must_retrace(self, op: tf.Operation) -> bool:
         return rule_for(op).repair(op, self._order) is not None

@@ -28,6 +28,7 @@ from hvp_tf.graph.walk import (
     descendants,
     distinct,
     key,
+    nested_ops,
     post_order,
 )
 from hvp_tf.rules import tf32
@@ -78,7 +79,7 @@ class Wrapping:
 
     def could_be_true(self) -> bool:
         """Without the function: false for the bodies to which people give a surrogate gradient."""
-        inside = [each for op in self.body for each in self._frame.plan.reader.nested_ops(op)]
+        inside = nested_ops(self.body)
         flat = [op for op in inside if rule_for(op).is_flat and not op.type.endswith("Like")]
         does_something = any(op.type != "Identity" for op in inside)
         return self.op.type == "IdentityN" and does_something and not flat

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Sequence
 
 from hvp_tf.compat import tf
-from hvp_tf.graph.constructs import Reader
-from hvp_tf.graph.walk import ancestors, descendants, distinct, post_order
+from hvp_tf.graph.walk import ancestors, descendants, distinct, nested_ops, post_order
 from hvp_tf.rules.paths import differentiable_path
 
 _LAYERS = ("MatMul", "BatchMatMul", "Conv", "DepthwiseConv", "Einsum", "SparseTensorDenseMatMul")
@@ -23,14 +22,13 @@ def last_layers(loss: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]
     everything = ancestors([loss])
     fed = [op for op in everything if op.type == "Placeholder"]
     after_data = descendants([op for op in fed if op.outputs[0].dtype != tf.resource], everything)
-    reader = Reader()
     network: set[tf.Operation] = set()
 
     def is_weight(tensor: tf.Tensor) -> bool:
         return tensor.op not in after_data
 
     def is_layer(op: tf.Operation) -> bool:
-        contracts = any(each.type.startswith(_LAYERS) for each in reader.nested_ops(op))
+        contracts = any(each.type.startswith(_LAYERS) for each in nested_ops([op]))
         return contracts and any(map(is_weight, live[op]))
 
     def feeders(op: tf.Operation) -> list[tf.Operation]:

@@ -13,12 +13,11 @@ from hvp_tf.compat import tf
 from hvp_tf.compile.copiers import Moving, is_held
 from hvp_tf.compile.loops.closing import Sequences
 from hvp_tf.errors import UnsupportedOpError
-from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.layout import Layout, is_eager, sources
 from hvp_tf.graph.refusal import describe, gate
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.stand_ins import stand_in
-from hvp_tf.graph.walk import Key, ancestors, descendants, key
+from hvp_tf.graph.walk import Key, ancestors, descendants, key, nested_ops
 from hvp_tf.rules import tf32
 from hvp_tf.rules.paths import smooth_ancestors
 from hvp_tf.rules.rule import epsilon, is_inexact
@@ -170,8 +169,7 @@ class Point:
         return self.sequences.opened([self.scalar(tensor)])[0]
 
     def _moving(self, copy: tf.Tensor) -> list[tf.Operation]:
-        moving, reader = descendants([leaf.op for leaf in self.leaves], ancestors([copy])), Reader()
-        return [inner for op in moving for inner in reader.nested_ops(op)]
+        return nested_ops(descendants([leaf.op for leaf in self.leaves], ancestors([copy])))
 
 
 def substitute(layout: Layout, flat: tf.Tensor, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:

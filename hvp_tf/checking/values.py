@@ -10,11 +10,10 @@ from hvp_tf.compat import tf
 from hvp_tf.compile.copiers import Moving
 from hvp_tf.curvature.curvature import Term
 from hvp_tf.graph import effects
-from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.dtypes import widened
 from hvp_tf.graph.layout import Layout
 from hvp_tf.graph.replay import Replay
-from hvp_tf.graph.walk import ancestors
+from hvp_tf.graph.walk import ancestors, nested_ops
 from hvp_tf.rules.ops.sampling import is_random
 from hvp_tf.runtime.program import Program
 
@@ -28,15 +27,12 @@ def plain_point(point: Point, terms: Sequence[Term], loss: tf.Tensor) -> Point:
 
 def can_run_beside_copy(tensor: tf.Tensor) -> bool:
     """Whether the user's own `tensor` writes nothing, and draws only what its copy shares."""
-    reader = Reader()
 
     def differs(op: tf.Operation, outer: tf.Operation) -> bool:
         is_shared = op is outer and op.graph.is_fetchable(op)
         return effects.writes_variable(op) or (is_random(op) and not is_shared)
 
-    return not any(
-        differs(op, each) for each in ancestors([tensor]) for op in reader.nested_ops(each)
-    )
+    return not any(differs(op, each) for each in ancestors([tensor]) for op in nested_ops([each]))
 
 
 class Values:

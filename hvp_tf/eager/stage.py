@@ -14,9 +14,8 @@ from hvp_tf.compat import tf
 from hvp_tf.eager.data import Form
 from hvp_tf.eager.state import follow_writes, is_seed
 from hvp_tf.errors import HvpError, InputError, UnsupportedOpError
-from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.layout import Layout
-from hvp_tf.graph.walk import ancestors
+from hvp_tf.graph.walk import ancestors, bodies_of
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.agreement import Shake
 from hvp_tf.runtime.feeds import Feed
@@ -170,7 +169,7 @@ class Stage:
 
     def _table(self, handle: tf.Tensor, inner: tf.Tensor) -> tf.Tensor:
         """A table does not tell its dtypes, and an export with the wrong ones ends the process."""
-        for op in _lookups(inner, Reader()):
+        for op in _lookups(inner):
             keys, values = op.get_attr("Tin"), op.get_attr("Tout")
             export = tf.raw_ops.LookupTableExportV2
             read = functools.partial(export, table_handle=handle, Tkeys=keys, Tvalues=values)
@@ -191,16 +190,16 @@ class Stage:
         )
 
 
-def _lookups(table: tf.Tensor, reader: Reader) -> Iterator[tf.Operation]:
+def _lookups(table: tf.Tensor) -> Iterator[tf.Operation]:
     for op in table.consumers():
         if op.type == "LookupTableFindV2":
             yield op
         elif op.type == "Identity":
-            yield from _lookups(op.outputs[0], reader)
-        for body in reader.functions(op):
+            yield from _lookups(op.outputs[0])
+        for body in bodies_of(op):
             passed = list(op.inputs)[len(op.inputs) - len(body.inputs) :]
             for argument in (inner for t, inner in zip(passed, body.inputs) if t is table):
-                yield from _lookups(argument, reader)
+                yield from _lookups(argument)
 
 
 def _value_of(handle: tf.Tensor) -> tf.Tensor:

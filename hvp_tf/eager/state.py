@@ -6,8 +6,7 @@ from typing import Container, Sequence
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.graph.constructs import Reader
-from hvp_tf.graph.walk import descendants
+from hvp_tf.graph.walk import descendants, nested_ops
 from hvp_tf.graph.writes import written_by
 from hvp_tf.rules.ops.sampling import is_draw, is_random
 
@@ -22,7 +21,6 @@ def follow_writes(
     Where that is not known, the read waits for the write, and a replay refuses it. Returns each
     variable that is written, with its last value if that is known.
     """
-    reader = Reader()
     last: dict[tf.Operation, tf.Operation] = {}
     values: dict[tf.Operation, tf.Tensor] = {}
     generators: dict[tf.Operation, None] = {}
@@ -34,9 +32,9 @@ def follow_writes(
         for variable in variables:
             compat.make_wait(op, last[variable])
         handles = [tensor.op for tensor in op.inputs if tensor.op.type == "VarHandleOp"]
-        if handles and any(map(_advances_generator, reader.nested_ops(op))):
+        if handles and any(map(_advances_generator, nested_ops([op]))):
             generators.update({each: None for each in handles if each not in trainable})
-        for handle in written_by(op, reader):
+        for handle in written_by(op):
             variable, value = handle.op, None
             if op.type == "AssignVariableOp":
                 value = op.inputs[1]
@@ -57,10 +55,7 @@ def is_seed(variable: tf.Operation, ops: Sequence[tf.Operation]) -> bool:
     shape = tf.TensorShape(variable.get_attr("shape"))
     if not (variable.get_attr("dtype").is_integer and shape.num_elements() in (2, 3)):
         return False
-    reader = Reader()
-    return any(
-        is_draw(each) for op in descendants([variable], ops) for each in reader.nested_ops(op)
-    )
+    return any(map(is_draw, nested_ops(descendants([variable], ops))))
 
 
 def _advances_generator(op: tf.Operation) -> bool:

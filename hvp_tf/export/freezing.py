@@ -11,10 +11,9 @@ from hvp_tf.export import graph_defs, state
 from hvp_tf.export.ends import TABLES_INIT, Ends, ExportError, check_self_contained
 from hvp_tf.export.folding import Folding
 from hvp_tf.graph import effects
-from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.stand_ins import stand_in
-from hvp_tf.graph.walk import ancestors, key, needed
+from hvp_tf.graph.walk import ancestors, key, needed, nested_ops
 from hvp_tf.rules.ops.sampling import is_random
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feed
@@ -44,9 +43,8 @@ class Frozen:
 
     def expected(self, samples: Feed) -> dict[str, np.ndarray]:
         """What the user's own ops give. If they would update a variable, a copy of them runs."""
-        feed, reader = {**samples, **self._constants}, Reader()
-        inside = (each for op in self._used for each in reader.nested_ops(op))
-        if not any(map(effects.writes_variable, inside)):
+        feed = {**samples, **self._constants}
+        if not any(map(effects.writes_variable, nested_ops(self._used))):
             return dict(sessions.run(self._session, self._ends.outputs, feed))
         with self._graph.as_default(), tf.Session() as scratch:
             state.load_variables(scratch, self._values)
@@ -84,8 +82,7 @@ class Frozen:
         self.random_outputs = {n for n in outputs if _is_random(final.get_tensor_by_name(f"{n}:0"))}
 
     def _check(self, ops: list[tf.Operation], inputs: list[tf.Tensor]) -> None:
-        reader = Reader()
-        inner = [each for op in ops for each in reader.nested_ops(op) if each is not op]
+        inner = [each for op in ops for each in nested_ops([op]) if each is not op]
         check_self_contained(
             [*ops, *(op for op in inner if op.type != "Placeholder")], inputs, _UNFED
         )
@@ -114,5 +111,4 @@ def _with_defaults(graph_def: tf.GraphDef) -> tf.GraphDef:
 
 
 def _is_random(tensor: tf.Tensor) -> bool:
-    reader = Reader()
-    return any(is_random(op) for outer in ancestors([tensor]) for op in reader.nested_ops(outer))
+    return any(map(is_random, nested_ops(ancestors([tensor]))))

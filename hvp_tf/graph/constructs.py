@@ -7,7 +7,7 @@ from typing import Container, FrozenSet, Sequence, Tuple
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.graph.walk import Key, ancestors, key, post_order, producers
+from hvp_tf.graph.walk import Key, ancestors, bodies_of, is_branch, key, post_order, producers
 
 ENTER = ("Enter", "RefEnter")
 EXIT = ("Exit", "RefExit")
@@ -58,33 +58,16 @@ class Reader:
 
     def __init__(self) -> None:
         self._guards: dict[tf.Operation, _Guards] = {}
-        self._functions: dict[tf.Operation, list[tf.Graph]] = {}
-
-    def functions(self, op: tf.Operation) -> list[tf.Graph]:
-        """The bodies of a functional op; empty for any other."""
-        if op not in self._functions:
-            arguments = list(op.inputs)[1:] if _is_branch(op) else list(op.inputs)
-            # A loop's state may change shape; its outputs have the shapes that always hold.
-            shaped = op.outputs if op.type.endswith("While") else arguments
-            names = compat.function_names(op)
-            self._functions[op] = [compat.function_graph(op, name, shaped) for name in names]
-        return self._functions[op]
-
-    def nested_ops(self, op: tf.Operation) -> list[tf.Operation]:
-        """`op`, and all the ops in the functions that it runs."""
-        return post_order(
-            [op], lambda outer: [o for f in self.functions(outer) for o in f.get_operations()]
-        )
 
     def functional(self, op: tf.Operation, used: Container[Key]) -> Construct:
         """A call, `If`, `Case` or `While`, cut down to its `used` outputs."""
-        graphs = self.functions(op)
+        graphs = bodies_of(op)
         wanted = [i for i, output in enumerate(op.outputs) if key(output) in used]
         if op.type.endswith("While"):
             return _functional_loop(op, *graphs, wanted=wanted)
         if not wanted:  # Only an assertion: keep what waits for it.
             wanted = list(range(len(op.outputs)))
-        kind, start = (Branch, 1) if _is_branch(op) else (Call, 0)
+        kind, start = (Branch, 1) if is_branch(op) else (Call, 0)
         bodies = [Body(_numbered(f.inputs, start), [f.outputs[i] for i in wanted]) for f in graphs]
         return kind(op, list(op.inputs), [op.outputs[i] for i in wanted], bodies)
 
@@ -240,10 +223,6 @@ def _functional_loop(
 
 def _numbered(tensors: Sequence[tf.Tensor], start: int = 0) -> dict[Key, int]:
     return {key(tensor): index for index, tensor in enumerate(tensors, start)}
-
-
-def _is_branch(op: tf.Operation) -> bool:
-    return op.type.replace("Stateless", "") in ("If", "Case")
 
 
 def _is_back_edge(tensor: tf.Tensor) -> bool:

@@ -13,7 +13,7 @@ from hvp_tf.graph.constructs import Body, Construct, Loop
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.plan import Plan, Step
 from hvp_tf.graph.refusal import refuse
-from hvp_tf.graph.walk import Key, PathNode, can_vary, key
+from hvp_tf.graph.walk import Key, PathNode, can_vary, key, nested_ops
 from hvp_tf.graph.writes import Writes
 from hvp_tf.waiting import safe_point
 
@@ -91,9 +91,8 @@ class Frame:
 
     def contents(self, construct: Construct) -> list[tf.Operation]:
         """Every op that a copy of `construct` would run, at any depth."""
-        reader = self.plan.reader
-        plans = [Plan(body.results, body.arguments, reader) for body in construct.bodies]
-        return [inner for plan in plans for op in plan.ops for inner in reader.nested_ops(op)]
+        plans = [Plan(body.results, body.arguments, self.plan.reader) for body in construct.bodies]
+        return nested_ops(op for plan in plans for op in plan.ops)
 
     def run(self, step: Step) -> None:
         safe_point()
@@ -122,14 +121,14 @@ class Frame:
                 self.live.add(key(original))
 
     def _writes_in(self, construct: Construct, body: Body) -> Writes:
-        op, reader = construct.op, self.plan.reader
+        op = construct.op
         if not (body.results and compat.function_names(op)):
             return self.writes  # A v1 construct's ops lie among its graph's.
         written = [key(tensor) for tensor in op.inputs if self.writes.precede(op, tensor)]
         if isinstance(construct, Loop):  # Each iteration follows the writes of the one before.
-            written += Writes([op], reader).writers
+            written += Writes([op]).writers
         earlier = {k for k, index in body.arguments.items() if key(op.inputs[index]) in written}
-        return Writes(body.results[0].graph.get_operations(), reader, earlier)
+        return Writes(body.results[0].graph.get_operations(), earlier)
 
     def _must_open(self, op: tf.Operation) -> bool:
         if not compat.function_names(op):
@@ -138,7 +137,7 @@ class Frame:
             raise refuse(op, self.site, "it has its own gradient. Use tf.custom_gradient instead.")
         if any(isinstance(self.value(t), stand_ins.Handle) for t in op.inputs):
             return True
-        inside = self.plan.reader.nested_ops(op)
+        inside = nested_ops([op])
         return any(
             self.copier.must_retrace(each) or effects.writes_variable(each) for each in inside
         )

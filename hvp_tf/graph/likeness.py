@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any, Container, Hashable, Iterable
 
 from hvp_tf.compat import tf
-from hvp_tf.graph.constructs import Reader
-from hvp_tf.graph.walk import Key, ancestors, key
+from hvp_tf.graph.walk import Key, ancestors, bodies_of, key
 
 # These differ from trace to trace.
 _IGNORED = ("seed", "seed2", "token")
@@ -19,7 +18,7 @@ def alike(patterns: Any, result: tf.Tensor) -> list[Any]:
     """
     patterns = tf.nest.flatten(patterns)
     tensors = [each for each in (*patterns, result) if isinstance(each, tf.Tensor)]
-    numbers = Numbering(Reader(), _IGNORED)
+    numbers = Numbering(_IGNORED)
     numbers.add(ancestors(tensors, controls=lambda op: ()))
     ops = ancestors([result]) if isinstance(result, tf.Tensor) else []
 
@@ -36,8 +35,8 @@ class Numbering:
     Any other tensor, such as an input or a variable, has a number of its own.
     """
 
-    def __init__(self, reader: Reader, ignored: Container[str] = ()) -> None:
-        self._ignored, self._reader = ignored, reader
+    def __init__(self, ignored: Container[str] = ()) -> None:
+        self._ignored = ignored
         self._numbers: dict[Key, int] = {}
         self._known: dict[Hashable, int] = {}
 
@@ -48,7 +47,7 @@ class Numbering:
         """Each op must come after those that it reads."""
         for op in ops:
             if op.inputs or op.type == "Const":
-                bodies = tuple(map(self._body, self._reader.functions(op)))
+                bodies = tuple(map(self._body, bodies_of(op)))
                 what = op.type, self._settings(op), bodies, *map(self.__getitem__, op.inputs)
                 for tensor in op.outputs:
                     self._numbers[key(tensor)] = self._intern((what, tensor.value_index))

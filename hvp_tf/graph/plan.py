@@ -8,7 +8,7 @@ from typing import Callable, Collection, Iterable, Sequence, Union
 from hvp_tf.compat import tf
 from hvp_tf.graph import constructs, effects
 from hvp_tf.graph.constructs import Construct, Reader
-from hvp_tf.graph.walk import Key, key, post_order, producers
+from hvp_tf.graph.walk import Key, key, nested_ops, post_order, producers
 
 Step = Union[tf.Operation, Construct]
 
@@ -80,7 +80,7 @@ class Plan:
         if op.type in constructs.MERGE:  # tf.Assert hides the op in a branch.
             inside = [each for tensor in op.inputs for each in effects.awaited(tensor.op)]
         else:
-            inside = self.reader.nested_ops(op)
+            inside = nested_ops([op])
         return any(effects.is_assertion(each) and self._keeps(each) for each in inside)
 
 

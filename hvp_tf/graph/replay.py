@@ -36,7 +36,7 @@ class Replay:
         given = {key(tensor): value for tensor, value in substitutes}
         changed = {k for k, value in given.items() if value is not k[0].outputs[k[1]]}
         reader, ops = constructs.Reader(), ancestors(results, given)
-        plan, writes = Plan(results, given, reader, copier.keeps), Writes(ops, reader)
+        plan, writes = Plan(results, given, reader, copier.keeps), Writes(ops)
         frame = Frame(copier, retrace, plan, writes, dict(given), set(changed), held=lambda t: t)
         for step in plan.steps if whole else _steps_to_copy(frame, ops, changed):
             frame.site = step.op if isinstance(step, Construct) else step

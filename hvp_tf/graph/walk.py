@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from typing import Callable, Container, Hashable, Iterable, NamedTuple, Sequence, Tuple, TypeVar
 
+from hvp_tf import compat
 from hvp_tf.compat import tf
 
 _Node = TypeVar("_Node", bound=Hashable)
@@ -100,6 +101,23 @@ def frontier(
         lambda op: [*(t.op for t in op.inputs if not is_fixed(t)), *op.control_inputs],
     )
     return list(filter(is_fixed, distinct(tensor for op in redone for tensor in op.inputs)))
+
+
+def bodies_of(op: tf.Operation) -> list[tf.Graph]:
+    """The bodies of a call, `If`, `Case` or `While`; empty for any other op."""
+    # A loop's state may change shape; its outputs have the shapes that always hold.
+    shaped = op.outputs if op.type.endswith("While") else list(op.inputs)[is_branch(op) :]
+    return [compat.function_graph(op, name, shaped) for name in compat.function_names(op)]
+
+
+def is_branch(op: tf.Operation) -> bool:
+    """Whether it is an `If` or a `Case`, whose first input picks a body and is not passed to it."""
+    return op.type in ("Case", "If", "StatelessCase", "StatelessIf")
+
+
+def nested_ops(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
+    """`ops`, and all the ops in the functions that they run."""
+    return post_order(ops, lambda op: [o for body in bodies_of(op) for o in body.get_operations()])
 
 
 def can_vary(tensor: tf.Tensor) -> bool:

@@ -8,20 +8,17 @@ from typing import Container, Sequence
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph import constructs, effects
-from hvp_tf.graph.constructs import Reader
-from hvp_tf.graph.walk import Key, descendants, key
+from hvp_tf.graph.walk import Key, bodies_of, descendants, key
 
 
 class Writes:
     """The writes among `ops`. The variables in `earlier` were written before any of them runs."""
 
-    def __init__(
-        self, ops: Sequence[tf.Operation], reader: Reader, earlier: Container[Key] = ()
-    ) -> None:
+    def __init__(self, ops: Sequence[tf.Operation], earlier: Container[Key] = ()) -> None:
         self._ops, self._earlier = ops, earlier
         self.writers: dict[Key, list[tf.Operation]] = collections.defaultdict(list)
         for op in ops:
-            for variable in written_by(op, reader):
+            for variable in written_by(op):
                 self.writers[_variable(variable)].append(op)
         self._after: dict[Key, set[tf.Operation]] = {}
 
@@ -45,13 +42,13 @@ class Writes:
         return not self._after[variable].isdisjoint(awaited)
 
 
-def written_by(op: tf.Operation, reader: Reader) -> list[tf.Tensor]:
+def written_by(op: tf.Operation) -> list[tf.Tensor]:
     """The inputs of `op` that stand for a variable which it writes."""
     if effects.writes_variable(op):
         return [op.inputs[0]]
     found = []
-    for body in reader.functions(op) if compat.is_stateful(op) else ():
-        inside = Writes(body.get_operations(), reader).writers
+    for body in bodies_of(op) if compat.is_stateful(op) else ():
+        inside = Writes(body.get_operations()).writers
         passed = list(op.inputs)[len(op.inputs) - len(body.inputs) :]
         found += [outer for outer, inner in zip(passed, body.inputs) if key(inner) in inside]
     return found

@@ -8,15 +8,16 @@ import numpy as np
 
 from hvp_tf.compat import tf
 from hvp_tf.errors import UnsupportedOpError
-from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.refusal import describe
 from hvp_tf.graph.walk import (
     ancestors,
+    bodies_of,
     can_vary,
     computed_from,
     distinct,
     frontier,
     key,
+    nested_ops,
     post_order,
 )
 
@@ -52,7 +53,7 @@ class _Finder:
     """Reads softmaxes and sigmoids among `ops`, as one op or written out."""
 
     def __init__(self, ops: Sequence[tf.Operation], arguments: Sequence[tf.Tensor] = ()) -> None:
-        self._ops, self._reader = ops, Reader()
+        self._ops = ops
         sources = [t for op in ops if not op.inputs for t in op.outputs if t.dtype == tf.resource]
         self._moving = computed_from(set(map(key, [*sources, *arguments])), ops)
 
@@ -73,12 +74,11 @@ class _Finder:
         after = computed_from({key(end)}, self._ops)
         squares = (op for op in after if op.type in ("Square", "SquaredDifference"))
         squared = {m for op in squares for t in op.inputs for m in self._makers(t, ("Sub",))}
-        inside = (inner for op in after - squared for inner in self._reader.nested_ops(op))
-        return any(op.type in ("Log", "Xlogy") for op in inside)
+        return any(op.type in ("Log", "Xlogy") for op in nested_ops(after - squared))
 
     def check_seen(self, end: tf.Tensor) -> None:
         for op in self._makers(end):
-            for body in self._reader.functions(op):
+            for body in bodies_of(op):
                 finder = _Finder(body.get_operations(), body.inputs)
                 if any(map(finder.logits, filter(can_vary, body.outputs))):
                     raise UnsupportedOpError(

@@ -32,7 +32,7 @@ class TiedKinks:
 
     def __init__(self, frame: Frame, live: Container[tf.Operation]) -> None:
         self._frame, self._live = frame, live
-        self._numbers = Numbering(frame.plan.reader)
+        self._numbers = Numbering()
         self._leaves: dict[Key, _Leaves] = {}
         self._shapes: dict[int, tf.TensorShape] = {}
         self._compound: set[Key] = set()

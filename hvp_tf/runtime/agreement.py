@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
 from hvp_tf.compat import tf
-from hvp_tf.graph.constructs import Reader
-from hvp_tf.graph.walk import ancestors
+from hvp_tf.graph.walk import ancestors, nested_ops
 from hvp_tf.rules import tf32
 from hvp_tf.rules.rule import epsilon, is_inexact
 from hvp_tf.runtime.feeds import Feed
@@ -52,11 +51,6 @@ def nudged(weights: np.ndarray) -> np.ndarray:
 
 def rounding_of(tensors: Sequence[tf.Tensor]) -> float:
     """The epsilon of the coarsest arithmetic on the way to `tensors`."""
-    ops = all_ops(tensors)
+    ops = nested_ops(ancestors(tensors))
     dtypes = {tensor.dtype for op in ops for tensor in op.outputs if is_inexact(tensor)}
     return max([tf32.rounding(ops), *map(epsilon, dtypes)])
-
-
-def all_ops(tensors: Iterable[tf.Tensor]) -> list[tf.Operation]:
-    reader = Reader()
-    return [inner for op in ancestors(tensors) for inner in reader.nested_ops(op)]

@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from hvp_tf.compat import tf
-from hvp_tf.graph.constructs import Reader
-from hvp_tf.graph.walk import ancestors
+from hvp_tf.graph.walk import ancestors, nested_ops
 
 # Of a forward pass: the most for which the rows stay together, and else that of each batch. A
 # product takes two to three times as much.
@@ -24,10 +23,10 @@ KEEP_BYTES = 2**30
 
 def most_rows(loss: tf.Tensor, rows: int, longest: int) -> int:
     """Of `rows`. Other sizes that are not known, and loops' lengths, count as `longest`."""
-    reader, row_bytes, most = Reader(), 1, rows
+    row_bytes, most = 1, rows
     for outer in ancestors([loss]):
         times = longest if outer.type.endswith("While") else 1
-        for tensor in (t for op in reader.nested_ops(outer) for t in op.outputs):
+        for tensor in (t for op in nested_ops([outer]) for t in op.outputs):
             sizes = tensor.shape.as_list() if tensor.shape.rank else []
             if None in sizes and tensor.dtype.is_floating:
                 sizes.remove(None)

@@ -16,7 +16,7 @@ from hvp_tf.graph import effects
 from hvp_tf.graph.constructs import ENTER, EXIT, MERGE, SWITCH, Construct, Reader
 from hvp_tf.graph.plan import Plan, Step
 from hvp_tf.graph.refusal import describe
-from hvp_tf.graph.walk import Key, ancestors, descendants, key, post_order, producers
+from hvp_tf.graph.walk import Key, ancestors, descendants, key, nested_ops, post_order, producers
 from hvp_tf.rules.ops.sampling import is_random
 
 # Ops with state whose results stay the same from run to run, or are the user's to change.
@@ -76,14 +76,13 @@ def changes_in(tensors: Sequence[Any], inputs: Sequence[Any], leaves: Sequence[A
     A result that cannot be pinned gives way to what is computed from it. That must end before the
     model begins, or else this raises.
     """
-    reader = Reader()
-    plan = Plan(tensors, set(map(key, inputs)), reader)
+    plan = Plan(tensors, set(map(key, inputs)), Reader())
     moving = descendants([source.op for source in (*inputs, *leaves)], plan.ops)
     found = Changes([], [])
     # What changes and is not pinned, with the op that makes it change.
     loose: dict[Key, tf.Operation] = {}
     for step in plan.steps:
-        inside = _contents(step, reader)
+        inside = _contents(step)
         results = [t for t in step.outputs if t is not None and key(t) in plan.used]
         is_model = any(tensor.op in moving for tensor in results)
         cause = next((loose[key(t)] for t in step.inputs if key(t) in loose), None)
@@ -121,16 +120,14 @@ def require_repeated(first: Sequence[Any], second: Sequence[Any], cause: tf.Oper
             )
 
 
-def _contents(step: Step, reader: Reader) -> list[tf.Operation]:
+def _contents(step: Step) -> list[tf.Operation]:
     """All the ops that a step runs, unless none of them has state."""
     ops = [step]
     if isinstance(step, Construct):
         ops = [op for body in step.bodies for op in ancestors(body.results, body.arguments)]
     if not any(compat.is_stateful(op) or is_random(op) for op in ops):
         return []
-    return [
-        each for op in ops for each in (reader.nested_ops(op) if compat.is_stateful(op) else [op])
-    ]
+    return [each for op in ops for each in (nested_ops([op]) if compat.is_stateful(op) else [op])]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from hvp_tf.graph.copier import clone
 from hvp_tf.graph.frame import Frame
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.scans import NoSuchForm, Scan, bare, is_count, items_of, require
-from hvp_tf.graph.walk import Key, PathNode, ancestors, descendants, key
+from hvp_tf.graph.walk import Key, PathNode, ancestors, descendants, key, nested_ops
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.rules.rows import is_elementwise, to_result
 from hvp_tf.rules.table import rule_for
@@ -73,7 +73,7 @@ class _Opening(Repeating):
     def copy(self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Frame) -> list[Any]:
         op, reader = node.op, frame.plan.reader
         if op in self._loops:
-            require(not any(map(compat.is_stateful, set(reader.nested_ops(op)) - {op})))
+            require(not any(map(compat.is_stateful, set(nested_ops([op])) - {op})))
             loop = reader.functional(op, frame.plan.used)
             assert isinstance(loop, Loop)
             return _Steps(Scan(loop, inputs), self._ties).results()

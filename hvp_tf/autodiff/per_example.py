@@ -17,9 +17,8 @@ from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import Layout, as_layout, check_graph
 from hvp_tf.graph.loops import each_row
 from hvp_tf.graph.refusal import is_guarded
-from hvp_tf.graph.scans import bare
 from hvp_tf.graph.scopes import building
-from hvp_tf.graph.walk import ancestors, computed_from, key
+from hvp_tf.graph.walk import ancestors, bare, computed_from, key
 from hvp_tf.rules.batching import Batching
 from hvp_tf.rules.paths import smooth_sources
 from hvp_tf.rules.rows import outer_factors

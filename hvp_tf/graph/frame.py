@@ -9,9 +9,8 @@ from typing import Any, Callable, Container, Sequence
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph import constructs, effects, stand_ins
-from hvp_tf.graph.constructs import Body, Construct, Loop
+from hvp_tf.graph.constructs import Body, Construct, Loop, Plan, Step
 from hvp_tf.graph.copier import Copier
-from hvp_tf.graph.plan import Plan, Step
 from hvp_tf.graph.refusal import refuse
 from hvp_tf.graph.walk import Key, PathNode, can_vary, key, nested_ops
 from hvp_tf.graph.writes import Writes
@@ -74,7 +73,7 @@ class Frame:
         frame = Frame(
             self.copier,
             self.retrace,
-            Plan(body.results, body.arguments, self.plan.reader, self.copier.keeps),
+            self.plan.inside(body),
             self._writes_in(construct, body),
             values,
             {argument for argument, index in body.arguments.items() if index in live},
@@ -91,13 +90,12 @@ class Frame:
 
     def contents(self, construct: Construct) -> list[tf.Operation]:
         """Every op that a copy of `construct` would run, at any depth."""
-        plans = [Plan(body.results, body.arguments, self.plan.reader) for body in construct.bodies]
-        return nested_ops(op for plan in plans for op in plan.ops)
+        return nested_ops(op for body in construct.bodies for op in self.plan.inside(body).ops)
 
     def run(self, step: Step) -> None:
         safe_point()
         if not isinstance(step, Construct) and self._must_open(step):
-            step = self.plan.reader.functional(step, self.plan.used)
+            step = self.plan.functional(step)
         live = tuple(i for i, tensor in enumerate(step.inputs) if key(tensor) in self.live)
         if isinstance(step, Construct):
             results = self.retrace(step, self, live)

@@ -9,11 +9,9 @@ from __future__ import annotations
 from typing import Any, Iterable, Mapping, Sequence
 
 from hvp_tf.compat import tf
-from hvp_tf.graph import constructs
-from hvp_tf.graph.constructs import Construct
+from hvp_tf.graph.constructs import Construct, Plan, Step
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.frame import Frame
-from hvp_tf.graph.plan import Plan, Step
 from hvp_tf.graph.retrace import retrace
 from hvp_tf.graph.walk import Key, ancestors, computed_from, descendants, key
 from hvp_tf.graph.writes import Writes
@@ -35,8 +33,8 @@ class Replay:
     ) -> None:
         given = {key(tensor): value for tensor, value in substitutes}
         changed = {k for k, value in given.items() if value is not k[0].outputs[k[1]]}
-        reader, ops = constructs.Reader(), ancestors(results, given)
-        plan, writes = Plan(results, given, reader, copier.keeps), Writes(ops)
+        ops = ancestors(results, given)
+        plan, writes = Plan(results, given, copier.keeps), Writes(ops)
         frame = Frame(copier, retrace, plan, writes, dict(given), set(changed), held=lambda t: t)
         for step in plan.steps if whole else _steps_to_copy(frame, ops, changed):
             frame.site = step.op if isinstance(step, Construct) else step

@@ -9,7 +9,7 @@ from hvp_tf.compat import tf
 from hvp_tf.graph.constructs import Body, Loop
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.replay import Replay
-from hvp_tf.graph.walk import ancestors, key
+from hvp_tf.graph.walk import ancestors, bare, key
 
 
 class NoSuchForm(Exception):
@@ -19,12 +19,6 @@ class NoSuchForm(Exception):
 def require(condition: Any) -> None:
     if not condition:
         raise NoSuchForm
-
-
-def bare(tensor: tf.Tensor) -> tf.Tensor:
-    while tensor.op.type == "Identity" and not compat.gradient_override(tensor.op):
-        tensor = tensor.op.inputs[0]
-    return tensor
 
 
 class Scan:

@@ -24,6 +24,13 @@ def distinct(tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
     return list({key(tensor): tensor for tensor in tensors}.values())
 
 
+def bare(tensor: tf.Tensor) -> tf.Tensor:
+    """The tensor that `tensor` is only an Identity of."""
+    while tensor.op.type == "Identity" and not compat.gradient_override(tensor.op):
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
 def post_order(roots: Iterable[_Node], parents: Callable[[_Node], Iterable[_Node]]) -> list[_Node]:
     """Everything reachable from `roots`, each after its parents (cycles apart)."""
     order: list[_Node] = []
@@ -106,13 +113,10 @@ def frontier(
 def bodies_of(op: tf.Operation) -> list[tf.Graph]:
     """The bodies of a call, `If`, `Case` or `While`; empty for any other op."""
     # A loop's state may change shape; its outputs have the shapes that always hold.
-    shaped = op.outputs if op.type.endswith("While") else list(op.inputs)[is_branch(op) :]
+    # A branch's first input picks a body, and is not passed to it.
+    start = int(op.type in ("Case", "If", "StatelessCase", "StatelessIf"))
+    shaped = op.outputs if op.type.endswith("While") else list(op.inputs)[start:]
     return [compat.function_graph(op, name, shaped) for name in compat.function_names(op)]
-
-
-def is_branch(op: tf.Operation) -> bool:
-    """Whether it is an `If` or a `Case`, whose first input picks a body and is not passed to it."""
-    return op.type in ("Case", "If", "StatelessCase", "StatelessIf")
 
 
 def nested_ops(ops: Iterable[tf.Operation]) -> list[tf.Operation]:

@@ -13,8 +13,7 @@ import numpy as np
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.graph.constructs import Branch, Construct, Loop, Reader
-from hvp_tf.graph.plan import Plan
+from hvp_tf.graph.constructs import Branch, Construct, Loop, Plan
 from hvp_tf.graph.walk import Key, ancestors, can_vary, key, post_order
 from hvp_tf.rules.batching import Effect, reduction
 from hvp_tf.rules.rows import from_input, presumed_axis
@@ -81,7 +80,7 @@ class Totals:
         # Whether there is batch norm in training.
         self.has_statistics = False
         self.selects_rows = False
-        self._reader, self._depth = Reader(), 0
+        self._depth = 0
         self._before_variances: set[tf.Operation] = set()
         self._statistics: list[Key] = []
         self._fixed_rows = {t.shape.as_list()[0] for t in rows if t.shape.rank and _is_static(t)}
@@ -89,7 +88,7 @@ class Totals:
         for tensor in rows:
             axis = 0 if 0 in free_axes(tensor) else None
             given[key(tensor)] = Growth(Form.ROWS, reads_values=True, axis=axis)
-        self._known = self._follow(losses, given)
+        self._known = self._follow(Plan(losses, given, lambda assertion: False), given)
         self.losses = [self[loss] for loss in losses]
         self.obstacle = next(filter(None, (each.obstacle for each in self.losses)), None)
         for count in list(filter(self._is_term, self.counts)):
@@ -138,15 +137,13 @@ class Totals:
         results = (t for op in post_order([count.op], readers) for t in op.outputs)
         return any(can_vary(tensor) and self[tensor].form is Form.TOTAL for tensor in results)
 
-    def _follow(
-        self, results: Sequence[tf.Tensor], given: Mapping[Key, Growth]
-    ) -> dict[Key, Growth]:
-        known, plan = dict(given), Plan(results, given, self._reader, lambda assertion: False)
+    def _follow(self, plan: Plan, given: Mapping[Key, Growth]) -> dict[Key, Growth]:
+        known = dict(given)
         roots = [op.inputs[0] for op in plan.ops if _is_deviation(op)]
         self._before_variances.update(ancestors(roots, given))
         for step in plan.steps:
             if not isinstance(step, Construct) and compat.function_names(step):
-                step = self._reader.functional(step, plan.used)
+                step = plan.functional(step)
             inputs = [known.get(key(tensor), Growth()) for tensor in step.inputs]
             outputs = [tensor for tensor in step.outputs if tensor is not None]
             if all(each.form is Form.FIXED for each in inputs):
@@ -156,27 +153,26 @@ class Totals:
             elif isinstance(step, Loop):
                 found = [_after_loop(step, inputs, tensor) for tensor in outputs]
             elif isinstance(step, Construct):
-                found = self._through(step, inputs, outputs)
+                found = self._through(plan, step, inputs)
             else:
                 found = [self._of(tensor, inputs) for tensor in outputs]
             for tensor, growth in zip(outputs, found):
                 known.setdefault(key(tensor), growth)
         return known
 
-    def _through(
-        self, construct: Construct, inputs: list[Growth], outputs: list[tf.Tensor]
-    ) -> list[Growth]:
+    def _through(self, plan: Plan, construct: Construct, inputs: list[Growth]) -> list[Growth]:
         self._depth += 1
         choices = []
         for body in construct.bodies:
-            known = self._follow(body.results, {k: inputs[i] for k, i in body.arguments.items()})
+            given = {name: inputs[index] for name, index in body.arguments.items()}
+            known = self._follow(plan.inside(body), given)
             choices.append([known.get(key(tensor), Growth()) for tensor in body.results])
         self._depth -= 1
         by_values = inputs[0].reads_values or (
             self.selects_rows and inputs[0].form is not Form.FIXED
         )
         found = []
-        for tensor, options in zip(outputs, zip(*choices)):
+        for tensor, options in zip(construct.outputs, zip(*choices)):
             form = max((each.form for each in options), key=lambda each: each.value)
             growth = _merged(form, options)._replace(axis=options[0].axis)
             if isinstance(construct, Branch) and by_values:  # Each batch would choose for itself.

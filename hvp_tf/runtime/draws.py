@@ -13,8 +13,7 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import UnsupportedOpError
 from hvp_tf.graph import effects
-from hvp_tf.graph.constructs import ENTER, EXIT, MERGE, SWITCH, Construct, Reader
-from hvp_tf.graph.plan import Plan, Step
+from hvp_tf.graph.constructs import ENTER, EXIT, MERGE, SWITCH, Construct, Plan, Step
 from hvp_tf.graph.refusal import describe
 from hvp_tf.graph.walk import Key, ancestors, descendants, key, nested_ops, post_order, producers
 from hvp_tf.rules.ops.sampling import is_random
@@ -76,7 +75,7 @@ def changes_in(tensors: Sequence[Any], inputs: Sequence[Any], leaves: Sequence[A
     A result that cannot be pinned gives way to what is computed from it. That must end before the
     model begins, or else this raises.
     """
-    plan = Plan(tensors, set(map(key, inputs)), Reader())
+    plan = Plan(tensors, set(map(key, inputs)))
     moving = descendants([source.op for source in (*inputs, *leaves)], plan.ops)
     found = Changes([], [])
     # What changes and is not pinned, with the op that makes it change.

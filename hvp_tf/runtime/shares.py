@@ -14,9 +14,9 @@ import numpy as np
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph import constructs
+from hvp_tf.graph.constructs import Plan
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.layout import Layout, sources
-from hvp_tf.graph.plan import Plan
 from hvp_tf.graph.refusal import describe
 from hvp_tf.graph.scopes import hoisted
 from hvp_tf.graph.walk import Key, ancestors, key
@@ -100,7 +100,7 @@ class Shares:
     ) -> bool:
         """Whether the `parts` give the loss of the `whole`, or else the same `each` of its rows."""
         target = self.loss if each is None else each
-        steps = Plan([self._original], (), constructs.Reader()).steps
+        steps = Plan([self._original]).steps
         ops = [step for step in steps if isinstance(step, tf.Operation)]  # None in a branch.
         draws = [op.outputs[0] for op in ops if is_draw(op) and op.outputs[0].dtype.is_floating]
         draws = [tensor for tensor in draws if can_pin(tensor)]

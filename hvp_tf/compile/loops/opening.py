@@ -14,8 +14,8 @@ from hvp_tf.graph.constructs import Loop
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.frame import Frame
 from hvp_tf.graph.replay import Replay
-from hvp_tf.graph.scans import NoSuchForm, Scan, bare, is_count, items_of, require
-from hvp_tf.graph.walk import Key, PathNode, ancestors, descendants, key, nested_ops
+from hvp_tf.graph.scans import NoSuchForm, Scan, is_count, items_of, require
+from hvp_tf.graph.walk import Key, PathNode, ancestors, bare, descendants, key, nested_ops
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.rules.rows import is_elementwise, to_result
 from hvp_tf.rules.table import rule_for
@@ -71,10 +71,10 @@ class _Opening(Repeating):
         return op in self._loops
 
     def copy(self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Frame) -> list[Any]:
-        op, reader = node.op, frame.plan.reader
+        op = node.op
         if op in self._loops:
             require(not any(map(compat.is_stateful, set(nested_ops([op])) - {op})))
-            loop = reader.functional(op, frame.plan.used)
+            loop = frame.plan.functional(op)
             assert isinstance(loop, Loop)
             return _Steps(Scan(loop, inputs), self._ties).results()
         items = items_of(inputs[0]) if inputs and inputs[0].dtype == tf.variant else None

@@ -6,8 +6,8 @@ from typing import Container, Sequence
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
+from hvp_tf.graph.effects import written_by
 from hvp_tf.graph.walk import descendants, nested_ops
-from hvp_tf.graph.writes import written_by
 from hvp_tf.rules.ops.sampling import is_draw, is_random
 
 _CHANGES = {"AssignAddVariableOp": tf.add, "AssignSubVariableOp": tf.subtract}

@@ -1,4 +1,4 @@
-"""The choices that a replay makes."""
+"""Copies one op, and says what a replay does with each op that it comes to."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ def clone(
 
 
 class Copier:
-    """This one copies each op as it is, and knows nothing of what it computes."""
+    """Subclasses override these choices. This class copies each op as it is."""
 
     def reuses(self, op: tf.Operation, follows_values: bool) -> bool:
-        """Whether to use `op` itself, though new values, or else only their shapes, reach it."""
+        """Whether to share `op` with the original. Unless it `follows_values`, it sees shapes."""
         return False
 
     def must_copy(self, op: tf.Operation) -> bool:
@@ -66,10 +66,6 @@ class Copier:
     def copy(self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Any) -> list[tf.Tensor]:
         """Results for the op, which the replay's `Frame` has come to."""
         return clone(node.op, inputs, keep_gradient=True)
-
-    def copy_effect(self, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
-        """The same for an op that has no results, such as an assertion."""
-        return compat.create_like(op, inputs, name=op.type)
 
     def finish(self, original: tf.Tensor, copy: Any) -> Any:
         """What later ops read in place of `original`."""

@@ -13,7 +13,6 @@ from hvp_tf.graph.constructs import Body, Construct, Loop, Plan, Step
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.refusal import refuse
 from hvp_tf.graph.walk import Key, PathNode, can_vary, key, nested_ops
-from hvp_tf.graph.writes import Writes
 from hvp_tf.waiting import safe_point
 
 _V1_PLUMBING = (*constructs.ENTER, *constructs.EXIT, *constructs.MERGE, *constructs.SWITCH)
@@ -31,7 +30,7 @@ class Frame:
     # Copies a loop, branch or call, by entering its bodies.
     retrace: Callable[[Construct, Frame, Sequence[int]], list[Any]]
     plan: Plan
-    writes: Writes
+    writes: effects.Writes
     values: dict[Key, Any]
     # The tensors that change smoothly with the substitutes.
     live: set[Key]
@@ -118,15 +117,15 @@ class Frame:
             if live and can_vary(original):
                 self.live.add(key(original))
 
-    def _writes_in(self, construct: Construct, body: Body) -> Writes:
+    def _writes_in(self, construct: Construct, body: Body) -> effects.Writes:
         op = construct.op
         if not (body.results and compat.function_names(op)):
             return self.writes  # A v1 construct's ops lie among its graph's.
         written = [key(tensor) for tensor in op.inputs if self.writes.precede(op, tensor)]
         if isinstance(construct, Loop):  # Each iteration follows the writes of the one before.
-            written += Writes([op]).writers
+            written += effects.Writes([op]).writers
         earlier = {k for k, index in body.arguments.items() if key(op.inputs[index]) in written}
-        return Writes(body.results[0].graph.get_operations(), earlier)
+        return effects.Writes(body.results[0].graph.get_operations(), earlier)
 
     def _must_open(self, op: tf.Operation) -> bool:
         if not compat.function_names(op):
@@ -160,7 +159,7 @@ class Frame:
         if op.type in ("Identity", "RefIdentity") and not compat.gradient_override(op):
             return [tf.identity(inputs[0])]  # Its type may change, from a reference or a flow.
         if not op.outputs:
-            self._copies[op] = [self.copier.copy_effect(op, inputs)]
+            self._copies[op] = [compat.create_like(op, inputs, name=op.type)]
             return []
         used = tuple(t.value_index for t in op.outputs if key(t) in self.plan.used and can_vary(t))
         return self.copier.copy(PathNode(op, live, used), inputs, self)

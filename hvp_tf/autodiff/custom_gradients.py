@@ -25,8 +25,8 @@ from hvp_tf.graph.walk import (
     ancestors,
     can_vary,
     computed_from,
-    descendants,
     distinct,
+    downstream,
     key,
     nested_ops,
     post_order,
@@ -65,8 +65,8 @@ class Wrapping:
             self.results, self.arguments = self.arguments[:count], self.arguments[count:]
         self.sources = distinct(map(self.source_of, self.arguments))
         starts = {*map(key, self.arguments), *map(key, self.sources)}
-        ops = ancestors(self.results, starts.union(frame.plan.given), lambda _: ())
-        self.body = descendants([o for o in ops if starts.intersection(map(key, o.inputs))], ops)
+        ops = ancestors(self.results, starts.union(frame.plan.given), controls=False)
+        self.body = downstream(starts, ops)
         self.backward = Once(self._trace)
 
     def source_of(self, tensor: tf.Tensor) -> tf.Tensor:
@@ -135,12 +135,8 @@ class Excerpt:
         self._tensors = tensors
         frames = frame.chain()
         edge = {k for each in frames for k in each.plan.given}
-        ops = ancestors(tensors, edge, lambda _: ())
-
-        def after(is_start: Callable[[Key], bool]) -> set[tf.Operation]:
-            return descendants([op for op in ops if any(is_start(key(t)) for t in op.inputs)], ops)
-
-        inside, moved = after(starts.__contains__), after(frames[-1].values.__contains__)
+        ops = ancestors(tensors, edge, controls=False)
+        inside, moved = downstream(starts, ops), downstream(frames[-1].values, ops)
         here, found = compat.enclosing_graphs(tf.get_default_graph()), {}
 
         def parents(each: Key) -> list[Key]:

@@ -8,7 +8,7 @@ from typing import Container, Iterable, NamedTuple, Sequence
 from hvp_tf.autodiff.custom_gradients import Wrapping, wrapping_of
 from hvp_tf.compat import tf
 from hvp_tf.graph.frame import Frame
-from hvp_tf.graph.walk import can_vary, descendants, key, post_order, producers
+from hvp_tf.graph.walk import can_vary, downstream, key, post_order, producers
 from hvp_tf.rules.paths import smooth_ancestors
 from hvp_tf.rules.table import passes_derivatives
 from hvp_tf.rules.ties import TiedKinks
@@ -40,8 +40,7 @@ class Survey:
         self._ops = ops = frame.plan.ops
         self._plan = frame.plan
         passing = [op for op in ops if passes_derivatives(op) and any(map(can_vary, op.outputs))]
-        first = [op for op in passing if any(key(t) in frame.live for t in op.inputs)]
-        self._live = descendants(first, passing)
+        self._live = downstream(frame.live, passing)
         found = {op: wrapping_of(op, frame) for op in ops if op.type != "Const"}
         self.wrappings: dict[tf.Operation, Wrapping] = {op: w for op, w in found.items() if w}
         # The ops that only compute the value of a function with a custom gradient.

@@ -12,7 +12,7 @@ from typing import Callable, Collection, Container, FrozenSet, Iterable, Sequenc
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.graph import effects
+from hvp_tf.graph import effects, walk
 from hvp_tf.graph.walk import (
     Key,
     ancestors,
@@ -108,9 +108,8 @@ class Plan:
             return _functional_loop(op, *graphs, wanted=wanted)
         if not wanted:  # Only an assertion: keep what waits for it.
             wanted = list(range(len(op.outputs)))
-        start = len(op.inputs) - len(graphs[0].inputs)  # A branch's selector is not passed on.
+        kind, start = (Branch, 1) if op.type in walk.BRANCHES else (Construct, 0)
         bodies = [Body(_numbered(f.inputs, start), [f.outputs[i] for i in wanted]) for f in graphs]
-        kind = Branch if start else Construct
         return kind(op, list(op.inputs), [op.outputs[i] for i in wanted], bodies)
 
     def assertions(self, op: tf.Operation) -> list[tf.Operation]:

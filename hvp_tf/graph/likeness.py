@@ -19,7 +19,7 @@ def alike(patterns: Any, result: tf.Tensor) -> list[Any]:
     patterns = tf.nest.flatten(patterns)
     tensors = [each for each in (*patterns, result) if isinstance(each, tf.Tensor)]
     numbers = Numbering(_IGNORED)
-    numbers.add(ancestors(tensors, controls=lambda op: ()))
+    numbers.add(ancestors(tensors, controls=False))
     ops = ancestors([result]) if isinstance(result, tf.Tensor) else []
 
     def copies(pattern: Any) -> list[Any]:
@@ -57,7 +57,7 @@ class Numbering:
 
     def _body(self, graph: tf.Graph) -> Hashable:
         self._numbers.update((key(t), self._intern(place)) for place, t in enumerate(graph.inputs))
-        self.add(ancestors(graph.outputs, controls=lambda op: ()))
+        self.add(ancestors(graph.outputs, controls=False))
         return tuple(map(self.__getitem__, graph.outputs))
 
     def _settings(self, op: tf.Operation) -> Hashable:

@@ -13,6 +13,8 @@ _Node = TypeVar("_Node", bound=Hashable)
 # Tensors inside functions are not hashable.
 Key = Tuple[tf.Operation, int]
 
+# The first input of these picks a body, and is not passed to it.
+BRANCHES = ("Case", "If", "StatelessCase", "StatelessIf")
 _READ_ONLY_SHAPES = ("OnesLike", "Rank", "Shape", "ShapeN", "Size", "VariableShape", "ZerosLike")
 
 
@@ -56,47 +58,53 @@ def producers(tensors: Iterable[tf.Tensor], given: Container[Key] = ()) -> list[
 
 
 def ancestors(
-    tensors: Iterable[tf.Tensor],
-    given: Container[Key] = (),
-    controls: Callable[[tf.Operation], Iterable[tf.Operation]] = lambda op: op.control_inputs,
+    tensors: Iterable[tf.Tensor], given: Container[Key] = (), *, controls: bool = True
 ) -> list[tf.Operation]:
     """The ops that must run to get `tensors` when the `given` ones are known, in order."""
     return post_order(
-        producers(tensors, given), lambda op: [*producers(op.inputs, given), *controls(op)]
+        producers(tensors, given),
+        lambda op: [*producers(op.inputs, given), *(op.control_inputs if controls else ())],
     )
+
+
+def _waits_for(op: tf.Operation) -> list[tf.Operation]:
+    return [*producers(op.inputs), *op.control_inputs]
 
 
 def needed(roots: Iterable[tf.Operation]) -> list[tf.Operation]:
     """`roots`, and all the ops that they wait for."""
-    return post_order(roots, lambda op: [*producers(op.inputs), *op.control_inputs])
+    return post_order(roots, _waits_for)
 
 
-def descendants(roots: Iterable[tf.Operation], among: Iterable[tf.Operation]) -> set[tf.Operation]:
+def descendants(
+    roots: Iterable[tf.Operation],
+    among: Iterable[tf.Operation],
+    parents: Callable[[tf.Operation], Iterable[tf.Operation]] = _waits_for,
+) -> set[tf.Operation]:
     """`roots`, and the ops `among` those given that wait for one."""
     children = collections.defaultdict(list)
     for op in among:
-        for parent in (*producers(op.inputs), *op.control_inputs):
+        for parent in parents(op):
             children[parent].append(op)
     return set(post_order(roots, children.__getitem__))
 
 
+def downstream(sources: Container[Key], among: Sequence[tf.Operation]) -> set[tf.Operation]:
+    """The ops `among` those given that read one of the `sources`, or wait for an op that does."""
+    return descendants([op for op in among if any(key(t) in sources for t in op.inputs)], among)
+
+
 def computed_from(sources: Container[Key], among: Iterable[tf.Operation]) -> set[tf.Operation]:
     """The ops `among` those given that the values of `sources` reach, and not just their shapes."""
-    readers: dict[tf.Operation, list[tf.Operation]] = collections.defaultdict(list)
-    first: list[tf.Operation] = []
-    for op in among:
-        for tensor in () if op.type in _READ_ONLY_SHAPES else op.inputs:
-            (first if key(tensor) in sources else readers[tensor.op]).append(op)
-    return set(post_order(first, readers.__getitem__))
+    among = [op for op in among if op.type not in _READ_ONLY_SHAPES]
+    first = [op for op in among if any(key(tensor) in sources for tensor in op.inputs)]
+    return descendants(first, among, lambda op: producers(op.inputs))
 
 
 def values_behind(ops: Iterable[tf.Operation]) -> set[Key]:
     """The tensors whose values, and not just their shapes, reach one of `ops`."""
-
-    def read_by(op: tf.Operation) -> list[Key]:
-        return [] if op.type in _READ_ONLY_SHAPES else list(map(key, op.inputs))
-
-    return set(post_order((k for op in ops for k in read_by(op)), lambda k: read_by(k[0])))
+    found = post_order(ops, lambda op: () if op.type in _READ_ONLY_SHAPES else producers(op.inputs))
+    return {key(t) for op in found if op.type not in _READ_ONLY_SHAPES for t in op.inputs}
 
 
 def frontier(
@@ -113,9 +121,7 @@ def frontier(
 def bodies_of(op: tf.Operation) -> list[tf.Graph]:
     """The bodies of a call, `If`, `Case` or `While`; empty for any other op."""
     # A loop's state may change shape; its outputs have the shapes that always hold.
-    # A branch's first input picks a body, and is not passed to it.
-    start = int(op.type in ("Case", "If", "StatelessCase", "StatelessIf"))
-    shaped = op.outputs if op.type.endswith("While") else list(op.inputs)[start:]
+    shaped = op.outputs if op.type.endswith("While") else list(op.inputs)[op.type in BRANCHES :]
     return [compat.function_graph(op, name, shaped) for name in compat.function_names(op)]
 
 

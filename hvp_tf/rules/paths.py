@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Callable, Container, Iterable, Sequence
 
 from hvp_tf.compat import tf
-from hvp_tf.graph.walk import Key, PathNode, can_vary, descendants, key, post_order, producers
+from hvp_tf.graph.walk import Key, PathNode, can_vary, downstream, key, post_order, producers
 from hvp_tf.rules.table import passes_derivatives
 
 
@@ -28,7 +28,7 @@ def differentiable_path(
     """The ops through which `results` change smoothly with `sources`, in order."""
     starts = {key(source) for source in sources}
     ops = smooth_ancestors(results, starts)
-    on_path = descendants([op for op in ops if any(key(t) in starts for t in op.inputs)], ops)
+    on_path = downstream(starts, ops)
     used = {key(t) for t in results} | {key(t) for op in on_path for t in op.inputs}
     live = set(starts)
     path = []

@@ -31,10 +31,10 @@ from hvp_tf.graph.walk import (
     nested_ops,
     post_order,
 )
-from hvp_tf.rules import tf32
+from hvp_tf.rules import precision
 from hvp_tf.rules.ops.sampling import is_random
 from hvp_tf.rules.paths import differentiable_path
-from hvp_tf.rules.rule import diagonal, epsilon, is_inexact, one
+from hvp_tf.rules.rule import diagonal, one
 from hvp_tf.rules.table import rule_for
 
 _ROUNDINGS = 16
@@ -247,8 +247,7 @@ def matches_differences(
     is_live = [any(key(t) in each.live for each in frame.chain()) for t in function.inputs]
     moving = [i for i, x in enumerate(points) if is_live[i] and x.dtype.is_floating]
     floating = [i for i, result in enumerate(wrapping.results) if result.dtype.is_floating]
-    ends = filter(is_inexact, (*wrapping.results, *points))
-    rounding = max(tf32.rounding(wrapping.body), *(epsilon(t.dtype) for t in ends))
+    rounding = precision.rounding(wrapping.body, [*wrapping.results, *points])
     step = max(rounding**0.25, 1e-4)
     moves = {i: step * _direction(points[i], salt) for salt, i in enumerate(moving)}
 

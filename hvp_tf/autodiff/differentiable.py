@@ -23,9 +23,9 @@ from hvp_tf.graph.marks import Mark, cut, has_mark, marked
 from hvp_tf.graph.refusal import block_gradient, describe, gate, guarded
 from hvp_tf.graph.scopes import Once
 from hvp_tf.graph.walk import Key, PathNode, key
-from hvp_tf.rules import halves
 from hvp_tf.rules.audit import missing_derivative
 from hvp_tf.rules.ops.sampling import is_random
+from hvp_tf.rules.precision import in_float32, repeats_halves
 from hvp_tf.rules.rule import Limit, is_inexact, is_real
 from hvp_tf.rules.seams import Site
 from hvp_tf.rules.table import rule_for
@@ -172,7 +172,7 @@ class Differentiable(Repeating):
             reason = missing_derivative(node, order)
             if reason:
                 return _blocked(clone(op, inputs), self.refusal(op, frame, reason, order))
-        return halves.in_float32(op, inputs) if halves.repeats_halves(node) else clone(op, inputs)
+        return in_float32(op, inputs) if repeats_halves(node) else clone(op, inputs)
 
     def _copy_custom(
         self, wrapping: Wrapping, inputs: Sequence[tf.Tensor], frame: Frame

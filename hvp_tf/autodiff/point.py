@@ -18,9 +18,8 @@ from hvp_tf.graph.refusal import describe, gate
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.stand_ins import stand_in
 from hvp_tf.graph.walk import Key, ancestors, descendants, key, nested_ops
-from hvp_tf.rules import tf32
+from hvp_tf.rules import precision
 from hvp_tf.rules.paths import smooth_ancestors
-from hvp_tf.rules.rule import epsilon, is_inexact
 from hvp_tf.rules.seams import Doubt, doubts
 
 _Map = Callable[[tf.Tensor], tf.Tensor]
@@ -150,8 +149,8 @@ class Point:
     def rounding(self, copy: tf.Tensor, *, differenced: bool = False) -> float:
         """The epsilon of the coarsest arithmetic between the parameters and `copy`."""
         ops = self._moving(copy)
-        dtypes = {self.layout.dtype, *(t.dtype for op in ops for t in op.outputs if is_inexact(t))}
-        return max(0.0 if differenced else tf32.rounding(ops), *map(epsilon, dtypes))
+        tensors = [*self.leaves, *(tensor for op in ops for tensor in op.outputs)]
+        return precision.rounding(() if differenced else ops, tensors)
 
     def require_repeatable(self) -> None:
         """Raises unless further copies and further runs can have this one's random draws."""

@@ -10,11 +10,11 @@ from hvp_tf.compat import tf
 from hvp_tf.compile.copiers import Moving
 from hvp_tf.curvature.curvature import Term
 from hvp_tf.graph import effects
-from hvp_tf.graph.dtypes import widened
 from hvp_tf.graph.layout import Layout
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.walk import ancestors, nested_ops
 from hvp_tf.rules.ops.sampling import is_random
+from hvp_tf.rules.precision import widened
 from hvp_tf.runtime.program import Program
 
 

@@ -8,10 +8,9 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.compile.copiers import Repeating
 from hvp_tf.graph.copier import clone
-from hvp_tf.graph.dtypes import WIDER, widened, wider_attributes
 from hvp_tf.graph.frame import Frame
 from hvp_tf.graph.walk import PathNode
-from hvp_tf.rules import tf32
+from hvp_tf.rules.precision import WIDER, rounding, widened, wider_attributes
 from hvp_tf.rules.rule import epsilon, is_inexact
 from hvp_tf.rules.table import rule_for
 
@@ -57,8 +56,7 @@ class Widening(Repeating):
         results = [tensor for tensor in op.outputs if is_inexact(tensor)]
         if node.inputs and results:
             ends = [*results, *(op.inputs[index] for index in node.inputs)]
-            epsilons = [epsilon(t.dtype) for t in filter(is_inexact, ends)]
-            self.rounding = max(self.rounding, tf32.rounding([op]), *epsilons)
+            self.rounding = max(self.rounding, rounding([op], ends))
         pairs = zip(inputs, op.inputs)
         return clone(op, [tf.cast(x, t.dtype.base_dtype) if is_inexact(t) else x for x, t in pairs])
 

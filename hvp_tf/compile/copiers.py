@@ -10,7 +10,7 @@ from hvp_tf.graph.marks import Mark, has_mark
 from hvp_tf.graph.refusal import is_gate
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.walk import PathNode, can_vary
-from hvp_tf.rules import tf32
+from hvp_tf.rules import precision
 from hvp_tf.rules.ops.sampling import is_random
 from hvp_tf.rules.table import passes_derivatives, rule_for
 
@@ -62,11 +62,11 @@ class Moving(Repeating):
         if is_gate(node.op):
             return [inputs[1]]
         if self._widens(node.op):
-            return tf32.unrounded(node.op, inputs)
+            return precision.without_tf32(node.op, inputs)
         return super().copy(node, inputs, frame)
 
     def _widens(self, op: tf.Operation) -> bool:
-        return self._differenced and tf32.is_rounded(op)
+        return self._differenced and precision.uses_tf32(op)
 
 
 def is_held(op: tf.Operation) -> bool:

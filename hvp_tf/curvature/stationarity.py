@@ -11,9 +11,8 @@ from hvp_tf.autodiff.heads import NetworkAndHead
 from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.compat import tf
 from hvp_tf.graph.walk import ancestors
-from hvp_tf.rules import tf32
+from hvp_tf.rules import precision
 from hvp_tf.rules.paths import differentiable_path
-from hvp_tf.rules.rule import epsilon
 from hvp_tf.rules.table import rule_for
 
 # How far the outputs may lie from the KL's minimum, in units of their own rounding.
@@ -25,7 +24,7 @@ _HEAD_ROUNDINGS = 8
 def is_stationary(parts: NetworkAndHead) -> tf.Tensor:
     outputs = parts.outputs
     slopes = or_zeros(parts.head.gradient(), outputs)
-    rounding = max(tf32.rounding(ancestors(outputs)), *(epsilon(z.dtype) for z in outputs))
+    rounding = precision.rounding(ancestors(outputs), outputs)
     # In half precision, that many roundings would be a real distance.
     tolerance = min(_ROUNDINGS * rounding, max(4 * rounding, 1e-3))
     reaches = [tolerance * _size(z) for z in outputs]

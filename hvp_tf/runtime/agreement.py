@@ -8,8 +8,7 @@ import numpy as np
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.walk import ancestors, nested_ops
-from hvp_tf.rules import tf32
-from hvp_tf.rules.rule import epsilon, is_inexact
+from hvp_tf.rules import precision
 from hvp_tf.runtime.feeds import Feed
 
 # Changes the last digits of each float among a feed's values.
@@ -52,5 +51,4 @@ def nudged(weights: np.ndarray) -> np.ndarray:
 def rounding_of(tensors: Sequence[tf.Tensor]) -> float:
     """The epsilon of the coarsest arithmetic on the way to `tensors`."""
     ops = nested_ops(ancestors(tensors))
-    dtypes = {tensor.dtype for op in ops for tensor in op.outputs if is_inexact(tensor)}
-    return max([tf32.rounding(ops), *map(epsilon, dtypes)])
+    return precision.rounding(ops, (tensor for op in ops for tensor in op.outputs))

@@ -12,7 +12,6 @@ from hvp_tf.autodiff.custom_gradients import (
     is_plainly_surrogate,
     matches_differences,
 )
-from hvp_tf.autodiff.stops import is_in_variance
 from hvp_tf.autodiff.survey import Demand, Need, Survey
 from hvp_tf.compat import tf
 from hvp_tf.compile.copiers import Repeating
@@ -25,6 +24,7 @@ from hvp_tf.graph.scopes import Once
 from hvp_tf.graph.walk import Key, PathNode, key
 from hvp_tf.rules.audit import missing_derivative
 from hvp_tf.rules.ops.sampling import is_random
+from hvp_tf.rules.paths import is_in_variance
 from hvp_tf.rules.precision import in_float32, repeats_halves
 from hvp_tf.rules.rule import Limit, is_inexact, is_real
 from hvp_tf.rules.seams import Site

@@ -7,8 +7,7 @@ result keeps its side. If they all agree with each other and not with the result
 
 from __future__ import annotations
 
-import functools
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
@@ -40,14 +39,6 @@ _REFUSAL = (
 )
 
 
-class _Rays(NamedTuple):
-    """The range of the limits that the rays lead to, and how much they change on the way."""
-
-    low: tf.Tensor
-    high: tf.Tensor
-    change: tf.Tensor
-
-
 class _Beside(Moving):
     """The model's own assertions need not hold beside the point."""
 
@@ -55,7 +46,7 @@ class _Beside(Moving):
         return False
 
     def passed_in(self, value: Any) -> Any:
-        """For the reason that `compat.create_like` gives."""
+        """Inside a v1 loop, a v2 loop whose inputs are all fixed would start again, and hang."""
         return tf.identity(value) if isinstance(value, tf.Tensor) else value
 
 
@@ -82,16 +73,17 @@ def factor(
         given = [*zip(leaves, layout.unflatten(theta)), (vector, probe)]
         return tf.concat(Replay(results, given, _Beside(stops=True)).results, 0)
 
-    def advance(level: Any, line: Any, *before: tf.Tensor) -> list[Any]:
+    def advance(level: Any, line: Any, before: tf.Tensor) -> list[Any]:
         theta = cut(layout.flatten(leaves))
         length = tf.gather(rounding**0.25 * _LENGTHS, level) * _scattered([], _LINES + line)
         move = tf.cast(length * _scattered([layout.size], line), theta.dtype) * (1 + tf.abs(theta))
         places = theta + move * tf.constant([[0], [1], [-1], [0.5], [-0.5]], theta.dtype)
         found = tf.reshape(each_row(at, places, tf.float64), [5, sum(sizes)])
-        rays = _followed(found[1:3], found[3:], _Rays(*before), tf.equal(line, 0))
+        new = _followed(found[1:3], found[3:])
+        rays = tf.where_v2(line > 0, tf.maximum(before, new), new)
         is_off, is_clear = _judged(found[0], rays, sizes, rounding)
         following = tf.where_v2(is_clear, len(_LENGTHS), level + 1)
-        return [tf.where_v2(is_off, level, following), tf.where_v2(is_off, line + 1, 0), *rays]
+        return [tf.where_v2(is_off, level, following), tf.where_v2(is_off, line + 1, 0), rays]
 
     def proceeds(level: Any, line: Any, *_: tf.Tensor) -> tf.Tensor:
         return (level < len(_LENGTHS)) & (line < _LINES)
@@ -99,7 +91,7 @@ def factor(
     touches = {id(site): site for doubt in doubts for site in doubt}
     touched = {name: _is_touched(site, copy.graph) for name, site in touches.items()}
     is_due = tf.reduce_any([tf.reduce_all([touched[id(s)] for s in doubt]) for doubt in doubts])
-    start = [tf.where_v2(is_due, 0, len(_LENGTHS)), 0, *[tf.zeros([sum(sizes)], tf.float64)] * 3]
+    start = [tf.where_v2(is_due, 0, len(_LENGTHS)), 0, tf.zeros([3, sum(sizes)], tf.float64)]
     line = compat.light_while(proceeds, advance, start)[1]
     named = dict.fromkeys(describe(site.op, site.outermost) for site in touches.values())
     return gate(line < _LINES, _REFUSAL.format(" or ".join(list(named)[:_MOST_NAMED])), tf.float32)
@@ -122,28 +114,24 @@ def _is_touched(site: Site, graph: tf.Graph) -> Any:
     return tf.reduce_any(site.seam.touches(site.op, *map(cut, site.inputs)))
 
 
-def _followed(far: tf.Tensor, near: tf.Tensor, before: _Rays, is_first: tf.Tensor) -> _Rays:
+def _followed(far: tf.Tensor, near: tf.Tensor) -> tf.Tensor:
+    """Three rows, each a maximum over the rays: of −limit, of the limit, and of the change."""
+    limits, endless = 2 * near - far, tf.constant(np.inf, tf.float64)
     # What is not finite makes the range endless, and then nothing is off.
-    limits, is_finite = 2 * near - far, tf.is_finite(2 * near - far)
-    endless = tf.constant(np.inf, tf.float64)
-    low = tf.reduce_min(tf.where_v2(is_finite, limits, -endless), 0)
-    high = tf.reduce_max(tf.where_v2(is_finite, limits, endless), 0)
-    new = _Rays(low, high, tf.reduce_max(tf.abs(far - near), 0))
-    both = (pick(a, b) for pick, a, b in zip((tf.minimum, tf.maximum, tf.maximum), before, new))
-    return _Rays(*map(functools.partial(tf.where_v2, is_first), new, both))
+    ends = [tf.where_v2(tf.is_finite(limits), each, endless) for each in (-limits, limits)]
+    return tf.reduce_max([*ends, tf.abs(far - near)], 1)
 
 
-def _judged(here: tf.Tensor, rays: _Rays, sizes: list[int], rounding: float) -> Sequence[tf.Tensor]:
-    """Whether the last derivative is off where the earlier ones are continuous; or is clear."""
+def _judged(here: tf.Tensor, rays: tf.Tensor, sizes: list[int], rounding: float) -> tuple[Any, Any]:
+    """Whether the last derivative is off, though the others are continuous; and if it is right."""
 
     def largest(numbers: tf.Tensor) -> tf.Tensor:
         sized = tf.where_v2(tf.is_nan(numbers), tf.constant(np.inf, tf.float64), tf.abs(numbers))
         return tf.stack([tf.reduce_max(part) for part in tf.split(sized, sizes)])
 
-    middle = (rays.low + rays.high) / 2
-    offset, spread, change, size = map(
-        largest, (here - middle, rays.high - rays.low, rays.change, middle)
-    )
+    low, high, changes = -rays[0], rays[1], rays[2]
+    middle = (low + high) / 2
+    offset, spread, change, size = map(largest, (here - middle, high - low, changes, middle))
     noise = _ROUNDINGS * rounding * size
     # The value must lead back to the point's own. A gradient there may be the very thing at fault.
     jumps = tf.concat([offset[:1], spread[1:]], 0)

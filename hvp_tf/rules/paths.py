@@ -1,4 +1,4 @@
-"""Where derivatives flow."""
+"""Where derivatives flow, and where a stop is not meant to end them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ from typing import Callable, Container, Iterable, Sequence
 from hvp_tf.compat import tf
 from hvp_tf.graph.walk import Key, PathNode, can_vary, downstream, key, post_order, producers
 from hvp_tf.rules.table import passes_derivatives
+
+# Through these a v2 loop or branch keeps a tensor for its backward pass.
+_KEEPERS = ("OptionalFromValue", "TensorListPushBack")
 
 
 def smooth_ancestors(
@@ -46,3 +49,53 @@ def smooth_sources(sources: Sequence[tf.Tensor], results: Sequence[tf.Tensor]) -
     path = differentiable_path(sources, results)
     reached = {*map(key, results), *(key(n.op.inputs[i]) for n in path for i in n.inputs)}
     return [key(source) for source in sources if key(source) in reached]
+
+
+def is_in_variance(stop: tf.Operation) -> bool:
+    """Whether it is the one `stop_gradient` that does not mean "constant": that in a variance.
+
+    On 1.15, `nn.moments` computes mean((x − stop_gradient(mean(x)))²). The stop changes neither the
+    value nor the gradient, and spoils the second derivative.
+    """
+    mean = stop.inputs[0].op
+    if mean.type != "Mean" or not mean.get_attr("keep_dims"):
+        return False
+
+    def subtracts(op: tf.Operation, kind: str) -> bool:
+        return (
+            op.type == kind and op.inputs[1].op is stop and _is_same(op.inputs[0], mean.inputs[0])
+        )
+
+    users = _users(stop)
+    squares = [op for op in users if subtracts(op, "SquaredDifference")]
+    slopes = [op for op in users if subtracts(op, "Sub") and _is_in_gradient(op)]
+    averages = [user for op in squares for user in _users(op)]
+    is_only_use = len(squares) + len(slopes) == len(users)
+    return bool(averages) and is_only_use and all(_is_like(op, mean) for op in averages)
+
+
+def _is_same(a: tf.Tensor, b: tf.Tensor) -> bool:
+    """Each use of a resource variable reads it anew."""
+    are_reads = a.op.type == b.op.type == "ReadVariableOp"
+    return a is b or (are_reads and a.op.inputs[0] is b.op.inputs[0])
+
+
+def _users(op: tf.Operation) -> list[tf.Operation]:
+    readers = (user for user in op.outputs[0].consumers() if user.type not in _KEEPERS)
+    return [user for user in readers if any(map(can_vary, user.outputs))]
+
+
+def _is_like(op: tf.Operation, mean: tf.Operation) -> bool:
+    """Whether `op` averages over the same axes."""
+    if op.type != "Mean":
+        return False
+    ours, theirs = (tf.get_static_value(each.inputs[1]) for each in (op, mean))
+    is_known = ours is not None and theirs is not None
+    return op.inputs[1] is mean.inputs[1] or (is_known and set(ours.flat) == set(theirs.flat))
+
+
+def _is_in_gradient(difference: tf.Operation) -> bool:
+    """SquaredDifference's gradient is (2·seed)·(x − y), whose ops all wait for the seed."""
+    seeds = set(difference.control_inputs)
+    factors = (t.op for user in _users(difference) if user.type == "Mul" for t in user.inputs)
+    return any(op.type == "Mul" and op.inputs[1].op in seeds for op in factors)

@@ -33,9 +33,9 @@ class TiedKinks:
     def __init__(self, frame: Frame, live: Container[tf.Operation]) -> None:
         self._frame, self._live = frame, live
         self._numbers = Numbering()
+        # For each tensor that elementwise ops compute from a few atoms.
         self._leaves: dict[Key, _Leaves] = {}
         self._shapes: dict[int, tf.TensorShape] = {}
-        self._compound: set[Key] = set()
         self._nudged: dict[tuple[Key, int], tf.Tensor] = {}
         # For each group: -1 or 1 where a kink has chosen the nudge's direction, and else 0.
         self._directions: dict[_Leaves, tf.Tensor] = {}
@@ -49,7 +49,7 @@ class TiedKinks:
             self._group(kinks)
 
     def settle(self, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Tensor | None:
-        """The op's result, or None if no other kink can tie with it."""
+        """The op's result, with its group's side at a tie. None if it ties with no other kink."""
         if op not in self._groups:
             return None
         group, result = self._groups[op], clone(op, inputs)[0]
@@ -85,17 +85,16 @@ class TiedKinks:
                 atoms, widening = self._leaves_of(op.inputs)
                 if atoms and len(atoms) + len(widening) <= _MOST_LEAVES:
                     self._leaves[key(op.outputs[0])] = atoms, widening
-                    self._compound.add(key(op.outputs[0]))
 
     def _is_atom(self, tensor: tf.Tensor) -> bool:
         is_live = tensor.op in self._live or key(tensor) in self._frame.live
-        return is_live and tensor.dtype.is_floating and key(tensor) not in self._compound
+        return is_live and tensor.dtype.is_floating and key(tensor) not in self._leaves
 
     def _leaves_of(self, tensors: Sequence[Any]) -> _Leaves:
         atoms: set[int] = set()
         fixed: set[int] = set()
         for tensor in filter(compat.is_tensor, tensors):
-            if key(tensor) in self._compound:
+            if key(tensor) in self._leaves:
                 atoms |= self._leaves[key(tensor)][0]
                 fixed |= self._leaves[key(tensor)][1]
             elif self._is_atom(tensor) or tensor.shape.rank != 0:
@@ -132,7 +131,7 @@ class TiedKinks:
         if level is None:
             return None, {None}
         places = {level}
-        while key(tensor) in self._compound:
+        while key(tensor) in self._leaves:
             op = tensor.op
             bound = number(op.inputs[1]) if op.type in ("Maximum", "Minimum") else None
             if op.type in ("Abs", "Neg"):
@@ -152,7 +151,7 @@ class TiedKinks:
             return self._frame.value(tensor)
 
         def parts(each: Key) -> list[Key]:
-            is_open = each in self._compound and (each, way) not in self._nudged
+            is_open = each in self._leaves and (each, way) not in self._nudged
             return list(map(key, each[0].inputs)) if is_open else []
 
         for op, index in post_order([key(tensor)], parts):
@@ -160,7 +159,7 @@ class TiedKinks:
             if (key(original), way) in self._nudged:
                 continue
             value = self._frame.value(original)
-            if key(original) in self._compound:
+            if key(original) in self._leaves:
                 value = clone(op, [self._nudged[key(t), way] for t in op.inputs])[0]
             elif self._is_atom(original):
                 share = 1 + self._numbers[original] * 0.618034 % 1

@@ -9,12 +9,13 @@ import numpy as np
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.rules.batching import aligned, broadcasting
-from hvp_tf.rules.ops.kinks import AT_ZERO, step_factor
-from hvp_tf.rules.ops.roots import (
+from hvp_tf.rules.ops.kinks import (
+    AT_ZERO,
     is_even,
     root_seam,
     square_without_root,
     squared_size,
+    step_factor,
     times_itself,
 )
 from hvp_tf.rules.rule import (

@@ -9,7 +9,7 @@ from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.marks import cut
 from hvp_tf.rules.batching import along_given, along_last, reduction
-from hvp_tf.rules.ops.roots import root_seam, squared_size
+from hvp_tf.rules.ops.kinks import root_seam, squared_size
 from hvp_tf.rules.rule import (
     Gap,
     Repair,

@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from typing import Any, Sequence
 
 from hvp_tf import compat
 from hvp_tf.compat import list_ops, tf
+from hvp_tf.graph.constructs import ENTER, EXIT, MERGE, SWITCH
+from hvp_tf.graph.walk import post_order, producers
+
+# These hand a TensorArray's flow on.
+_PASSING = ("Identity", "StopGradient", *ENTER, *EXIT, *MERGE, *SWITCH, "NextIteration")
+_GIVING_FLOWS = re.compile("TensorArray(Grad|Scatter|Split|Write|V)")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,6 +61,14 @@ def read_variable(op: tf.Operation, inputs: Sequence[Any]) -> list[Any] | None:
     if op.type == "VariableShape":
         return [tf.shape(value, out_type=op.outputs[0].dtype)]
     return None
+
+
+def is_flow(tensor: tf.Tensor) -> bool:
+    """A flow is a number that only orders a TensorArray's ops. Feeding it skips the writes."""
+    if tensor.dtype != tf.float32 or tensor.shape.rank:
+        return False
+    ops = post_order([tensor.op], lambda op: producers(op.inputs) if op.type in _PASSING else ())
+    return any(_GIVING_FLOWS.match(op.type) for op in ops)
 
 
 def gather_items(items: tf.Tensor, indices: tf.Tensor, dtype: tf.DType, shape: Any) -> tf.Tensor:

@@ -14,6 +14,7 @@ import numpy as np
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.constructs import Branch, Construct, Loop, Plan
+from hvp_tf.graph.stand_ins import is_flow
 from hvp_tf.graph.walk import Key, ancestors, can_vary, key, post_order
 from hvp_tf.rules.batching import Effect, reduction
 from hvp_tf.rules.rows import from_input, presumed_axis
@@ -385,11 +386,4 @@ def _is_number(tensor: tf.Tensor) -> bool:
 
 
 def _is_list(tensor: tf.Tensor) -> bool:
-    """A v1 TensorArray's contents pass as a float, the last input of each op that uses them."""
-    if tensor.dtype in (tf.variant, tf.resource):
-        return True
-    if tensor.shape.rank != 0 or tensor.dtype != tf.float32:
-        return False
-    is_written = re.match("TensorArray(Scatter|Split|Write)?V3", tensor.op.type)
-    readers = (op for op in tensor.consumers() if op.type.startswith("TensorArray"))
-    return bool(is_written) or any(op.inputs[-1] is tensor for op in readers)
+    return tensor.dtype in (tf.variant, tf.resource) or is_flow(tensor)

@@ -13,9 +13,10 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import UnsupportedOpError
 from hvp_tf.graph import effects
-from hvp_tf.graph.constructs import ENTER, EXIT, MERGE, SWITCH, Construct, Plan, Step
+from hvp_tf.graph.constructs import Construct, Plan, Step
 from hvp_tf.graph.refusal import describe
-from hvp_tf.graph.walk import Key, ancestors, descendants, key, nested_ops, post_order, producers
+from hvp_tf.graph.stand_ins import is_flow
+from hvp_tf.graph.walk import Key, ancestors, descendants, key, nested_ops, post_order
 from hvp_tf.rules.ops.sampling import is_random
 
 # Ops with state whose results stay the same from run to run, or are the user's to change.
@@ -23,27 +24,16 @@ _STEADY = re.compile(
     "(Is|Read|Temporary)?Var|Resource|TensorArray|Stack|Lookup|.*HashTable|Print|CheckNumerics"
     "|Cudnn|Xla"
 )
-# These hand a TensorArray's flow on.
-_PASSING = ("Identity", "StopGradient", *ENTER, *EXIT, *MERGE, *SWITCH, "NextIteration")
-_GIVING_FLOWS = re.compile("TensorArray(Grad|Scatter|Split|Write|V)")
 
 
 def can_pin(tensor: tf.Tensor) -> bool:
     """Whether a tensor's value can be fetched in one run, and stand in for it in the next."""
     graph = tensor.graph
-    is_plain = tensor.dtype.base_dtype not in (tf.resource, tf.variant) and not _is_flow(tensor)
+    is_plain = tensor.dtype.base_dtype not in (tf.resource, tf.variant) and not is_flow(tensor)
     # For an unknown rank, this op gives a scalar in place of the vector that it promises.
     is_plain &= tensor.op.type != "TensorListElementShape"
     is_plain &= not effects.may_ignore_feeds(tensor.op)
     return is_plain and graph.is_feedable(tensor) and graph.is_fetchable(tensor.op)
-
-
-def _is_flow(tensor: tf.Tensor) -> bool:
-    """A flow is a number that only orders a TensorArray's ops. Feeding it skips the writes."""
-    if tensor.dtype != tf.float32 or tensor.shape.rank:
-        return False
-    ops = post_order([tensor.op], lambda op: producers(op.inputs) if op.type in _PASSING else ())
-    return any(_GIVING_FLOWS.match(op.type) for op in ops)
 
 
 def may_change(op: tf.Operation) -> bool:

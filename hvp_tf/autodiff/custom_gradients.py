@@ -54,7 +54,7 @@ class Backward:
 class Wrapping:
     """`body` computes `results` from `arguments`, and `backward()` claims to be its derivative.
 
-    That is None if the function was lost, as it is when a graph is saved.
+    `backward()` is None if the function was lost, as it is when a graph is saved.
     """
 
     def __init__(self, op: tf.Operation, frame: Frame) -> None:
@@ -78,7 +78,7 @@ class Wrapping:
         return tensor
 
     def could_be_true(self) -> bool:
-        """Without the function: false for the bodies to which people give a surrogate gradient."""
+        """Whether a lost gradient may have been the true one, judged by the function alone."""
         inside = nested_ops(self.body)
         flat = [op for op in inside if rule_for(op).is_flat and not op.type.endswith("Like")]
         does_something = any(op.type != "Identity" for op in inside)
@@ -182,7 +182,7 @@ class GradientCopy:
     def gradients(
         self, reads: Sequence[tf.Tensor], seeds: Sequence[tf.Tensor]
     ) -> list[tf.Tensor | None]:
-        """For each argument, given the values of `self.reads.inputs`."""
+        """The gradient for each argument, where `self.reads.inputs` have the values `reads`."""
         backward = self.backward
         captured = zip(
             (inner for _, inner in backward.captures), self.reads(reads, self._new_copier())
@@ -241,7 +241,7 @@ def matches_differences(
     None if the gradient is not even linear in its seeds, as when it clips them.
     """
     wrapping = gradient_copy.wrapping
-    starts = {key(tensor) for tensor in _independent(gradient_copy, frame)}
+    starts = {key(tensor) for tensor in _independent(gradient_copy)}
     function = Excerpt(wrapping.results, starts, frame)
     points = [cut(value) for value in function.values]
     is_live = [any(key(t) in each.live for each in frame.chain()) for t in function.inputs]
@@ -284,8 +284,8 @@ def matches_differences(
     return tf.reduce_all(verdicts)
 
 
-def _independent(gradient_copy: GradientCopy, frame: Frame) -> list[tf.Tensor]:
-    """The arguments, but for one that follows from others and leaves its gradient to them."""
+def _independent(gradient_copy: GradientCopy) -> list[tf.Tensor]:
+    """The arguments to nudge. One that follows from others, and gets no gradient, is left out."""
     wrapping = gradient_copy.wrapping
     found = []
     for argument, gradient in zip(wrapping.arguments, gradient_copy.backward.gradients):
@@ -297,7 +297,7 @@ def _independent(gradient_copy: GradientCopy, frame: Frame) -> list[tf.Tensor]:
 
 
 def _direction(x: tf.Tensor, salt: int) -> tf.Tensor:
-    """Keeps signs, and is a smooth function of x, so that a symmetric matrix stays so."""
+    """A nudge that keeps signs. It is a function of x, so a symmetric matrix stays symmetric."""
     size = tf.where_v2(tf.equal(x, 0), one(x), tf.minimum(tf.abs(x), 1))
     return size * tf.cos(7 * x + (0.5 + 2 * salt))
 

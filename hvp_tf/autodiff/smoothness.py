@@ -108,7 +108,7 @@ def _scattered(shape: Any, salt: Any) -> tf.Tensor:
 
 
 def _is_touched(site: Site, graph: tf.Graph) -> Any:
-    """What happens inside a loop or branch cannot be seen from outside."""
+    """Whether a run meets the seam. One inside a loop or branch cannot be seen, so it counts."""
     if site.result.graph is not graph:
         return True
     return tf.reduce_any(site.seam.touches(site.op, *map(cut, site.inputs)))

@@ -1,4 +1,4 @@
-"""What is asked of each op of a frame."""
+"""Finds out which derivatives each op of a frame must have."""
 
 from __future__ import annotations
 

@@ -64,7 +64,7 @@ class Copier:
         return value
 
     def copy(self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Any) -> list[tf.Tensor]:
-        """Results for the op, which the replay's `Frame` has come to."""
+        """The results of the op's copy on `inputs`. `frame` is the `Frame` that it goes into."""
         return clone(node.op, inputs, keep_gradient=True)
 
     def finish(self, original: tf.Tensor, copy: Any) -> Any:

@@ -29,7 +29,7 @@ def consumes_input(op: tf.Operation) -> bool:
 
 
 def may_ignore_feeds(op: tf.Operation) -> bool:
-    """A session may inline such an op's function, and then a value fed to its result is lost."""
+    """Whether a session may inline the op's function, and so lose a value fed to its result."""
     return op.type in _INLINED
 
 

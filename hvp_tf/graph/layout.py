@@ -23,7 +23,7 @@ _EAGER_WAYS = (
 
 
 def plain_variables(variables: Iterable[Any]) -> list[tf.Variable]:
-    """The variables, for a caller who needs them in a graph."""
+    """The plain variables behind `variables`. Raises if any of them is eager."""
     plain = _unwrapped(variables)
     for variable in filter(compat.is_eager, plain):
         raise InputError(
@@ -35,7 +35,7 @@ def plain_variables(variables: Iterable[Any]) -> list[tf.Variable]:
 
 
 def _unwrapped(variables: Iterable[Any]) -> list[tf.Variable]:
-    """With partitioned and Keras variables replaced by plain ones."""
+    """`variables` as a list, with partitioned and Keras variables replaced by plain ones."""
     if compat.is_tensor(compat.variable_parts(variables)[0]) and hasattr(variables, "assign"):
         variables = [variables]
     if isinstance(variables, (str, tf.Tensor)) or not hasattr(variables, "__iter__"):
@@ -122,7 +122,7 @@ class Layout:
 
     @property
     def graph(self) -> tf.Graph:
-        """For eager variables, that of the function in which they are used."""
+        """The variables' graph. For eager ones, it is that of the function which uses them."""
         if self._graph is None:
             raise InputError(
                 f"This builds ops in a graph, and the variables are eager. {_EAGER_WAYS}"
@@ -137,7 +137,7 @@ class Layout:
         return f"<{type(self).__name__}: {count} variables, {self.size} {self.dtype.name} values>"
 
     def flatten(self, parts: Iterable[Any]) -> Any:
-        """Joins one part a variable into a vector. Tensors give a tensor, arrays an array."""
+        """Joins each variable's part into one vector. Tensors give a tensor, arrays an array."""
         parts = [part.value if compat.is_keras_variable(part) else part for part in parts]
         if len(parts) != len(self._variables):
             raise InputError(
@@ -152,7 +152,7 @@ class Layout:
             return _joined([_reshaped(t, (n,)) for t, n in zip(tensors, self._sizes)])
 
     def unflatten(self, flat: Any) -> list[Any]:
-        """Splits a vector into one part a variable. A tensor gives tensors, an array arrays."""
+        """Splits a vector into each variable's part. A tensor gives tensors, an array arrays."""
         name, shape = "The flat vector", (self.size,)
         if not compat.is_tensor(flat):
             pieces = np.split(as_array(flat, name, shape, self.dtype), np.cumsum(self._sizes[:-1]))
@@ -179,7 +179,7 @@ def is_eager(layout: Layout) -> bool:
 
 
 def traced_with(layout: _Self, tensors: Any) -> _Self:
-    """Eager variables as the function sees them that holds `tensors`, or that is being traced."""
+    """`layout`, with eager variables placed in the function that holds `tensors` or is traced."""
     if not is_eager(layout) or callable(tensors):
         return layout
     leaves = filter(compat.is_symbolic, tf.nest.flatten(tensors, expand_composites=True))
@@ -204,7 +204,7 @@ def _reshaped(tensor: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
 
 
 def _joined(vectors: list[tf.Tensor], most: int = 256) -> tf.Tensor:
-    """Grappler is slow on a wide concat, out of all proportion. It merges those along one axis."""
+    """Joins in two stages, along two axes: Grappler is very slow on one wide concat."""
     if len(vectors) <= most:
         return tf.concat(vectors, 0)
     rows = [tf.concat(vectors[i : i + most], 0)[None] for i in range(0, len(vectors), most)]
@@ -212,7 +212,7 @@ def _joined(vectors: list[tf.Tensor], most: int = 256) -> tf.Tensor:
 
 
 def as_layout(params: Iterable[Any], tensors: Any = ()) -> Layout:
-    """`tensors` are what is computed from the variables."""
+    """`params` as a layout, in the graph of the `tensors` that are computed from them."""
     return traced_with(params if isinstance(params, Layout) else Layout(params), tensors)
 
 

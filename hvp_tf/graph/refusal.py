@@ -88,7 +88,7 @@ def guarded(tensor: tf.Tensor, is_sound: tf.Tensor, message: str) -> tf.Tensor:
 
 
 def is_guarded(op: tf.Operation) -> bool:
-    """Whether `guarded` made it."""
+    """Whether `guarded` made `op`."""
     return any(has_mark(each, Mark.GUARD) for each in op.control_inputs) and op.type == "Identity"
 
 

@@ -41,7 +41,7 @@ def building(graph: tf.Graph, name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def building_on(name: str, *values: Any) -> Iterator[None]:
-    """In the graph of whichever of `values` has one."""
+    """Sends ops to the graph of the first graph tensor in `values`, or to the default one."""
     graphs = [each.graph for each in tf.nest.flatten(values) if compat.is_symbolic(each)]
     with building(graphs[0] if graphs else tf.get_default_graph(), name):
         yield
@@ -75,7 +75,7 @@ class Once(Generic[_Result]):
 
 
 class Lazy(Once[_Result]):
-    """The same for ops, which go to the top level of `graph`.
+    """Builds ops when they are first needed, at the top level of `graph`.
 
     What is `late` belongs to something that the user has built or run already, and was put off
     only to save time. So it is added even if the graph has been finalised since.

@@ -110,7 +110,7 @@ def values_behind(ops: Iterable[tf.Operation]) -> set[Key]:
 def frontier(
     results: Sequence[tf.Tensor], is_fixed: Callable[[tf.Tensor], bool]
 ) -> list[tf.Tensor]:
-    """The fixed tensors that, once known, spare the ops of `results` all the other fixed ones."""
+    """The last fixed tensors on the way to `results`. Once they are known, no other is needed."""
     redone = post_order(
         producers(results),
         lambda op: [*(t.op for t in op.inputs if not is_fixed(t)), *op.control_inputs],

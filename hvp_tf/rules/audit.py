@@ -54,7 +54,7 @@ def missing_derivative(node: PathNode, order: int) -> str | None:
 
 
 def _find_gap(node: PathNode, order: int) -> str | None:
-    inputs = [_likeness(tensor, i not in node.inputs) for i, tensor in enumerate(node.op.inputs)]
+    inputs = [_stand_in(tensor, i not in node.inputs) for i, tensor in enumerate(node.op.inputs)]
     try:
         op = compat.create_like(node.op, inputs, name="op")
         for output, original in zip(op.outputs, node.op.outputs):
@@ -62,7 +62,7 @@ def _find_gap(node: PathNode, order: int) -> str | None:
         function = compat.gradient_function(op)
         if function is None:
             return "TensorFlow has no gradient for it"
-        seeds = [_likeness(output, False) for output in op.outputs]
+        seeds = [_stand_in(output, False) for output in op.outputs]
         # Backpropagation gives zeros for unused results, and some gradients rely on seeing that.
         incoming = [s if i in node.outputs else tf.zeros_like(s) for i, s in enumerate(seeds)]
         found = function(op, *incoming)
@@ -92,7 +92,7 @@ def _find_gap(node: PathNode, order: int) -> str | None:
     return None
 
 
-def _likeness(tensor: tf.Tensor, keep_value: bool) -> tf.Tensor:
+def _stand_in(tensor: tf.Tensor, keep_value: bool) -> tf.Tensor:
     """A tensor in the scratch graph that tells a gradient function as much as `tensor` does."""
     value = tf.get_static_value(tensor) if keep_value and tensor.dtype.is_integer else None
     if value is None:

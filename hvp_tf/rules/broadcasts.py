@@ -13,7 +13,7 @@ from hvp_tf.rules.rows import Kind, Roles
 
 
 class Broadcast(NamedTuple):
-    """`source` goes from the broadcast of two shapes to the `own` one of them, or back."""
+    """Ops that broadcast `source` from its `own` shape against the `other`, or sum it back."""
 
     source: tf.Tensor
     own: tf.Tensor
@@ -28,7 +28,7 @@ class Broadcast(NamedTuple):
 
     @property
     def looks_idle(self) -> bool:
-        """The same, unless an unknown size turns out to be 1."""
+        """Whether nothing is broadcast, provided that no unknown size turns out to be 1."""
         sizes = self._sizes()
         return sizes is not None and all(b == 1 or a not in (None, 1) or a == b for a, b in sizes)
 
@@ -56,7 +56,7 @@ class Broadcast(NamedTuple):
 
 
 def broadcast_at(op: tf.Operation) -> Broadcast | None:
-    """The one whose last op this is."""
+    """The broadcast, or the sum that undoes one, that ends in `op`."""
     if op.type == "Reshape":
         return _summed(op.inputs[0].op)
     if op.type not in ("BroadcastTo", "Tile"):

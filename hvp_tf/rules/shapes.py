@@ -15,7 +15,7 @@ def free_axes(tensor: tf.Tensor) -> list[int]:
 
 
 def row_shape(tensor: tf.Tensor) -> list[int]:
-    """The known sizes at the end of the shape, short of the first."""
+    """The sizes after the last unknown one. The first axis is always left out."""
     sizes = tensor.shape.as_list()[1:] if tensor.shape.rank else []
     while None in sizes:
         sizes = sizes[1:]
@@ -32,7 +32,7 @@ def has_full_rows(tensor: tf.Tensor) -> bool:
 
 
 def leaves_out(part: tf.Tensor, axis: int) -> bool:
-    """Whether it is a part of a shape, without the size of that axis."""
+    """Whether `part` is cut from a shape, and lacks the size of `axis`."""
     op = part.op
     if op.type == "Unpack":
         return bool(part.value_index != axis)
@@ -55,7 +55,7 @@ def leaves_out(part: tf.Tensor, axis: int) -> bool:
 
 
 def constant(tensor: tf.Tensor) -> Any:
-    """TensorFlow folds neither the product of a known shape nor a size picked from it."""
+    """Its static value, or None. TensorFlow folds neither a shape's product nor its sizes."""
     op = tensor.op
     if op.type not in ("Cast", "Prod", "StridedSlice") or tensor.shape.rank != 0:
         return tf.get_static_value(tensor)

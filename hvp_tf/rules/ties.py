@@ -120,7 +120,7 @@ class TiedKinks:
                     self._groups[op] = leaves
 
     def _name(self, kink: Kink) -> Hashable:
-        """Kinks of one name agree as they are."""
+        """Equal for kinks that take the same side without any help."""
         level = number(kink.b)
         b = ("tensor", self._numbers[kink.b]) if level is None else float(level)
         return self._numbers[kink.a], b, kink.side, kink.side or kink.pieces

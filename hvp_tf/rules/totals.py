@@ -57,16 +57,16 @@ class Growth(NamedTuple):
     obstacle: tf.Operation | None = None
     # False if it follows from the batch's shapes.
     reads_values: bool = False
-    # Of a sum over a fixed number of rows: that number, and that of its terms.
+    # For a sum over a fixed number of rows: how many rows it adds up, and how many terms.
     sizes: frozenset[int] = frozenset()
     # Whether it is a total that batch norm has made of a variance.
     normalises: bool = False
-    # Of the rows, in the tensor or in the one whose shape it is.
+    # Where the rows lie, in the tensor or in the one whose shape it is.
     axis: int | None = None
 
 
 class Totals:
-    """Of the `losses`, whose batch is the tensors `rows`, and whose parameters are `sources`."""
+    """Follows the `losses` from their batch, the tensors `rows`. `sources` are the parameters."""
 
     def __init__(
         self, losses: Sequence[tf.Tensor], rows: Sequence[tf.Tensor], sources: Iterable[tf.Tensor]
@@ -129,7 +129,7 @@ class Totals:
         return all(self._known[name].form is Form.TOTAL and is_linear(name[0]) for name in later)
 
     def _is_used(self, count: tf.Tensor) -> bool:
-        """As a number. An integer may serve only for a shape."""
+        """Whether the loss uses `count` as a number. An integer may serve only for a shape."""
 
         def readers(op: tf.Operation) -> list[tf.Operation]:
             totals = (t for t in op.outputs if self[t].form is Form.TOTAL and not can_vary(t))
@@ -254,7 +254,7 @@ class Totals:
         return growth
 
     def _beside_rows(self, tensor: tf.Tensor, growth: Growth) -> Growth:
-        """An input of an op that gives rows."""
+        """What an input counts as, in an op that gives rows."""
         if growth.form is Form.SHAPE or (growth.form is Form.TOTAL and not can_vary(tensor)):
             # A size, such as the longest sequence's, unless it is compared with the rows.
             return Growth(obstacle=growth.obstacle if tensor.dtype.is_bool else None)
@@ -285,7 +285,7 @@ class Totals:
         return bool(may_reduce and _is_static(tensor) and not has_rows)
 
     def _count(self, tensor: tf.Tensor, growth: Growth) -> Growth:
-        """One inside a call or a branch cannot be fetched, so nothing can allow for it."""
+        """Notes a count. One inside a call or a branch cannot be fetched, and so is an obstacle."""
         self._note(self.counts, tensor)
         is_hidden = self._depth and (growth.reads_values or self.selects_rows)
         return _blocked(growth, tensor.op) if is_hidden else growth
@@ -301,7 +301,7 @@ def _reduces_axis(op: tf.Operation, axis: int | None) -> bool:
 
 
 def _mixes(op: tf.Operation, axis: int | None) -> bool:
-    """Integers may be a ragged tensor's splits."""
+    """Whether it mixes rows of floats. Integers may be a ragged tensor's splits."""
     way = from_input(op, 0, axis)
     return bool(way and way.effect is Effect.MIXES and op.inputs[0].dtype.is_floating)
 
@@ -313,7 +313,7 @@ def _pairs(tensor: tf.Tensor, rows: Sequence[tf.Tensor]) -> bool:
 
 
 def _after_loop(loop: Loop, inputs: Sequence[Growth], tensor: tf.Tensor) -> Growth:
-    """Nothing tells whether its steps are the rows, so a number that it gives may be anything."""
+    """A loop's steps may be the rows, so a single number that it gives is an obstacle."""
     numbers = [each for t, each in zip(loop.inputs, inputs) if can_vary(t)]
     growth = _merged(Form.ROWS, numbers)._replace(powers=frozenset([0]), reads_values=True)
     if _is_number(tensor):

@@ -49,7 +49,7 @@ def _stack_batching(op: tf.Operation) -> Iterator[Batching]:
 
 
 def _equation(op: tf.Operation) -> str:
-    """An einsum's, with letters for the dots unless those broadcast two inputs."""
+    """An einsum's equation, with letters for the dots unless those broadcast two inputs."""
     equation: str = op.get_attr("equation").decode()
     terms = equation.partition("->")[0].split(",")
     dotted = [rank(t) - len(term) + 3 for t, term in zip(op.inputs, terms) if "..." in term]
@@ -62,7 +62,7 @@ def _has_dots(op: tf.Operation) -> bool:
 
 
 def _einsum_batching(op: tf.Operation) -> Iterator[Batching]:
-    """Not of a diagonal, or of a sum within one input. Their gradients rearrange all the axes."""
+    """Empty for a diagonal or a sum within one input, whose gradients rearrange all the axes."""
     equation = _equation(op)
     *terms, result = equation.replace("->", ",").split(",")
     is_plain = all(term.count(each) == 1 < equation.count(each) for term in terms for each in term)
@@ -259,7 +259,7 @@ def _apart(
 
 
 def _as_read(flags: tf.Tensor, result: tf.Tensor, reader: tf.Operation) -> tf.Tensor:
-    """Of a flag for each value, those that `reader` takes from `result`: all, if in doubt."""
+    """The flags of the values that `reader` takes from `result`, or all of them if in doubt."""
     if result.value_index == 0 and result.op.type == "Svd" and _takes_largest(reader):
         return flags[..., :1]
     settings = [tf.get_static_value(tensor) for tensor in list(reader.inputs)[1:]]
@@ -275,7 +275,7 @@ def _as_read(flags: tf.Tensor, result: tf.Tensor, reader: tf.Operation) -> tf.Te
 
 
 def _takes_largest(op: tf.Operation) -> bool:
-    """As tf.norm does."""
+    """Whether it reads only the largest singular value, as tf.norm does."""
     users = op.outputs[0].consumers() if op.type == "Abs" else [op]
     users = [user for user in users if user.type not in ("Equal", "Shape")]
     return all(user.type == "Max" and _has_last_axis(user) for user in users)

@@ -25,15 +25,16 @@ from hvp_tf.graph.walk import (
     ancestors,
     can_vary,
     computed_from,
-    descendants,
     distinct,
+    downstream,
     key,
+    nested_ops,
     post_order,
 )
-from hvp_tf.rules import tf32
+from hvp_tf.rules import precision
 from hvp_tf.rules.ops.sampling import is_random
 from hvp_tf.rules.paths import differentiable_path
-from hvp_tf.rules.rule import diagonal, epsilon, is_inexact, one
+from hvp_tf.rules.rule import diagonal, one
 from hvp_tf.rules.table import rule_for
 
 _ROUNDINGS = 16
@@ -53,7 +54,7 @@ class Backward:
 class Wrapping:
     """`body` computes `results` from `arguments`, and `backward()` claims to be its derivative.
 
-    That is None if the function was lost, as it is when a graph is saved.
+    `backward()` is None if the function was lost, as it is when a graph is saved.
     """
 
     def __init__(self, op: tf.Operation, frame: Frame) -> None:
@@ -64,8 +65,8 @@ class Wrapping:
             self.results, self.arguments = self.arguments[:count], self.arguments[count:]
         self.sources = distinct(map(self.source_of, self.arguments))
         starts = {*map(key, self.arguments), *map(key, self.sources)}
-        ops = ancestors(self.results, starts.union(frame.plan.given), lambda _: ())
-        self.body = descendants([o for o in ops if starts.intersection(map(key, o.inputs))], ops)
+        ops = ancestors(self.results, starts.union(frame.plan.given), controls=False)
+        self.body = downstream(starts, ops)
         self.backward = Once(self._trace)
 
     def source_of(self, tensor: tf.Tensor) -> tf.Tensor:
@@ -77,8 +78,8 @@ class Wrapping:
         return tensor
 
     def could_be_true(self) -> bool:
-        """Without the function: false for the bodies to which people give a surrogate gradient."""
-        inside = [each for op in self.body for each in self._frame.plan.reader.nested_ops(op)]
+        """Whether a lost gradient may have been the true one, judged by the function alone."""
+        inside = nested_ops(self.body)
         flat = [op for op in inside if rule_for(op).is_flat and not op.type.endswith("Like")]
         does_something = any(op.type != "Identity" for op in inside)
         return self.op.type == "IdentityN" and does_something and not flat
@@ -134,12 +135,8 @@ class Excerpt:
         self._tensors = tensors
         frames = frame.chain()
         edge = {k for each in frames for k in each.plan.given}
-        ops = ancestors(tensors, edge, lambda _: ())
-
-        def after(is_start: Callable[[Key], bool]) -> set[tf.Operation]:
-            return descendants([op for op in ops if any(is_start(key(t)) for t in op.inputs)], ops)
-
-        inside, moved = after(starts.__contains__), after(frames[-1].values.__contains__)
+        ops = ancestors(tensors, edge, controls=False)
+        inside, moved = downstream(starts, ops), downstream(frames[-1].values, ops)
         here, found = compat.enclosing_graphs(tf.get_default_graph()), {}
 
         def parents(each: Key) -> list[Key]:
@@ -185,7 +182,7 @@ class GradientCopy:
     def gradients(
         self, reads: Sequence[tf.Tensor], seeds: Sequence[tf.Tensor]
     ) -> list[tf.Tensor | None]:
-        """For each argument, given the values of `self.reads.inputs`."""
+        """The gradient for each argument, where `self.reads.inputs` have the values `reads`."""
         backward = self.backward
         captured = zip(
             (inner for _, inner in backward.captures), self.reads(reads, self._new_copier())
@@ -244,14 +241,13 @@ def matches_differences(
     None if the gradient is not even linear in its seeds, as when it clips them.
     """
     wrapping = gradient_copy.wrapping
-    starts = {key(tensor) for tensor in _independent(gradient_copy, frame)}
+    starts = {key(tensor) for tensor in _independent(gradient_copy)}
     function = Excerpt(wrapping.results, starts, frame)
     points = [cut(value) for value in function.values]
     is_live = [any(key(t) in each.live for each in frame.chain()) for t in function.inputs]
     moving = [i for i, x in enumerate(points) if is_live[i] and x.dtype.is_floating]
     floating = [i for i, result in enumerate(wrapping.results) if result.dtype.is_floating]
-    ends = filter(is_inexact, (*wrapping.results, *points))
-    rounding = max(tf32.rounding(wrapping.body), *(epsilon(t.dtype) for t in ends))
+    rounding = precision.rounding(wrapping.body, [*wrapping.results, *points])
     step = max(rounding**0.25, 1e-4)
     moves = {i: step * _direction(points[i], salt) for salt, i in enumerate(moving)}
 
@@ -288,8 +284,8 @@ def matches_differences(
     return tf.reduce_all(verdicts)
 
 
-def _independent(gradient_copy: GradientCopy, frame: Frame) -> list[tf.Tensor]:
-    """The arguments, but for one that follows from others and leaves its gradient to them."""
+def _independent(gradient_copy: GradientCopy) -> list[tf.Tensor]:
+    """The arguments to nudge. One that follows from others, and gets no gradient, is left out."""
     wrapping = gradient_copy.wrapping
     found = []
     for argument, gradient in zip(wrapping.arguments, gradient_copy.backward.gradients):
@@ -301,7 +297,7 @@ def _independent(gradient_copy: GradientCopy, frame: Frame) -> list[tf.Tensor]:
 
 
 def _direction(x: tf.Tensor, salt: int) -> tf.Tensor:
-    """Keeps signs, and is a smooth function of x, so that a symmetric matrix stays so."""
+    """A nudge that keeps signs. It is a function of x, so a symmetric matrix stays symmetric."""
     size = tf.where_v2(tf.equal(x, 0), one(x), tf.minimum(tf.abs(x), 1))
     return size * tf.cos(7 * x + (0.5 + 2 * salt))
 

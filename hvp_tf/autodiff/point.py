@@ -13,15 +13,13 @@ from hvp_tf.compat import tf
 from hvp_tf.compile.copiers import Moving, is_held
 from hvp_tf.compile.loops.closing import Sequences
 from hvp_tf.errors import UnsupportedOpError
-from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.layout import Layout, is_eager, sources
 from hvp_tf.graph.refusal import describe, gate
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.stand_ins import stand_in
-from hvp_tf.graph.walk import Key, ancestors, descendants, key
-from hvp_tf.rules import tf32
+from hvp_tf.graph.walk import Key, ancestors, descendants, key, nested_ops
+from hvp_tf.rules import precision
 from hvp_tf.rules.paths import smooth_ancestors
-from hvp_tf.rules.rule import epsilon, is_inexact
 from hvp_tf.rules.seams import Doubt, doubts
 
 _Map = Callable[[tf.Tensor], tf.Tensor]
@@ -151,8 +149,8 @@ class Point:
     def rounding(self, copy: tf.Tensor, *, differenced: bool = False) -> float:
         """The epsilon of the coarsest arithmetic between the parameters and `copy`."""
         ops = self._moving(copy)
-        dtypes = {self.layout.dtype, *(t.dtype for op in ops for t in op.outputs if is_inexact(t))}
-        return max(0.0 if differenced else tf32.rounding(ops), *map(epsilon, dtypes))
+        tensors = [*self.leaves, *(tensor for op in ops for tensor in op.outputs)]
+        return precision.rounding(() if differenced else ops, tensors)
 
     def require_repeatable(self) -> None:
         """Raises unless further copies and further runs can have this one's random draws."""
@@ -170,8 +168,7 @@ class Point:
         return self.sequences.opened([self.scalar(tensor)])[0]
 
     def _moving(self, copy: tf.Tensor) -> list[tf.Operation]:
-        moving, reader = descendants([leaf.op for leaf in self.leaves], ancestors([copy])), Reader()
-        return [inner for op in moving for inner in reader.nested_ops(op)]
+        return nested_ops(descendants([leaf.op for leaf in self.leaves], ancestors([copy])))
 
 
 def substitute(layout: Layout, flat: tf.Tensor, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:

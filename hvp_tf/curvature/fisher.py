@@ -19,9 +19,8 @@ from hvp_tf.curvature.operator import takes_functions
 from hvp_tf.curvature.product import Route
 from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.walk import ancestors
-from hvp_tf.rules import tf32
+from hvp_tf.rules import precision
 from hvp_tf.rules.paths import differentiable_path
-from hvp_tf.rules.rule import epsilon
 from hvp_tf.rules.table import rule_for
 
 # How far the outputs may lie from the KL's minimum, in units of their own rounding.
@@ -76,7 +75,7 @@ def _is_stationary(parts: NetworkAndHead) -> tf.Tensor:
     """
     outputs = parts.outputs
     slopes = or_zeros(parts.head.gradient(), outputs)
-    rounding = max(tf32.rounding(ancestors(outputs)), *(epsilon(z.dtype) for z in outputs))
+    rounding = precision.rounding(ancestors(outputs), outputs)
     # In half precision, that many roundings would be a real distance.
     tolerance = min(_ROUNDINGS * rounding, max(4 * rounding, 1e-3))
     reaches = [tolerance * _size(z) for z in outputs]

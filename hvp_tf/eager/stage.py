@@ -13,13 +13,12 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.eager.data import Form
 from hvp_tf.errors import HvpError, InputError, UnsupportedOpError
-from hvp_tf.graph.constructs import Reader
+from hvp_tf.graph.effects import written_by
 from hvp_tf.graph.layout import Layout
-from hvp_tf.graph.walk import ancestors, descendants
-from hvp_tf.graph.writes import written_by
+from hvp_tf.graph.walk import ancestors, bodies_of, descendants, nested_ops
 from hvp_tf.rules.ops.sampling import is_draw, is_random
 from hvp_tf.runtime import sessions
-from hvp_tf.runtime.agreement import Shake, nested
+from hvp_tf.runtime.agreement import Shake
 from hvp_tf.runtime.feeds import Feed
 from hvp_tf.runtime.params import FlatParams
 
@@ -166,7 +165,7 @@ class Stage:
 
     def _table(self, handle: tf.Tensor, inner: tf.Tensor) -> tf.Tensor:
         """A table does not tell its dtypes, and an export with the wrong ones ends the process."""
-        for op in _lookups(inner, Reader()):
+        for op in _lookups(inner):
             keys, values = op.get_attr("Tin"), op.get_attr("Tout")
             export = tf.raw_ops.LookupTableExportV2
             read = functools.partial(export, table_handle=handle, Tkeys=keys, Tvalues=values)
@@ -185,16 +184,16 @@ class Stage:
         )
 
 
-def _lookups(table: tf.Tensor, reader: Reader) -> Iterator[tf.Operation]:
+def _lookups(table: tf.Tensor) -> Iterator[tf.Operation]:
     for op in table.consumers():
         if op.type == "LookupTableFindV2":
             yield op
         elif op.type == "Identity":
-            yield from _lookups(op.outputs[0], reader)
-        for body in reader.functions(op):
+            yield from _lookups(op.outputs[0])
+        for body in bodies_of(op):
             passed = list(op.inputs)[len(op.inputs) - len(body.inputs) :]
             for argument in (inner for t, inner in zip(passed, body.inputs) if t is table):
-                yield from _lookups(argument, reader)
+                yield from _lookups(argument)
 
 
 def _value_of(handle: tf.Tensor) -> tf.Tensor:
@@ -232,7 +231,6 @@ def _follow_writes(
     Where that is not known, the read waits for the write, and a replay refuses it. Returns each
     variable that is written, with its last value if that is known.
     """
-    reader = Reader()
     last: dict[tf.Operation, tf.Operation] = {}
     values: dict[tf.Operation, tf.Tensor] = {}
     generators: dict[tf.Operation, None] = {}
@@ -244,9 +242,9 @@ def _follow_writes(
         for variable in variables:
             compat.make_wait(op, last[variable])
         handles = [tensor.op for tensor in op.inputs if tensor.op.type == "VarHandleOp"]
-        if handles and any(map(_advances_generator, reader.nested_ops(op))):
+        if handles and any(map(_advances_generator, nested_ops([op]))):
             generators.update({each: None for each in handles if each not in trainable})
-        for handle in written_by(op, reader):
+        for handle in written_by(op):
             variable, value = handle.op, None
             if op.type == "AssignVariableOp":
                 value = op.inputs[1]
@@ -267,7 +265,7 @@ def _is_seed(variable: tf.Operation, ops: Sequence[tf.Operation]) -> bool:
     shape = tf.TensorShape(variable.get_attr("shape"))
     if not (variable.get_attr("dtype").is_integer and shape.num_elements() in (2, 3)):
         return False
-    return any(map(is_draw, nested(descendants([variable], ops))))
+    return any(map(is_draw, nested_ops(descendants([variable], ops))))
 
 
 def _advances_generator(op: tf.Operation) -> bool:

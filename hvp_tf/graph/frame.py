@@ -9,12 +9,10 @@ from typing import Any, Callable, Container, Sequence
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph import constructs, effects, stand_ins
-from hvp_tf.graph.constructs import Body, Construct, Loop
+from hvp_tf.graph.constructs import Body, Construct, Loop, Plan, Step
 from hvp_tf.graph.copier import Copier
-from hvp_tf.graph.plan import Plan, Step
 from hvp_tf.graph.refusal import refuse
-from hvp_tf.graph.walk import Key, PathNode, can_vary, key
-from hvp_tf.graph.writes import Writes
+from hvp_tf.graph.walk import Key, PathNode, can_vary, key, nested_ops
 from hvp_tf.waiting import safe_point
 
 _V1_PLUMBING = (*constructs.ENTER, *constructs.EXIT, *constructs.MERGE, *constructs.SWITCH)
@@ -32,7 +30,7 @@ class Frame:
     # Copies a loop, branch or call, by entering its bodies.
     retrace: Callable[[Construct, Frame, Sequence[int]], list[Any]]
     plan: Plan
-    writes: Writes
+    writes: effects.Writes
     values: dict[Key, Any]
     # The tensors that change smoothly with the substitutes.
     live: set[Key]
@@ -74,7 +72,7 @@ class Frame:
         frame = Frame(
             self.copier,
             self.retrace,
-            Plan(body.results, body.arguments, self.plan.reader, self.copier.keeps),
+            self.plan.inside(body),
             self._writes_in(construct, body),
             values,
             {argument for argument, index in body.arguments.items() if index in live},
@@ -91,14 +89,12 @@ class Frame:
 
     def contents(self, construct: Construct) -> list[tf.Operation]:
         """Every op that a copy of `construct` would run, at any depth."""
-        reader = self.plan.reader
-        plans = [Plan(body.results, body.arguments, reader) for body in construct.bodies]
-        return [inner for plan in plans for op in plan.ops for inner in reader.nested_ops(op)]
+        return nested_ops(op for body in construct.bodies for op in self.plan.inside(body).ops)
 
     def run(self, step: Step) -> None:
         safe_point()
         if not isinstance(step, Construct) and self._must_open(step):
-            step = self.plan.reader.functional(step, self.plan.used)
+            step = self.plan.functional(step)
         live = tuple(i for i, tensor in enumerate(step.inputs) if key(tensor) in self.live)
         if isinstance(step, Construct):
             results = self.retrace(step, self, live)
@@ -121,15 +117,15 @@ class Frame:
             if live and can_vary(original):
                 self.live.add(key(original))
 
-    def _writes_in(self, construct: Construct, body: Body) -> Writes:
-        op, reader = construct.op, self.plan.reader
+    def _writes_in(self, construct: Construct, body: Body) -> effects.Writes:
+        op = construct.op
         if not (body.results and compat.function_names(op)):
             return self.writes  # A v1 construct's ops lie among its graph's.
         written = [key(tensor) for tensor in op.inputs if self.writes.precede(op, tensor)]
         if isinstance(construct, Loop):  # Each iteration follows the writes of the one before.
-            written += Writes([op], reader).writers
+            written += effects.Writes([op]).writers
         earlier = {k for k, index in body.arguments.items() if key(op.inputs[index]) in written}
-        return Writes(body.results[0].graph.get_operations(), reader, earlier)
+        return effects.Writes(body.results[0].graph.get_operations(), earlier)
 
     def _must_open(self, op: tf.Operation) -> bool:
         if not compat.function_names(op):
@@ -138,7 +134,7 @@ class Frame:
             raise refuse(op, self.site, "it has its own gradient. Use tf.custom_gradient instead.")
         if any(isinstance(self.value(t), stand_ins.Handle) for t in op.inputs):
             return True
-        inside = self.plan.reader.nested_ops(op)
+        inside = nested_ops([op])
         return any(
             self.copier.must_retrace(each) or effects.writes_variable(each) for each in inside
         )
@@ -163,7 +159,7 @@ class Frame:
         if op.type in ("Identity", "RefIdentity") and not compat.gradient_override(op):
             return [tf.identity(inputs[0])]  # Its type may change, from a reference or a flow.
         if not op.outputs:
-            self._copies[op] = [self.copier.copy_effect(op, inputs)]
+            self._copies[op] = [compat.create_like(op, inputs, name=op.type)]
             return []
         used = tuple(t.value_index for t in op.outputs if key(t) in self.plan.used and can_vary(t))
         return self.copier.copy(PathNode(op, live, used), inputs, self)

@@ -13,8 +13,8 @@ import numpy as np
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.graph.constructs import Branch, Construct, Loop, Reader
-from hvp_tf.graph.plan import Plan
+from hvp_tf.graph.constructs import Branch, Construct, Loop, Plan
+from hvp_tf.graph.stand_ins import is_flow
 from hvp_tf.graph.walk import Key, ancestors, can_vary, key, post_order
 from hvp_tf.rules.batching import Effect, reduction
 from hvp_tf.rules.rows import from_input, presumed_axis
@@ -57,16 +57,16 @@ class Growth(NamedTuple):
     obstacle: tf.Operation | None = None
     # False if it follows from the batch's shapes.
     reads_values: bool = False
-    # Of a sum over a fixed number of rows: that number, and that of its terms.
+    # For a sum over a fixed number of rows: how many rows it adds up, and how many terms.
     sizes: frozenset[int] = frozenset()
     # Whether it is a total that batch norm has made of a variance.
     normalises: bool = False
-    # Of the rows, in the tensor or in the one whose shape it is.
+    # Where the rows lie, in the tensor or in the one whose shape it is.
     axis: int | None = None
 
 
 class Totals:
-    """Of the `losses`, whose batch is the tensors `rows`, and whose parameters are `sources`."""
+    """Follows the `losses` from their batch, the tensors `rows`. `sources` are the parameters."""
 
     def __init__(
         self, losses: Sequence[tf.Tensor], rows: Sequence[tf.Tensor], sources: Iterable[tf.Tensor]
@@ -81,7 +81,7 @@ class Totals:
         # Whether there is batch norm in training.
         self.has_statistics = False
         self.selects_rows = False
-        self._reader, self._depth = Reader(), 0
+        self._depth = 0
         self._before_variances: set[tf.Operation] = set()
         self._statistics: list[Key] = []
         self._fixed_rows = {t.shape.as_list()[0] for t in rows if t.shape.rank and _is_static(t)}
@@ -89,7 +89,7 @@ class Totals:
         for tensor in rows:
             axis = 0 if 0 in free_axes(tensor) else None
             given[key(tensor)] = Growth(Form.ROWS, reads_values=True, axis=axis)
-        self._known = self._follow(losses, given)
+        self._known = self._follow(Plan(losses, given, lambda assertion: False), given)
         self.losses = [self[loss] for loss in losses]
         self.obstacle = next(filter(None, (each.obstacle for each in self.losses)), None)
         for count in list(filter(self._is_term, self.counts)):
@@ -129,7 +129,7 @@ class Totals:
         return all(self._known[name].form is Form.TOTAL and is_linear(name[0]) for name in later)
 
     def _is_used(self, count: tf.Tensor) -> bool:
-        """As a number. An integer may serve only for a shape."""
+        """Whether the loss uses `count` as a number. An integer may serve only for a shape."""
 
         def readers(op: tf.Operation) -> list[tf.Operation]:
             totals = (t for t in op.outputs if self[t].form is Form.TOTAL and not can_vary(t))
@@ -138,15 +138,13 @@ class Totals:
         results = (t for op in post_order([count.op], readers) for t in op.outputs)
         return any(can_vary(tensor) and self[tensor].form is Form.TOTAL for tensor in results)
 
-    def _follow(
-        self, results: Sequence[tf.Tensor], given: Mapping[Key, Growth]
-    ) -> dict[Key, Growth]:
-        known, plan = dict(given), Plan(results, given, self._reader, lambda assertion: False)
+    def _follow(self, plan: Plan, given: Mapping[Key, Growth]) -> dict[Key, Growth]:
+        known = dict(given)
         roots = [op.inputs[0] for op in plan.ops if _is_deviation(op)]
         self._before_variances.update(ancestors(roots, given))
         for step in plan.steps:
             if not isinstance(step, Construct) and compat.function_names(step):
-                step = self._reader.functional(step, plan.used)
+                step = plan.functional(step)
             inputs = [known.get(key(tensor), Growth()) for tensor in step.inputs]
             outputs = [tensor for tensor in step.outputs if tensor is not None]
             if all(each.form is Form.FIXED for each in inputs):
@@ -156,27 +154,26 @@ class Totals:
             elif isinstance(step, Loop):
                 found = [_after_loop(step, inputs, tensor) for tensor in outputs]
             elif isinstance(step, Construct):
-                found = self._through(step, inputs, outputs)
+                found = self._through(plan, step, inputs)
             else:
                 found = [self._of(tensor, inputs) for tensor in outputs]
             for tensor, growth in zip(outputs, found):
                 known.setdefault(key(tensor), growth)
         return known
 
-    def _through(
-        self, construct: Construct, inputs: list[Growth], outputs: list[tf.Tensor]
-    ) -> list[Growth]:
+    def _through(self, plan: Plan, construct: Construct, inputs: list[Growth]) -> list[Growth]:
         self._depth += 1
         choices = []
         for body in construct.bodies:
-            known = self._follow(body.results, {k: inputs[i] for k, i in body.arguments.items()})
+            given = {name: inputs[index] for name, index in body.arguments.items()}
+            known = self._follow(plan.inside(body), given)
             choices.append([known.get(key(tensor), Growth()) for tensor in body.results])
         self._depth -= 1
         by_values = inputs[0].reads_values or (
             self.selects_rows and inputs[0].form is not Form.FIXED
         )
         found = []
-        for tensor, options in zip(outputs, zip(*choices)):
+        for tensor, options in zip(construct.outputs, zip(*choices)):
             form = max((each.form for each in options), key=lambda each: each.value)
             growth = _merged(form, options)._replace(axis=options[0].axis)
             if isinstance(construct, Branch) and by_values:  # Each batch would choose for itself.
@@ -257,7 +254,7 @@ class Totals:
         return growth
 
     def _beside_rows(self, tensor: tf.Tensor, growth: Growth) -> Growth:
-        """An input of an op that gives rows."""
+        """What an input counts as, in an op that gives rows."""
         if growth.form is Form.SHAPE or (growth.form is Form.TOTAL and not can_vary(tensor)):
             # A size, such as the longest sequence's, unless it is compared with the rows.
             return Growth(obstacle=growth.obstacle if tensor.dtype.is_bool else None)
@@ -288,7 +285,7 @@ class Totals:
         return bool(may_reduce and _is_static(tensor) and not has_rows)
 
     def _count(self, tensor: tf.Tensor, growth: Growth) -> Growth:
-        """One inside a call or a branch cannot be fetched, so nothing can allow for it."""
+        """Notes a count. One inside a call or a branch cannot be fetched, and so is an obstacle."""
         self._note(self.counts, tensor)
         is_hidden = self._depth and (growth.reads_values or self.selects_rows)
         return _blocked(growth, tensor.op) if is_hidden else growth
@@ -304,7 +301,7 @@ def _reduces_axis(op: tf.Operation, axis: int | None) -> bool:
 
 
 def _mixes(op: tf.Operation, axis: int | None) -> bool:
-    """Integers may be a ragged tensor's splits."""
+    """Whether it mixes rows of floats. Integers may be a ragged tensor's splits."""
     way = from_input(op, 0, axis)
     return bool(way and way.effect is Effect.MIXES and op.inputs[0].dtype.is_floating)
 
@@ -316,7 +313,7 @@ def _pairs(tensor: tf.Tensor, rows: Sequence[tf.Tensor]) -> bool:
 
 
 def _after_loop(loop: Loop, inputs: Sequence[Growth], tensor: tf.Tensor) -> Growth:
-    """Nothing tells whether its steps are the rows, so a number that it gives may be anything."""
+    """A loop's steps may be the rows, so a single number that it gives is an obstacle."""
     numbers = [each for t, each in zip(loop.inputs, inputs) if can_vary(t)]
     growth = _merged(Form.ROWS, numbers)._replace(powers=frozenset([0]), reads_values=True)
     if _is_number(tensor):
@@ -389,11 +386,4 @@ def _is_number(tensor: tf.Tensor) -> bool:
 
 
 def _is_list(tensor: tf.Tensor) -> bool:
-    """A v1 TensorArray's contents pass as a float, the last input of each op that uses them."""
-    if tensor.dtype in (tf.variant, tf.resource):
-        return True
-    if tensor.shape.rank != 0 or tensor.dtype != tf.float32:
-        return False
-    is_written = re.match("TensorArray(Scatter|Split|Write)?V3", tensor.op.type)
-    readers = (op for op in tensor.consumers() if op.type.startswith("TensorArray"))
-    return bool(is_written) or any(op.inputs[-1] is tensor for op in readers)
+    return tensor.dtype in (tf.variant, tf.resource) or is_flow(tensor)

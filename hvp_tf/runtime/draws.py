@@ -13,10 +13,10 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import UnsupportedOpError
 from hvp_tf.graph import effects
-from hvp_tf.graph.constructs import ENTER, EXIT, MERGE, SWITCH, Construct, Reader
-from hvp_tf.graph.plan import Plan, Step
+from hvp_tf.graph.constructs import Construct, Plan, Step
 from hvp_tf.graph.refusal import describe
-from hvp_tf.graph.walk import Key, ancestors, descendants, key, post_order, producers
+from hvp_tf.graph.stand_ins import is_flow
+from hvp_tf.graph.walk import Key, ancestors, descendants, key, nested_ops, post_order
 from hvp_tf.rules.ops.sampling import is_random
 
 # Ops with state whose results stay the same from run to run, or are the user's to change.
@@ -24,27 +24,16 @@ _STEADY = re.compile(
     "(Is|Read|Temporary)?Var|Resource|TensorArray|Stack|Lookup|.*HashTable|Print|CheckNumerics"
     "|Cudnn|Xla"
 )
-# These hand a TensorArray's flow on.
-_PASSING = ("Identity", "StopGradient", *ENTER, *EXIT, *MERGE, *SWITCH, "NextIteration")
-_GIVING_FLOWS = re.compile("TensorArray(Grad|Scatter|Split|Write|V)")
 
 
 def can_pin(tensor: tf.Tensor) -> bool:
     """Whether a tensor's value can be fetched in one run, and stand in for it in the next."""
     graph = tensor.graph
-    is_plain = tensor.dtype.base_dtype not in (tf.resource, tf.variant) and not _is_flow(tensor)
+    is_plain = tensor.dtype.base_dtype not in (tf.resource, tf.variant) and not is_flow(tensor)
     # For an unknown rank, this op gives a scalar in place of the vector that it promises.
     is_plain &= tensor.op.type != "TensorListElementShape"
     is_plain &= not effects.may_ignore_feeds(tensor.op)
     return is_plain and graph.is_feedable(tensor) and graph.is_fetchable(tensor.op)
-
-
-def _is_flow(tensor: tf.Tensor) -> bool:
-    """A flow is a number that only orders a TensorArray's ops. Feeding it skips the writes."""
-    if tensor.dtype != tf.float32 or tensor.shape.rank:
-        return False
-    ops = post_order([tensor.op], lambda op: producers(op.inputs) if op.type in _PASSING else ())
-    return any(_GIVING_FLOWS.match(op.type) for op in ops)
 
 
 def may_change(op: tf.Operation) -> bool:
@@ -76,14 +65,13 @@ def changes_in(tensors: Sequence[Any], inputs: Sequence[Any], leaves: Sequence[A
     A result that cannot be pinned gives way to what is computed from it. That must end before the
     model begins, or else this raises.
     """
-    reader = Reader()
-    plan = Plan(tensors, set(map(key, inputs)), reader)
+    plan = Plan(tensors, set(map(key, inputs)))
     moving = descendants([source.op for source in (*inputs, *leaves)], plan.ops)
     found = Changes([], [])
     # What changes and is not pinned, with the op that makes it change.
     loose: dict[Key, tf.Operation] = {}
     for step in plan.steps:
-        inside = _contents(step, reader)
+        inside = _contents(step)
         results = [t for t in step.outputs if t is not None and key(t) in plan.used]
         is_model = any(tensor.op in moving for tensor in results)
         cause = next((loose[key(t)] for t in step.inputs if key(t) in loose), None)
@@ -121,16 +109,14 @@ def require_repeated(first: Sequence[Any], second: Sequence[Any], cause: tf.Oper
             )
 
 
-def _contents(step: Step, reader: Reader) -> list[tf.Operation]:
+def _contents(step: Step) -> list[tf.Operation]:
     """All the ops that a step runs, unless none of them has state."""
     ops = [step]
     if isinstance(step, Construct):
         ops = [op for body in step.bodies for op in ancestors(body.results, body.arguments)]
     if not any(compat.is_stateful(op) or is_random(op) for op in ops):
         return []
-    return [
-        each for op in ops for each in (reader.nested_ops(op) if compat.is_stateful(op) else [op])
-    ]
+    return [each for op in ops for each in (nested_ops([op]) if compat.is_stateful(op) else [op])]
 
 
 @dataclasses.dataclass(frozen=True)

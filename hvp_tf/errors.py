@@ -11,7 +11,7 @@ class HvpError(Exception):
 
 
 class UnsupportedOpError(HvpError):
-    """The graph holds an op through which the answer cannot be made right."""
+    """The graph contains an op through which hvp_tf cannot compute a correct result."""
 
 
 class InputError(HvpError, ValueError):

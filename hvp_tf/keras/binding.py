@@ -45,11 +45,12 @@ def operator(
     damping: Any = 0.0,
     variables: Iterable[Any] | None = None,
 ) -> ModelOperator:
-    """A matrix of the model's loss, plus damping·I, to bind to any data at any later weights.
+    """The curvature of the model's loss, plus damping·I, as an operator to bind many times.
 
-    The model is traced at the first `bind`, and again only if its settings or the data's dtypes
-    or row shapes change. `variables` are some of `model.trainable_variables`, by default all.
-    `damping` is a number or a variable. The other options are those of `keras.bind`.
+    Each `bind` takes new data and reads the current weights. The model is traced at the first
+    `bind`, and again only if its settings or the data's dtypes or row shapes change. `variables` is
+    a subset of `model.trainable_variables`, by default all. `damping` is a number or a variable.
+    The other options are those of `keras.bind`.
     """
     return ModelOperator(model, Options(loss, matrix, training, damping), variables)
 
@@ -66,13 +67,13 @@ def bind(
     matrix: str = "hessian",
     training: bool = False,
 ) -> LinearOperator:
-    """One fixed matrix over `model.trainable_variables`, as a SciPy operator.
+    """The Hessian of the model's loss in `model.trainable_variables`, as a fixed SciPy operator.
 
-    The data are as for `model.evaluate`, and `class_weight` is as for `fit`. The loss is the one
-    that `evaluate` reports for all the rows in one batch, whatever the `batch_size`; where ours
-    differs from it on a few rows, this raises. `loss` replaces the compiled one. `matrix` is
-    "hessian", "gauss_newton", "empirical_fisher" or "finite_difference". The model is left exactly
-    as it is. To bind one model many times, use `keras.operator`.
+    The data are as for `model.evaluate`, and `class_weight` is as for `fit`. The loss is what
+    `evaluate` would report for all the data in one batch, whatever the `batch_size`. The traced
+    loss is compared with `evaluate` on a few examples, and a difference raises. `loss` replaces the
+    compiled loss. `matrix` is "hessian", "gauss_newton", "empirical_fisher" or "finite_difference".
+    The model is not changed. To bind one model many times, use `keras.operator`.
     """
     return operator(model, loss=loss, matrix=matrix, training=training).bind(
         as_data(x, y), sample_weight=sample_weight, class_weight=class_weight, batch_size=batch_size

@@ -25,11 +25,11 @@ _keras: Any = importlib.import_module("keras") if compat.HAS_KERAS_APART else tf
 
 
 class CurvatureCallback(_keras.callbacks.Callback):
-    """Adds sharpness, trace and trace_error to the logs, and so to the History, after an epoch.
+    """Adds sharpness, trace and trace_error to an epoch's logs, and so to the History.
 
-    Sharpness is the largest eigenvalue. They are measured after the first epoch and then
-    `every_epochs`, and are NaN otherwise. With a `log_dir`, they are written for TensorBoard too.
-    The other options are those of `bind`.
+    Sharpness is the largest eigenvalue. The values are measured after the first epoch and then at
+    intervals of `every_epochs`, and are NaN in other epochs. With a `log_dir`, they also go to
+    TensorBoard. The other options are those of `bind`.
     """
 
     def __init__(

@@ -19,9 +19,10 @@ from hvp_tf.spectrum.products import Products
 
 
 def layers(bound: Any, *, by_variable: bool = False) -> dict[str, LinearOperator]:
-    """The diagonal block of each layer, by name. It adds no ops, and shares the kept passes.
+    """Returns the diagonal block of each layer, by name.
 
-    A layer is the variables of one innermost scope. One outside any scope stands alone.
+    A layer consists of the variables of one innermost scope. A variable outside any scope is its
+    own layer. The blocks add no ops, and reuse the bound operator's cached passes.
     """
     if not isinstance(bound, Symmetric) or not hasattr(bound, "params"):
         raise InputTypeError("layers takes what an operator's bind returns.")
@@ -71,7 +72,7 @@ def dense(bound: Any, *, max_bytes: int | None = None) -> np.ndarray:
 
 
 def loss_along(bound: Any, vectors: Any, distances: Iterable[float]) -> np.ndarray:
-    """The loss at θ + distance·v: a row for each distance, and a column for each of `vectors`'."""
+    """The loss at θ + distance·v, for each distance (rows) and each column v of `vectors`."""
     if not isinstance(bound, BoundOperator):
         raise InputTypeError("loss_along takes what a curvature operator's bind returns.")
     columns = np.reshape(vectors, (-1, 1)) if np.ndim(vectors) == 1 else vectors

@@ -19,7 +19,10 @@ _MOST_DENSE = 2048
 
 @dataclasses.dataclass(frozen=True)
 class Density:
-    """One quadrature rule a row. Each row of `weights` sums to 1."""
+    """An estimate of the eigenvalues' distribution.
+
+    Each row of `nodes` and `weights` is one probe's quadrature rule, whose weights sum to 1.
+    """
 
     nodes: np.ndarray
     weights: np.ndarray
@@ -48,7 +51,10 @@ class Density:
 
 
 def density(bound: Any, *, steps: int = 60, probes: int = 8, seed: int | None = None) -> Density:
-    """Takes `steps` products for each random probe. A probe's moments are exact below 2·steps."""
+    """Estimates the eigenvalues' distribution, with `steps` products for each random probe.
+
+    Each probe's moments of order below 2·steps are exact.
+    """
     products = Products(bound, seed)
     check_count(steps, "steps", least=1)
     check_count(probes, "probes", least=1)
@@ -63,10 +69,11 @@ def density(bound: Any, *, steps: int = 60, probes: int = 8, seed: int | None = 
 
 
 def logdet(bound: Any, *, steps: int = 100, probes: int = 16, seed: int | None = None) -> Estimate:
-    """The logarithm of the determinant of a positive definite matrix.
+    """Estimates the logarithm of the determinant of a positive definite matrix.
 
-    The error adds bounds on rounding and on too few `steps` to the probes' standard error. With no
-    more parameters than steps × probes, and at most 2,048, it is rounding alone.
+    The error is the probes' standard error, plus bounds on rounding and on the bias from too few
+    `steps`. The result is exact up to rounding if the number of parameters is at most steps ×
+    probes and at most 2,048.
     """
     products = Products(bound, seed)
     check_count(steps, "steps", least=1)

@@ -20,7 +20,7 @@ _SKETCH_BYTES = 2**29
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """`error` is one standard error: numbers, or arrays of one shape."""
+    """A `value` and its standard `error`. Both are numbers, or arrays of the same shape."""
 
     value: Any
     error: Any

@@ -331,6 +331,7 @@ ORDINARY = {
     "unrolled": unrolled,
     "towers": towers,
     "unit_weights": lambda x: x @ tf.nn.l2_normalize(weights(4, 3), 0),
+    "normed_embeddings": lambda x: tf.nn.moments(tf.gather(weights(4, 3), [0, 2]), [1])[1],
     "lasso": lambda x: penalised(x, abs),
     "norms": lambda x: penalised(x, tf.norm),
 }
@@ -344,3 +345,11 @@ def test_ordinary_networks_have_nothing_to_examine(name, session, monkeypatch):
     loss = total(ORDINARY[name](x) ** 2 if name != "norms" else ORDINARY[name](x))
     hvp_tf.flat_gradient(loss, tf.global_variables())
     assert [[site.op.name for site in doubt] for doubt in doubts[0]] == []
+
+
+@pytest.mark.parametrize("level", [0.0, 0.1, 1 / 3, 7.7])
+def test_the_variance_of_equal_entries_has_its_curvature(level, session):
+    w = variable(np.full(7, level))
+    hessian = hvp_tf.Hessian(tf.nn.moments(w, [0])[1], [w])
+    initialize()
+    assert_close(hessian.bind() @ np.eye(7), 2 / 7 * (np.eye(7) - 1 / 7))

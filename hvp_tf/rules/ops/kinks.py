@@ -13,7 +13,7 @@ import numpy as np
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
-from hvp_tf.graph.marks import Mark, has_mark
+from hvp_tf.graph.marks import Mark, cut, has_mark
 from hvp_tf.rules.batching import aligned, broadcasting
 from hvp_tf.rules.rule import (
     Kink,
@@ -58,8 +58,30 @@ def _idle(op: tf.Operation, x: tf.Tensor) -> list[tf.Tensor] | None:
     return [tf.identity(x)] if is_never_negative(x) else None
 
 
-def _idle_floor(op: tf.Operation, floor: tf.Tensor, x: tf.Tensor) -> list[tf.Tensor] | None:
-    return _idle(op, x) if floor.shape.rank == 0 and number(floor) == 0 else None
+def _idle_floor(op: tf.Operation, a: tf.Tensor, b: tf.Tensor) -> list[tf.Tensor] | None:
+    if _floors_variance(op):  # Only rounding can reach that floor.
+        return [a + cut(tf.nn.relu(-a))]
+    return _idle(op, b) if _is_scalar(a, 0) else None
+
+
+def _floors_variance(op: tf.Operation) -> bool:
+    """Whether it is max(mean(d²) − mean(d)², 0), as in `nn.moments` and so in layer norms."""
+    difference = op.inputs[0].op
+    if difference.type != "Sub" or not _is_scalar(op.inputs[1], 0):
+        return False
+    mean_of, square_of = (tensor.op for tensor in difference.inputs)
+    if (mean_of.type, square_of.type) != ("Mean", "Square"):
+        return False
+    square, mean = mean_of.inputs[0].op, square_of.inputs[0].op
+    if (square.type, mean.type) != ("Square", "Mean") or square.inputs[0] is not mean.inputs[0]:
+        return False
+    ours, theirs = (tf.get_static_value(each.inputs[1]) for each in (mean, mean_of))
+    is_alike = mean.get_attr("keep_dims") == mean_of.get_attr("keep_dims")
+    return is_alike and ours is not None and np.array_equal(ours, theirs)
+
+
+def _maximum_seam(op: tf.Operation, live: Sequence[int]) -> Seam | None:
+    return None if _guards_root(op) or _floors_variance(op) else _AT_A_TIE(op, live)
 
 
 def _at_zero(side: int, pieces: Callable[..., Sequence[Any]]) -> Callable[..., list[Kink]]:
@@ -288,7 +310,7 @@ RULES = by_type(
             rewrite=_idle_floor,
             is_elementwise=True,
             kinks=_extreme(1),
-            seam=lambda op, live: None if _guards_root(op) else _AT_A_TIE(op, live),
+            seam=_maximum_seam,
         ),
         "Minimum": Rule(is_elementwise=True, kinks=_extreme(-1), seam=_AT_A_TIE),
         "Select": dataclasses.replace(_CHOICE, batching=aligned),

@@ -85,6 +85,9 @@ ALONG_AXES = {
             np.s_[1:, ::2],
         )
     ],
+    "StridedSliceGrad": lambda op, x: (
+        lambda part, masks: op([tf.shape(part)[0], 4], [0, 1], [0, 4], [1, 1], part, *masks)
+    )(x(None, 3), x.choose([1, 1], [0, 0, 1])),
     "Tile": lambda op, x: op(x(None, 3), x.choose([1, 2], [2, 1])),
     "Transpose": lambda op, x: op(
         x(*CUBE), x.choose([0, 2, 1], [1, 0, 2], [1, 2, 0], tf.invert_permutation([1, 2, 0]))

@@ -160,6 +160,12 @@ def _strided(op: tf.Operation) -> Iterator[Batching]:
         yield Batching({0: 0}, None, Effect.MIXES)
 
 
+def _unstrided(op: tf.Operation) -> Iterator[Batching]:
+    for axis, place in _whole_axes(op, rank(op.outputs[0]), static(op.inputs[3])):
+        if axis == place:
+            yield Batching({4: axis}, axis, resize=counting(op, 0, 4, axis))
+
+
 def _gathered(op: tf.Operation) -> Iterator[Batching]:
     table, indices, _ = op.inputs
     (axis,), shared = axes_among(op.inputs[2], table), op.get_attr("batch_dims")
@@ -187,7 +193,7 @@ RULES = by_type(
         "Split SplitV": _moving(_split),
         "Squeeze": _moving(_squeezed),
         "StridedSlice": _moving(_strided),
-        "StridedSliceGrad": Rule(sizes=0),
+        "StridedSliceGrad": Rule(batching=_unstrided, sizes=0),
         "Tile": _moving(_tiled, sizes=1, in_loops=lambda op: op.get_attr("T") == tf.bool),
         "Transpose": _moving(_transposed),
         "Unpack": Rule(batching=lambda op: dropping(op, op.get_attr("axis")), in_loops=always),

@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable, Iterable, Sequence
 
-import numpy as np
-
 from hvp_tf import compat
 from hvp_tf.autodiff.backprop import gradients, or_zeros
+from hvp_tf.autodiff.factors import Factors, Parts, Weights
 from hvp_tf.autodiff.linear_map import LinearMap, linear_map
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
@@ -18,10 +17,17 @@ from hvp_tf.graph.layout import Layout, as_layout, check_graph
 from hvp_tf.graph.loops import each_row
 from hvp_tf.graph.refusal import is_guarded
 from hvp_tf.graph.scopes import building
-from hvp_tf.graph.walk import ancestors, bare, computed_from, key
+from hvp_tf.graph.walk import PathNode, ancestors, computed_from, key
 from hvp_tf.rules.batching import Batching
-from hvp_tf.rules.paths import smooth_sources
-from hvp_tf.rules.rows import outer_factors
+from hvp_tf.rules.blocks import RESHAPES, Blocks
+from hvp_tf.rules.paths import differentiable_path
+from hvp_tf.rules.rows import is_elementwise
+from hvp_tf.rules.rule import number
+
+# Each takes a backward pass of its own.
+_MOST_PIECES = 16
+# The numbers in a slice of gradients that are formed only to be squared.
+_SLICE_SIZE = 2**18
 
 
 def per_example_gradients(example_losses: tf.Tensor, params: Iterable[Any]) -> tf.Tensor:
@@ -33,46 +39,175 @@ def per_example_gradients(example_losses: tf.Tensor, params: Iterable[Any]) -> t
     layout = as_layout(params, example_losses)
     with building(layout.graph, "per_example_gradients"):
         losses = checked_losses(example_losses, layout)
-        matrix = ExampleGradients(losses, layout).matrix()
+        matrices = [each.matrix() for each in example_gradients(losses, layout)]
+        matrix = tf.concat(matrices, 0)
         matrix.set_shape([losses.shape[0], layout.size])
         return matrix
 
 
-class ExampleGradients:
-    """A dense layer's are outer products, from one backward pass. The rest take a loop."""
+def example_gradients(losses: tf.Tensor, layout: Layout) -> list[RowGradients]:
+    """Of each of the vectors that were joined into the losses, or else of them all."""
+    point = Point(layout, once=[losses])
+    copy = point.vouched_slope(point[losses], losses, layout)
+    return [RowGradients(each, point.leaves, seed) for each, seed in _pieces(copy, point.leaves)]
 
-    def __init__(self, losses: tf.Tensor, layout: Layout) -> None:
-        point = Point(layout, once=[losses])
-        copy = point.vouched_slope(point[losses], losses, layout)
-        self._leaves, self._dtype = point.leaves, layout.dtype
-        self.count = tf.size(copy)
-        self._factors = _factors(copy, self._leaves)
-        others = [leaf for leaf, pair in zip(self._leaves, self._factors) if not pair]
-        self._sizes = [leaf.shape.num_elements() for leaf in others]
-        self._other = entry_gradient(copy, others, 1) if others else None
+
+def gradient_norms(
+    tensor: tf.Tensor, leaves: Sequence[tf.Tensor], width: tf.Tensor, scales: Sequence[tf.Tensor]
+) -> tf.Tensor:
+    """Σ scale·gradient² for each number in `tensor`, whose rows hold `width` each."""
+    traced: list[RowGradients] = []
+
+    def of_column(column: tf.Tensor) -> tf.Tensor:
+        seed = tf.reshape(tf.one_hot(column, width, dtype=tensor.dtype), tf.shape(tensor)[1:])
+        traced.append(RowGradients(tensor, leaves, seed, width))
+        return traced[0].factored_norms(scales)
+
+    columns, (rows,) = linear_map(of_column, tf.int32, []), traced
+
+    def norms(parts: Sequence[Parts]) -> tf.Tensor:
+        total = tf.zeros([tf.size(tensor)], rows.dtype)
+        if any(parts):
+            total += tf.reshape(tf.transpose(each_row(columns, tf.range(width), rows.dtype)), [-1])
+        if None in parts:
+            rest = tf.concat([tf.reshape(s, [-1]) for s, p in zip(scales, parts) if p is None], 0)
+            places = tf.range(tf.size(tensor))
+            total += each_row(
+                lambda i: tf.reduce_sum(rest * rows.entry(i) ** 2), places, rows.dtype, at_once=2
+            )
+        return total
+
+    return rows.either(norms)
+
+
+class RowGradients:
+    """Of the sum of seed·row, for each row of `tensor`. Leaves that have no factors take a loop."""
+
+    # From a place in the tensor, to that number's flat gradient in the leaves that take the loop.
+    entry: Any
+    _parts: Sequence[Parts]
+
+    def __init__(
+        self, tensor: tf.Tensor, leaves: Sequence[tf.Tensor], seed: Any = None, width: Any = 1
+    ) -> None:
+        self.count, self.dtype = tf.shape(tensor)[0], leaves[0].dtype
+        self._sizes = [leaf.shape.num_elements() for leaf in leaves]
+        self._seed, self._holds = seed, None
+        seed = tf.ones_like(tensor) if seed is None else tf.broadcast_to(seed, tf.shape(tensor))
+        can_copy, take = _copyable(tensor, leaves), functools.partial(_all_rows, self.count)
+        rows = Rebatch(take, lambda op, way: way.is_leading and can_copy(op, way))
+        proved = Weights(rows(tensor), leaves, rows.entries, rows.weights)
+        if proved.shared:  # Perhaps only a run can tell that the rows are apart.
+            blocks = Blocks(tensor, leaves)
+            tested = Weights(tensor, leaves, blocks.entries, blocks.weights)
+            self._parts = [None] if tested.shared else tested.factors(seed, self.count, None)
+            if None not in self._parts:
+                self._holds, self.entry = blocks.holds(self.count), tested.entry_gradient
+                return
+        self._parts = proved.factors(seed, self.count, 1)
+        others = [leaf for leaf, own in zip(leaves, self._parts) if own is None]
+        self.entry = entry_gradient(tensor, others, width) if others else None
+
+    def either(self, build: Callable[[Sequence[Parts]], tf.Tensor]) -> tf.Tensor:
+        """Builds on the factors, and on none for the runs in which they would be wrong."""
+        if self._holds is None:
+            return build(self._parts)
+        none = [None] * len(self._parts)
+        return compat.light_cond(self._holds, lambda: build(self._parts), lambda: build(none))
 
     def matrix(self) -> tf.Tensor:
-        others = self._other and each_row(self._other, tf.range(self.count), self._dtype)
-        return self._joined(lambda left, right: left[:, :, None] * right[:, None], others, 1)
+        def formula(own: list[Factors], size: int) -> tf.Tensor:
+            return _formed(own) if own else tf.zeros([self.count, size], self.dtype)
+
+        def loop(size: int) -> tf.Tensor:
+            rows = each_row(self._row, tf.range(self.count), self.dtype)
+            return tf.reshape(rows, [self.count, size])
+
+        return self.either(functools.partial(self._joined, formula, loop))
 
     def sum_of_squares(self) -> tf.Tensor:
+        def formula(own: list[Factors], size: int) -> tf.Tensor:
+            if len(own) == 1 and own[0].is_single:
+                left, right, slope = own[0].squares()
+                return tf.reshape(tf.matmul(left, right, transpose_a=True), [-1]) * slope
+            return self._by_slices(own, size, lambda squares, _: tf.reduce_sum(squares, 0), size)
+
+        def loop(size: int) -> tf.Tensor:
+            return self._sum(lambda index: tf.square(self._row(index)), 1, size)
+
+        return self.either(functools.partial(self._joined, formula, loop))
+
+    def factored_norms(self, scales: Sequence[tf.Tensor]) -> tf.Tensor:
+        """Each row's Σ scale·gradient², over the leaves that have factors."""
+
+        def formula(own: list[Factors], scale: tf.Tensor, size: int) -> tf.Tensor:
+            if len(own) == 1 and own[0].is_single:
+                left, right, slope = own[0].squares()
+                scales = tf.reshape(scale * slope, [left.shape[1], right.shape[1]])
+                return tf.reduce_sum(tf.matmul(left, scales) * right, 1)
+
+            def placed(squares: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
+                norms = tf.reduce_sum(squares * scale, 1)
+                return tf.pad(norms, [[start, self.count - start - tf.size(norms)]])
+
+            return self._by_slices(own, size, placed, self.count)
+
+        each = zip(self._parts, scales, self._sizes)
+        terms = [formula(own, tf.reshape(scale, [-1]), size) for own, scale, size in each if own]
+        return tf.add_n(terms) if terms else tf.zeros([self.count], self.dtype)
+
+    def _row(self, index: tf.Tensor) -> tf.Tensor:
+        """Of a vector."""
+        row = self.entry(index)
+        return row if self._seed is None else row * tf.cast(self._seed[index], row.dtype)
+
+    def _joined(self, formula: Any, loop: Any, parts: Sequence[Parts]) -> tf.Tensor:
+        sizes = [size for size, own in zip(self._sizes, parts) if own is None]
+        rest = iter(tf.split(loop(sum(sizes)), sizes, -1) if sizes else ())
+        pairs = zip(parts, self._sizes)
+        return tf.concat([next(rest) if own is None else formula(own, n) for own, n in pairs], -1)
+
+    def _by_slices(self, own: list[Factors], size: int, term: Any, length: Any) -> tf.Tensor:
+        """Σ term(squared gradients, first row), over slices. Expanding the squares could cancel."""
+        step = max(_SLICE_SIZE // max(size, 1), 1)
+        if not own:
+            return tf.zeros([length], self.dtype)
+        return self._sum(lambda i: term(_formed(own, slice(i, i + step)) ** 2, i), step, length)
+
+    def _sum(self, term: Callable[[tf.Tensor], tf.Tensor], step: int, length: Any) -> tf.Tensor:
         def add(index: tf.Tensor, total: tf.Tensor) -> Any:
-            return index + 1, total + tf.square(other(index))
+            after = total + term(index)
+            after.set_shape(total.shape)
+            return index + step, after
 
-        other: Any = self._other
-        start = [0, tf.zeros([sum(self._sizes)], self._dtype)]
-        others = other and compat.light_while(lambda i, _: i < self.count, add, start, 2)[1]
-        return self._joined(lambda *pair: tf.matmul(*map(tf.square, pair), True), others, 0)
+        start = [0, tf.zeros([length], self.dtype)]
+        return compat.light_while(lambda index, _: index < self.count, add, start, 2)[1]
 
-    def _joined(self, formula: Any, others: tf.Tensor | None, axis: int) -> tf.Tensor:
-        rest = iter([] if others is None else tf.split(others, self._sizes, axis))
-        parts = [
-            tf.reshape(formula(*pair), [self.count] * axis + [leaf.shape.num_elements()])
-            if pair
-            else next(rest)
-            for leaf, pair in zip(self._leaves, self._factors)
-        ]
-        return tf.concat(parts, axis)
+
+def _formed(parts: Sequence[Factors], rows: slice | None = None) -> tf.Tensor:
+    return tf.add_n([part.gradients(rows) for part in parts])
+
+
+def _pieces(losses: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[tuple[tf.Tensor, Any]]:
+    """Vectors and their seeds. Rows that were joined, as of two equations, may share a network."""
+    path, joined = {node.op: node for node in differentiable_path(leaves, [losses])}, losses
+    while joined.op in path and _keeps_order(path[joined.op]):
+        joined = joined.op.inputs[path[joined.op].inputs[0]]
+    *pieces, axis = joined.op.inputs if joined.op.type == "ConcatV2" else [None]
+    if joined.op not in path or not 0 < len(pieces) <= _MOST_PIECES or number(axis) != 0:
+        return [(losses, None)]
+    (slope,) = or_zeros(gradients([losses], [joined]), [joined])
+    slopes = tf.split(tf.reshape(slope, [-1]), tf.stack(list(map(tf.size, pieces))))
+    return [(tf.reshape(piece, [-1]), slope) for piece, slope in zip(pieces, slopes)]
+
+
+def _keeps_order(node: PathNode) -> bool:
+    """Whether each number comes from the one in its place, of the only input that moves."""
+    op = node.op
+    others = [tensor for place, tensor in enumerate(op.inputs) if place != node.inputs[0]]
+    is_scaled = is_elementwise(op) and all(tensor.shape.rank == 0 for tensor in others)
+    is_plain = len(node.inputs) == 1 and not compat.gradient_override(op)
+    return is_plain and (is_scaled or op.type in RESHAPES) and op.inputs[0].dtype.is_floating
 
 
 def entry_gradient(tensor: tf.Tensor, leaves: Sequence[tf.Tensor], width: Any) -> LinearMap:
@@ -116,34 +251,6 @@ def _one_row(index: tf.Tensor, tensor: tf.Tensor, rows: Rows) -> tf.Tensor:
 def _all_rows(count: tf.Tensor, tensor: tf.Tensor, rows: Rows) -> tf.Tensor:
     times = count // tf.maximum(tf.shape(tensor)[0], 1)
     return shaped_like(tensor, tf.tile(tensor, [times] + [1] * (tensor.shape.rank - 1)))
-
-
-def _factors(losses: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[list[tf.Tensor]]:
-    """For each leaf, two matrices whose rows' outer products are its gradients; or nothing."""
-    take, can_copy = functools.partial(_all_rows, tf.size(losses)), _copyable(losses, leaves)
-    rows = Rebatch(take, lambda op, way: way.is_leading and can_copy(op, way))
-    pairs = zip(gradients([rows(losses)], leaves), leaves)
-    own = set(map(key, map(bare, leaves)))
-    ends = [*rows.entries, *(t for t in rows.weights if key(bare(t)) not in own)]
-    shared = set(smooth_sources(leaves, ends))
-    return [[] if g is None or key(x) in shared else _as_factors(bare(g).op, x) for g, x in pairs]
-
-
-def _as_factors(total: tf.Operation, leaf: tf.Tensor) -> list[tf.Tensor]:
-    """From the op that sums the leaf's gradient over the rows."""
-    shape = leaf.shape.as_list()
-    if outer_factors(total):
-        return outer_factors(total)
-    total = total.inputs[0].op if total.type == "Reshape" else total
-    is_bias = total.type == "BiasAddGrad" and total.get_attr("data_format") == b"NHWC"
-    if not (is_bias or total.type == "Sum") or (total.inputs[0].shape.rank or 0) <= len(shape):
-        return []
-    terms = total.inputs[0]
-    if terms.op.type == "Einsum":  # With dots, its gradient has the rows last.
-        return []
-    sizes, count = [1] * (terms.shape.rank - len(shape)) + shape, tf.shape(terms)[0]
-    rows = tf.reduce_sum(terms, [axis for axis, size in enumerate(sizes) if axis and size == 1])
-    return [tf.ones([count, 1], rows.dtype), tf.reshape(rows, [count, int(np.prod(shape))])]
 
 
 def checked_losses(example_losses: Any, layout: Layout) -> tf.Tensor:

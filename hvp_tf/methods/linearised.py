@@ -7,9 +7,10 @@ import functools
 from typing import Any, Iterable
 
 from hvp_tf import compat
-from hvp_tf.autodiff.per_example import entry_gradient
+from hvp_tf.autodiff.per_example import entry_gradient, gradient_norms
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
+from hvp_tf.compile.copiers import replayed
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.layout import check_graph
 from hvp_tf.graph.loops import each_row
@@ -42,7 +43,8 @@ def linearised_predictions(
     """f + J·μ − mean(Jₛ·θₛ), and the diagonal of J·diag(1/precision)·Jᵀ.
 
     f and J are averaged over `samples` draws θₛ of the posterior, or with none are taken at μ. It
-    takes a pass over one row for each output and draw, and never holds J.
+    never holds J. With no draws, dense layers take one backward pass for each column of the
+    outputs. All else takes a pass over one row for each output and draw.
     """
     params = as_params(params, outputs)
     check_graph(outputs, "outputs", params.graph)
@@ -52,11 +54,22 @@ def linearised_predictions(
         noise = tf.random.normal([samples, params.size], dtype=params.dtype, seed=seed)
         points = centre + noise * tf.rsqrt(precision) if samples else centre[None]
         values = tf.reduce_mean(evaluate_population(outputs, params, points), axis=0)
-        point, size = Point(params, once=[outputs]), tf.size(values)
+        point = Point(params, once=[outputs])
         copy = point.vouched_slope(point[outputs], outputs, params)
-        width = tf.maximum(tf.reduce_prod(tf.shape(values)[1:]), 1)
+        width = tf.maximum(tf.reduce_prod(tf.shape(copy)[1:]), 1)
         if not copy.shape.rank:
             copy, width = tf.reshape(copy, [-1]), 1
+
+        def shaped(flat: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(tf.cast(flat, values.dtype), tf.shape(values))
+
+        if not samples:
+            leaves = point.leaves
+            if mean is not None:
+                leaves = list(map(tf.identity, params.unflatten(centre)))
+                (copy,) = replayed([copy], zip(point.leaves, leaves))
+            variance = gradient_norms(copy, leaves, width, params.unflatten(1 / precision))
+            return Prediction(values, shaped(variance))
         slope = entry_gradient(copy, point.leaves, width)
         traced = slope.compiled(slope.vector)
 
@@ -65,17 +78,10 @@ def linearised_predictions(
             return Replay([traced], substitutes, Copier()).results[0]
 
         def shift_and_variance(index: tf.Tensor) -> tf.Tensor:
-            if samples or mean is not None:
-                at = functools.partial(slope_at, index)
-                slopes = each_row(at, points, params.dtype, at_once=10)
-            else:  # Here the outputs share one forward pass.
-                slopes = slope(index)[None]
+            slopes = each_row(functools.partial(slope_at, index), points, params.dtype, at_once=10)
             shift = tf.reduce_mean(tf.reduce_sum(slopes * (centre - points), axis=1))
             return tf.stack([shift, tf.reduce_sum(tf.reduce_mean(slopes, axis=0) ** 2 / precision)])
 
-        found = each_row(shift_and_variance, tf.range(size), params.dtype, at_once=2)
-        shift, variance = (
-            tf.reshape(tf.cast(column, values.dtype), tf.shape(values))
-            for column in tf.unstack(found, 2, axis=1)
-        )
+        found = each_row(shift_and_variance, tf.range(tf.size(values)), params.dtype, at_once=2)
+        shift, variance = map(shaped, tf.unstack(found, 2, axis=1))
         return Prediction(values + shift, variance)

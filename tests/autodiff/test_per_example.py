@@ -45,11 +45,11 @@ FORMULA = {
     "one row, unknown": lambda x: hidden(x) * hidden(x[:1]),
     "data centred": lambda x: hidden(x - tf.reduce_sum(x, 0)),
     "crossed": crossed,
+    "scaled": lambda x: hidden(x) * tf.exp(weights(3)),
     "gains": lambda x: tf.reduce_sum(hidden(x)[:, :, None] * weights(3, 1) - weights(1), 2),
 }
 ROW_BY_ROW = {
     "shared": shared,
-    "scaled": lambda x: hidden(x) * tf.exp(weights(3)),
     "tiled": lambda x: hidden(x) * tf.tile(weights(1, 3), [tf.shape(x)[0], 1]),
     "broadcast": lambda x: hidden(x) * tf.broadcast_to(weights(1, 1), [tf.shape(x)[0], 3]),
     "normalised weights": lambda x: tf.tanh(x @ tf.nn.l2_normalize(weights(4, 3), 0)),
@@ -123,9 +123,10 @@ def test_an_image_network_at_inference_goes_row_by_row(session, shape):
 @pytest.mark.parametrize("moved", [False, True])
 def test_predictions_go_row_by_row(session, moved):
     x = tf.placeholder(tf.float64, [None, 4])
-    outputs, variables, feed = hidden(x), tf.trainable_variables(), {x: normal(5, 4)}
+    outputs = ROW_BY_ROW["normalised weights"](x)
+    variables, feed = tf.trainable_variables(), {x: normal(5, 4)}
     initialize()
-    centre, precision = truth.values_of(variables) + 0.1 * moved, np.arange(1.0, 16)
+    centre, precision = truth.values_of(variables) + 0.1 * moved, np.arange(1.0, 13)
     options = {"mean": centre} if moved else {}
     variance = methods.linearised_predictions(outputs, variables, precision, **options).variance
     jacobian = truth.jacobian(truth.as_function(outputs, variables, feed), centre)

@@ -98,6 +98,10 @@ class BoundObjective:
             objective._point, feeds, session, known, averaging=averaging, lasting=True
         )
         self._runner.together(freeze=True)
+        # `unflatten` would check and copy x again, which a small model's evaluation notices.
+        shapes = [variable.shape for variable in objective.params]
+        sizes = [shape.num_elements() for shape in shapes]
+        self._places = list(zip(np.cumsum(sizes).tolist(), sizes, (s.as_list() for s in shapes)))
         # The last x of a product, and a runner that keeps the residuals there.
         self._last: tuple[np.ndarray, Runner] | None = None
 
@@ -134,7 +138,7 @@ class BoundObjective:
     def _inputs(self, x: Any) -> list[np.ndarray]:
         params = self._objective.params
         x = as_array(x, "x", (params.size,), params.dtype)
-        return [x, *params.unflatten(x)]
+        return [x, *(x[end - size : end].reshape(shape) for end, size, shape in self._places)]
 
 
 def with_gradient(
@@ -143,11 +147,15 @@ def with_gradient(
     """`scalar`, or else the loss; its gradient; and the `others`. It is for `evaluate`."""
     params, base = objective.params, objective._gradient
     once = [] if scalar is None else [scalar]
-    point = Point(params, once=once, values=others, beside=objective._point)
+    # A second copy of the loss, or of one of its terms, would be built and run for nothing.
+    known = [objective._point[each] if objective._point.replaces(each) else None for each in others]
+    new = [each for each, copy in zip(others, known) if copy is None]
+    point = Point(params, once=once, values=new, beside=objective._point)
+    copies = [point[each] if copy is None else copy for each, copy in zip(others, known)]
     pair = [objective._value.outputs[0], *base.outputs]
     if scalar is not None:
         pair = [point.scalar(scalar), point.gradient(scalar, params)]
-    return Program(point, [*pair, *(point[each] for each in others)], base.inputs, frozen=True)
+    return Program(point, [*pair, *copies], base.inputs, frozen=True)
 
 
 def evaluate(bound: BoundObjective, program: Program, x: Any) -> list[Any]:

@@ -101,3 +101,15 @@ def test_it_takes_the_steps_of_tf_contrib(session):
         optimizer = kind(loss, options={"maxiter": 8})
         optimizer.minimize(session, fetches=[loss], loss_callback=paths[-1].append)
     assert_close(*paths, 1e-8)
+
+
+def test_fetching_the_loss_or_its_terms_copies_nothing_again(session):
+    w, seen = variable([1.0, 2.0]), []
+    term = tf.reduce_sum(tf.cosh(w))
+    loss = 2 * term
+    optimizer = ScipyOptimizerInterface(loss)
+    initialize()
+    optimizer.minimize(fetches=[loss, term], loss_callback=lambda *values: seen.append(values))
+    assert_close(seen[0], np.cosh([1, 2]).sum() * np.array([2, 1]))
+    assert_close(seen[-1], [4, 2])
+    assert [op.type for op in session.graph.get_operations()].count("Cosh") == 2

@@ -165,7 +165,7 @@ class TracedModel:
             return shares.has_plain_rows and bool(self._size)
         feed = functools.partial(self._feed_of_rows, whole)
         is_dense = all(isinstance(part, np.ndarray) for part in one.members(whole[1:]))
-        is_regular = shares.has_plain_rows and is_dense and not shares.totals.selects_rows
+        is_regular = shares.has_plain_rows and is_dense
         return is_regular and self._planner.agrees_in_parts(feed, [1] * count, self._each_row())
 
     def _feed_of_rows(self, batch: Batch, start: int, stop: int) -> Feed:

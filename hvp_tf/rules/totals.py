@@ -31,7 +31,7 @@ _ADD = ("Add", "AddN", "AddV2", "Mean", "Neg", "Sub", "Sum")
 _PASS = ("CheckNumerics", "Merge", "Select", "SelectV2", "StopGradient", "Switch")
 _LINEAR = (*_REARRANGE, *_PICK, *_ADD, *_PASS)
 # The size of what these give depends on the values in the batch.
-_SELECT = ("DynamicPartition", "RaggedRange", "Unique", "Where")
+SELECTING = ("DynamicPartition", "RaggedRange", "Unique", "Where")
 
 
 class Form(enum.Enum):
@@ -186,7 +186,7 @@ class Totals:
 
     def _of(self, tensor: tf.Tensor, inputs: list[Growth]) -> Growth:
         op, forms = tensor.op, {each.form for each in inputs}
-        self.selects_rows |= op.type in _SELECT
+        self.selects_rows |= op.type in SELECTING
         if op.type in ("Rank", "Shape", "ShapeN", "Size"):
             source = inputs[tensor.value_index]
             is_free = source.form is Form.ROWS and not _is_static(op.inputs[tensor.value_index])

@@ -19,9 +19,10 @@ from hvp_tf.graph.copier import Copier, clone
 from hvp_tf.graph.layout import Layout, sources
 from hvp_tf.graph.refusal import describe
 from hvp_tf.graph.replay import Replay
-from hvp_tf.graph.scopes import hoisted
+from hvp_tf.graph.scopes import Once, hoisted
 from hvp_tf.graph.walk import Key, ancestors, key
 from hvp_tf.rules.ops.sampling import is_draw
+from hvp_tf.rules.terms import row_parts
 from hvp_tf.rules.totals import Totals
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.agreement import Shake, agrees, rounding_of
@@ -42,8 +43,11 @@ class Shares:
         self._is_sum = growth.powers == {1}
         # By the number of counts that each is computed from: a batch's own, and its placeholder.
         self._counts: dict[int, list[tuple[tf.Tensor, tf.Tensor]]] = {}
-        # Each sum that moves, with the tensor that it adds up, if it adds up all of one.
-        self._sums: list[tuple[tf.Tensor, tf.Tensor | None]] = []
+        # The sums that move.
+        self._sums: list[tf.Tensor] = []
+        self._row_parts = Once(
+            lambda: [row_parts(each, rows, selects=totals.selects_rows) for each in self._sums]
+        )
         with hoisted(self._graph, "shares"):
             # All the rows, and this batch's.
             self._all, self._own = (tf.placeholder(tf.float64, []) for _ in "ab")
@@ -73,21 +77,23 @@ class Shares:
 
         On several rows it takes the sums' terms to lie row after row, which `is_true_to` tests.
         """
-        rows, sums = tf.cast(self._own, tf.int32), [total for total, _ in self._sums]
+        rows, sums = tf.cast(self._own, tf.int32), self._sums
         zeros = [tf.zeros(total.shape, total.dtype) for total in sums]
         without = Replay([self.loss], zip(sums, zeros), Copier()).results[0]
         losses = tf.fill([rows], without)
-        for (total, terms), factor in zip(self._sums, tf.gradients(without, zeros) if sums else ()):
-            if factor is not None and terms is None:
+        factors = tf.gradients(without, zeros) if sums else ()
+        for total, parts, factor in zip(sums, self._row_parts(), factors):
+            if factor is not None and parts is None:
                 losses += tf.cast(tf.reduce_sum(factor * total), losses.dtype)
-            elif factor is not None:
-                own = tf.reduce_sum(tf.reshape(terms, [rows, -1]), 1)
-                losses += tf.cast(factor * own, losses.dtype) * tf.cast(self._own, losses.dtype)
+            elif factor is not None and parts:
+                losses += tf.cast(parts(factor, rows), losses.dtype) * tf.cast(
+                    self._own, losses.dtype
+                )
         return losses / tf.cast(self._all, losses.dtype) if self._is_sum else losses
 
     @property
     def has_plain_rows(self) -> bool:
-        return all(terms is not None for _, terms in self._sums)
+        return all(self._row_parts())
 
     def is_true_to(
         self,
@@ -157,7 +163,7 @@ class Shares:
                 elif name in means:
                     if totals[original].powers != {0}:  # A call's parts cannot be scaled apart.
                         self.obstacle = self.obstacle or describe(op)
-                    self._sums.append((new, None))
+                    self._sums.append(new)
                 elif name in counts:
                     new = self._count(original, new, depth)
                 if name in counts or name in means:
@@ -166,10 +172,7 @@ class Shares:
                     self._copies[name] = new
 
     def _summed(self, total: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-        op, terms = total.op, None
-        if total.shape.rank == 0 and op.type in ("L2Loss", "Sum"):
-            terms = op.inputs[0] if op.type == "Sum" else tf.square(op.inputs[0]) / 2
-        self._sums.append((total, terms))
+        self._sums.append(total)
         return total * tf.cast(scale, total.dtype)
 
     def _count(self, original: tf.Tensor, own: tf.Tensor, depth: int) -> tf.Tensor:

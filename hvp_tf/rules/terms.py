@@ -1,0 +1,68 @@
+"""Tells which row of a batch each term of a sum belongs to."""
+
+from __future__ import annotations
+
+from typing import Callable, Sequence
+
+from hvp_tf.compat import tf
+from hvp_tf.graph.likeness import Numbering
+from hvp_tf.graph.walk import ancestors, key, nested_ops, post_order, producers
+from hvp_tf.rules.rows import Kind, Role, Roles, from_input
+from hvp_tf.rules.shapes import free_axes
+from hvp_tf.rules.totals import SELECTING
+
+# From a factor for each number of a total, and the number of rows, to each row's part of their sum.
+RowParts = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+
+
+def row_parts(total: tf.Tensor, batch: Sequence[tf.Tensor], *, selects: bool) -> RowParts | None:
+    """If the terms lie row after row, before any mask picks some. The caller must test that."""
+    op = total.op
+    if op.type not in ("L2Loss", "Sum"):
+        return None
+    terms, way = op.inputs[0], from_input(op, 0, 0)
+    if total.shape.rank != 0 and not (way and way.axis is None and free_axes(terms) == [0]):
+        return None
+    choices = _choices(terms) if selects else []
+    if choices and not _follows_one_mask(terms, choices, batch):
+        return None
+
+    def parts(factor: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+        own = terms if op.type == "Sum" else tf.square(terms) / 2
+        if total.shape.rank != 0:
+            own, factor = own * tf.gradients(total, terms, factor)[0], 1
+        if not choices:
+            return factor * tf.reduce_sum(tf.reshape(own, [rows, -1]), 1)
+        mask = tf.reshape(choices[0].inputs[0], [-1])
+        owners = tf.where(mask)[:, 0] * tf.cast(rows, tf.int64) // tf.size(mask, out_type=tf.int64)
+        own = tf.reduce_sum(own, list(range(1, own.shape.rank)))
+        return factor * tf.unsorted_segment_sum(own, owners, rows)
+
+    return parts
+
+
+def _choices(terms: tf.Tensor) -> list[tf.Operation]:
+    """The ops that may decide their number by values. A scatter puts what was picked back."""
+
+    def parents(op: tf.Operation) -> list[tf.Operation]:
+        if op.type == "ScatterNd":
+            return [op.inputs[2].op]
+        return producers(op.inputs[: 1 if op.type.startswith("TensorScatter") else None])
+
+    ops = post_order([terms.op], parents)
+    return [op for op in ops if any(each.type in SELECTING for each in nested_ops([op]))]
+
+
+def _follows_one_mask(
+    terms: tf.Tensor, choices: Sequence[tf.Operation], batch: Sequence[tf.Tensor]
+) -> bool:
+    """Whether they have a row for each place at which the mask is true, and in that order."""
+    if any(op.type != "Where" for op in choices):
+        return False
+    places, numbers, picked = [op.outputs[0] for op in choices], Numbering(), Role(Kind.ROWS)
+    numbers.add(ancestors(places))
+    is_one = len({numbers[tensor] for tensor in places}) == 1
+    # A few rows would not show the mask's order, if it is seldom true.
+    mask = Roles(dict.fromkeys(map(key, batch), picked))[choices[0].inputs[0]]
+    is_by_rows = mask._replace(span=picked.span) == picked
+    return is_one and is_by_rows and Roles(dict.fromkeys(map(key, places), picked))[terms] == picked

@@ -1,0 +1,59 @@
+"""The empirical Fisher keeps its rows in one batch wherever their parts of the loss can be told."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import hvp_tf
+from tests.keras.support import batch_count
+from tests.truth import assert_close, jacobian, normal
+
+X, Y, W = normal(6, 2), normal(6, 3, seed=1), normal(2, 3, seed=2)
+SCALES, KEPT = np.float32([1, 2, 3]), Y > 0
+
+
+def picked(y, p):
+    return tf.reduce_mean((y[y > 0] - p[y > 0]) ** 2)
+
+
+def put_back(y, p):
+    squares = (y - p)[y > 0] ** 2
+    return tf.reduce_mean(tf.scatter_nd(tf.where(y > 0), squares, tf.shape(y, tf.int64)))
+
+
+# The loss, the weight of each squared error in its row's loss, and the number of batches.
+LOSSES = {
+    "by columns": (lambda y, p: tf.reduce_sum(tf.reduce_mean((y - p) ** 2, 0) * SCALES), SCALES, 1),
+    "picked": (picked, KEPT * 6 / KEPT.sum(), 1),
+    "put back": (put_back, KEPT / 3, 1),
+    "rows last": (lambda y, p: picked(tf.transpose(y), tf.transpose(p)), KEPT * 6 / KEPT.sum(), 6),
+    "picked twice": (
+        lambda y, p: picked(y[y < 1], p[y < 1]),
+        (KEPT & (Y < 1)) * 6 / (KEPT & (Y < 1)).sum(),
+        6,
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "picked",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in LOSSES if name != "picked"),
+    ],
+)
+def test_each_rows_part_of_masks_and_penalties(keras, name):
+    loss, weights, batches = LOSSES[name]
+    dense = keras.layers.Dense(3, use_bias=False, kernel_regularizer=keras.regularizers.L2(0.1))
+    model = keras.Sequential([keras.Input((2,)), dense])
+    model.set_weights([np.float32(W)])
+    bound = hvp_tf.keras.bind(
+        model, np.float32(X), np.float32(Y), loss=loss, matrix="empirical_fisher"
+    )
+
+    def losses(w):
+        return np.sum(weights * (X @ w.reshape(2, 3) - Y) ** 2, 1) + 0.1 * w @ w
+
+    rows = jacobian(losses, W.ravel())
+    assert_close(bound @ np.eye(6), rows.T @ rows / 6, 1e-5)
+    assert batch_count(bound) == batches

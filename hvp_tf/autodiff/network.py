@@ -24,29 +24,30 @@ def last_layers(loss: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]
     after_data = descendants([op for op in fed if op.outputs[0].dtype != tf.resource], everything)
     network: set[tf.Operation] = set()
 
-    def is_weight(tensor: tf.Tensor) -> bool:
-        return tensor.op not in after_data
-
-    def is_layer(op: tf.Operation) -> bool:
-        contracts = any(each.type.startswith(_LAYERS) for each in nested_ops([op]))
-        return contracts and any(map(is_weight, live[op]))
+    def contracts(op: tf.Operation) -> bool:
+        return any(each.type.startswith(_LAYERS) for each in nested_ops([op]))
 
     def feeders(op: tf.Operation) -> list[tf.Operation]:
         return [tensor.op for tensor in live[op] if tensor.op in live and tensor.op not in network]
 
-    network.update(post_order(filter(is_layer, live), feeders))
-    reads, after_layers = {leaf.op for leaf in leaves}, descendants(network, live)
+    # The ops that give weights, and those that layers have computed from weights.
+    reads: set[tf.Operation] = {leaf.op for leaf in leaves}
+    after_layers: set[tf.Operation] = set()
     for op, inputs in live.items():
-        from_network = [tensor for tensor in inputs if tensor.op in network]
-        if op.type == "Identity" and inputs[0].op in reads:
-            reads.add(op)
+        others = [tensor for tensor in inputs if tensor.op not in reads]
         weights = [t.shape for t in inputs if t.op in reads and op.type in _SUMS]
+        is_layer = contracts(op) and any(t.op in reads or t.op not in after_data for t in inputs)
+        is_after = is_layer or any(tensor.op in after_layers for tensor in others)
         # In meta-learning, a weight plus a step that the layers computed is a weight again.
-        is_adapted = op in after_layers and any(op.outputs[0].shape == shape for shape in weights)
-        if is_adapted:
+        is_adapted = is_after and any(op.outputs[0].shape == shape for shape in weights)
+        if is_adapted or (op.type == "Identity" and not others):
             reads.add(op)
+        elif is_after or contracts(op):
+            after_layers.add(op)
+        from_network = [t for t in others if t.op in network or contracts(t.op)]
         adds_bias = weights and from_network and op.type != "Sub"
-        if is_adapted or adds_bias or any(tensor.dtype == tf.variant for tensor in from_network):
+        reads_list = any(t.dtype == tf.variant and t.op in network for t in inputs)
+        if is_layer or is_adapted or adds_bias or reads_list:
             network.update(post_order([op], feeders))
     handed_on = (t for op, inputs in live.items() if op not in network for t in inputs)
     return distinct(tensor for tensor in handed_on if tensor.op in network)

@@ -10,7 +10,7 @@ from hvp_tf.graph.marks import Mark, has_mark
 from hvp_tf.graph.refusal import is_gate
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.walk import PathNode, can_vary
-from hvp_tf.rules import precision
+from hvp_tf.rules import precision, sums
 from hvp_tf.rules.ops.sampling import is_random
 from hvp_tf.rules.table import passes_derivatives, rule_for
 
@@ -67,6 +67,21 @@ class Moving(Repeating):
 
     def _widens(self, op: tf.Operation) -> bool:
         return self._differenced and precision.uses_tf32(op)
+
+
+class SummingExactly(Repeating):
+    """Takes long sums in float64, but for those that are `shared` with the original."""
+
+    def __init__(self, shared: Container[tf.Operation]) -> None:
+        self._shared = shared
+
+    def must_copy(self, op: tf.Operation) -> bool:
+        return op not in self._shared and sums.is_long(op)
+
+    def copy(self, node: PathNode, inputs: Sequence[tf.Tensor], frame: Any) -> list[tf.Tensor]:
+        if self.must_copy(node.op):
+            return sums.unrounded(node.op, inputs)
+        return super().copy(node, inputs, frame)
 
 
 def is_held(op: tf.Operation) -> bool:

@@ -12,11 +12,13 @@ from hvp_tf.autodiff.linear_map import Trace
 from hvp_tf.autodiff.point import Point
 from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.compat import tf
+from hvp_tf.compile.copiers import SummingExactly
 from hvp_tf.compile.tuning import Tuning
 from hvp_tf.curvature.curvature import Curvature, Term
 from hvp_tf.curvature.gauss_newton import checked_outputs
 from hvp_tf.curvature.operator import takes_functions
 from hvp_tf.curvature.product import Route
+from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.walk import ancestors
 from hvp_tf.rules import precision
@@ -74,13 +76,16 @@ def _is_stationary(parts: NetworkAndHead) -> tf.Tensor:
     weight can hide a small one.
     """
     outputs = parts.outputs
-    slopes = or_zeros(parts.head.gradient(), outputs)
+    plain = or_zeros(parts.head.gradient(), outputs)
+    # All rows read an adapted weight, and terms that cancel in each are summed apart.
+    copier = SummingExactly(set(ancestors([parts.loss])))
+    slopes = Replay(plain, zip(outputs, outputs), copier).results
     rounding = precision.rounding(ancestors(outputs), outputs)
     # In half precision, that many roundings would be a real distance.
     tolerance = min(_ROUNDINGS * rounding, max(4 * rounding, 1e-3))
     reaches = [tolerance * _size(z) for z in outputs]
     moves = [tf.sign(g) * reach for g, reach in zip(slopes, reaches)]
-    explained = or_zeros(_changes(parts, slopes, moves), outputs)
+    explained = or_zeros(_changes(parts, plain, moves), outputs)
     terms = or_zeros(_exponential_terms(parts), outputs)
 
     verdicts, leftovers = [], []
@@ -116,9 +121,15 @@ def _exponential_terms(parts: NetworkAndHead) -> Parts:
     ops = [op for op in head if op in after_outputs and rule_for(op).backward_terms]
     if not ops:
         return [None] * len(parts.outputs)
+    seeds: dict[tf.Operation, tf.Tensor | None] = {}
+    while len(seeds) < len(ops):  # One backward pass serves all that do not feed each other.
+        left = [op for op in ops if op not in seeds]
+        earlier = set(ancestors(tensor for op in left for tensor in op.inputs))
+        last = [op for op in left if op not in earlier] or left[:1]
+        results = [op.outputs[0] for op in last]
+        seeds.update(zip(last, gradients([parts.loss], results, ties=parts.ties)))
     sizes = []
     for op in ops:
-        (seed,) = gradients([parts.loss], op.outputs, ties=parts.ties)
-        terms = rule_for(op).backward_terms
+        seed, terms = seeds[op], rule_for(op).backward_terms
         sizes.append(None if seed is None or not terms else tf.abs(terms(seed, op.outputs[0])))
     return gradients([op.inputs[0] for op in ops], parts.cut, sizes, parts.ties)

@@ -246,7 +246,8 @@ def find_direction(
 
     solved: list[Any] = []
     if is_shared and is_one_feed and not data.is_idle:
-        start, slope, *solved = data.together(programs.start, programs.slope, *fused)
+        run = functools.partial(_with_solve, programs, data) if fused else data.together
+        start, slope, *solved = run(programs.start, programs.slope)
         slope = data.combined(slope, (), "the gradient")
     else:
         slope, start = data.total(programs.slope, name="the gradient"), data.first(programs.start)
@@ -282,14 +283,24 @@ def _choose_solver(
     return _Solver(_on_host, repeated=programs.for_host())
 
 
-def _in_graph(programs: StepPrograms, data: Runner, b: np.ndarray, outputs: Any) -> _Found:
-    """The last step's route is tried first. The wrong one costs a forward pass."""
-    data, tried = data.given({programs.gradient: b}), programs.solves[programs.was_valid]()
-    *solution, residual, is_valid = outputs or data.together(tried)[0]
+def _with_solve(programs: StepPrograms, data: Runner, *others: Program) -> list[list[Any]]:
+    """The last step's route is tried first. The wrong one costs a run without its loop."""
+    outputs = data.together(*others, programs.solves[programs.was_valid]())
+    is_valid = outputs[-1][-1]
     if is_valid != programs.was_valid:
-        data = data.given({tried.outputs[-1]: np.asarray(is_valid)})  # Rounding must not undo it.
-        *solution, residual, _ = data.together(programs.solves[is_valid]())[0]
+        data.forget()  # The session then prepares the very run that the next step will make.
+        outputs = data.together(*others, programs.solves[is_valid]())
         programs.was_valid = is_valid
+    return outputs
+
+
+def _in_graph(programs: StepPrograms, data: Runner, b: np.ndarray, outputs: Any) -> _Found:
+    data = data.given({programs.gradient: b})
+    *solution, residual, is_valid = outputs or _with_solve(programs, data)[0]
+    if is_valid != programs.was_valid:  # Rounding has swayed the test, so its result is fed.
+        tried = programs.solves[programs.was_valid]()
+        data = data.given({tried.outputs[-1]: np.asarray(programs.was_valid)})
+        *solution, residual, is_valid = data.together(tried)[0]
     return Solution(*solution), residual, programs.route if is_valid else Route.HESSIAN
 
 

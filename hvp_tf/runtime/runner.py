@@ -111,6 +111,10 @@ class Runner:
         other._caches = {}
         return other
 
+    def forget(self) -> None:
+        """Drops the residuals, and keeps the draws."""
+        self._caches = {}
+
     def together(self, *programs: Program, freeze: bool = False) -> list[list[Any]]:
         """The outputs of several programs, in one run on the first batch. No input is fed.
 

@@ -70,6 +70,7 @@ from hvp_tf.compat.release import (
 )
 from hvp_tf.compat.sessions import (
     default_session,
+    feed_against_grappler,
     fetchable,
     is_local,
     past_hooks,

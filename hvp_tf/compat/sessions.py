@@ -7,9 +7,12 @@ import types
 import weakref
 from typing import Any, Callable, ContextManager, Sequence, TypeVar
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.framework import ops
+
+from hvp_tf.compat.release import IS_TF1
 
 try:
     from tensorflow.python.framework import stack
@@ -43,6 +46,14 @@ def prepare_run(
         return session._do_call(call, owner, *values)  # Its errors say where the op was made.
 
     return run
+
+
+def feed_against_grappler() -> dict[tf.Tensor, Any]:
+    """A feed that changes no result, and with which a run skips the graph optimiser if any can.
+
+    No option of a run does that. But 1.15 gives up where a fed op does not declare its shape.
+    """
+    return {tf.identity(0, name="unoptimised"): np.zeros([], np.int32)} if IS_TF1 else {}
 
 
 def past_hooks(monitored: Any, call: Callable[[tf.Session], _Result]) -> _Result:

@@ -10,6 +10,7 @@ from typing import Any, Callable, NamedTuple, Sequence, Tuple, cast
 
 import numpy as np
 
+from hvp_tf import compat
 from hvp_tf.autodiff.differentiable import PLAIN_OPS
 from hvp_tf.autodiff.linear_map import LinearMap, damped
 from hvp_tf.autodiff.point import Point
@@ -35,6 +36,9 @@ from hvp_tf.solvers.kfac import is_kfac
 from hvp_tf.solvers.solution import Solution, Status, Stopping
 
 _Found = Tuple[Solution, Any, Route]
+
+# On a solve with more ops, Grappler takes as long as hundreds of steps gain from it.
+_MOST_OPTIMISED_OPS = 8000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,6 +138,7 @@ class StepPrograms:
         # The whole solve in the graph, by whether the map is valid; and what it was last time.
         self.solves: dict[bool, Lazy[Program]] = {}
         self.was_valid = True
+        self.unoptimised = compat.feed_against_grappler()
         # A preconditioner would need runs of its own, in the middle of the relay's.
         is_plain = bool(curvature) and problem.preconditioner is None
         self.can_relay = is_plain and bool(server_reads(self.start))
@@ -233,6 +238,8 @@ def find_direction(
     common, guess = dict(zip(remote, sessions.run(session, remote) if remote else ())), None
     if memory:
         common[programs.damping.outputs[0]], guess = memory[1].dtype.type(memory[0]), memory[1]
+    if fused and len(fused[0].ops) > _MOST_OPTIMISED_OPS:
+        common.update(programs.unoptimised)
     new_runner = functools.partial(
         Runner, programs.point, team=team, common=common, averaging=programs.averaging
     )

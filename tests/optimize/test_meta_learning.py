@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 import hvp_tf
 from hvp_tf import Route, compat
 from hvp_tf.curvature.fisher import _is_stationary
+from hvp_tf.optimize import direction
 from tests import truth
 from tests.truth import assert_close, initialize, normal, variable
 
@@ -120,3 +121,16 @@ def test_a_second_step_on_the_exact_route_prepares_nothing(is_subsampled, sessio
     monkeypatch.setattr(compat, "prepare_run", None)
     assert region.step(feed, curvature_feeds=sample).route is Route.HESSIAN
     assert session.graph.version == size
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_large_step_skips_grappler_where_it_can(is_large, session, monkeypatch):
+    monkeypatch.setattr(direction, "_MOST_OPTIMISED_OPS", 0 if is_large else 10**6)
+    x, w = tf.placeholder(tf.float64, []), variable(1.0)
+    kl = (w - 1) ** 2 / 2
+    loss = -tf.exp(tf.reciprocal(tf.reciprocal(x))) * w  # Only Grappler would drop the pair.
+    region = hvp_tf.TrustRegion(loss, kl, [w], max_constraint=2.0, damping=0)
+    with truth.TracingSession() as tracing:
+        initialize()
+        assert_close(region.propose({x: 1}), [-2])
+    assert bool(tracing.ran["Reciprocal"]) == (is_large and truth.IS_TF1)

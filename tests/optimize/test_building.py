@@ -78,6 +78,7 @@ def test_a_finalised_graph_stays_so_for_other_threads(session):
     bound = hessian.bind()
     with tf.device(device):
         session.graph.finalize()
+        bound.tune()
         assert_close(bound @ np.eye(2), [[6, 0], [0, 12]])
     assert refusals
 

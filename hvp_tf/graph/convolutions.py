@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from hvp_tf.compat import tf
 
 
@@ -15,6 +17,13 @@ def is_plain_convolution(op: tf.Operation, filters: tf.TensorShape) -> bool:
         and images.shape.rank == 4
         and images.shape.as_list()[-1] == filters.as_list()[2]
     )
+
+
+def same_padding(op: tf.Operation, images: tf.TensorShape, filters: tf.TensorShape) -> list[Any]:
+    """The zeros that SAME adds around each axis, with channels last and no dilations."""
+    windows = zip(images[1:-1].as_list(), filters.as_list(), op.get_attr("strides")[1:])
+    totals = [max((size - 1) // step * step + width - size, 0) for size, width, step in windows]
+    return [[0, 0], *([total // 2, total - total // 2] for total in totals), [0, 0]]
 
 
 def patches(op: tf.Operation, images: tf.Tensor, filters: tf.TensorShape) -> tf.Tensor:

@@ -8,7 +8,10 @@ from hvp_tf.compat import tf
 from hvp_tf.graph.convolutions import is_plain_convolution, patches
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.walk import key
+from hvp_tf.rules.ops.convolutions import in_strips, needs_strips, runs_on_onednn
+from hvp_tf.rules.ops.pooling import can_keep_winners, listed_winners, with_winners
 from hvp_tf.rules.rows import outer_factors
+from hvp_tf.rules.shapes import has_full_rows, row_shape
 
 # A matmul is slow by the width of the operand that it transposes. Below this it hardly matters.
 _NARROW = 32
@@ -22,15 +25,30 @@ class Kernels:
     def __init__(self) -> None:
         self._prepared: dict[Any, tf.Tensor] = {}
 
-    def convolution(
+    def result(
         self, op: tf.Operation, inputs: Sequence[tf.Tensor], moving: Sequence[bool]
-    ) -> tf.Tensor:
-        images, filters = inputs
-        if moving[0] or not _is_matmul(op, filters.shape):
-            return clone(op, inputs, keep_gradient=True)[0]
-        seen, (pixels, count) = self._patches(op, images, filters.shape), _widths(filters.shape)
-        rows = tf.matmul(tf.reshape(seen, [-1, pixels]), tf.reshape(filters, [pixels, count]))
-        return tf.reshape(rows, tf.concat([tf.shape(seen)[:3], [count]], 0))
+    ) -> tf.Tensor | None:
+        """By other ops, or None where its own kernel is the best."""
+        if can_keep_winners(op) and not any(moving[:2]):
+            name = key(inputs[0]), str([op.get_attr(n) for n in ("ksize", "strides", "padding")])
+            if name not in self._prepared:
+                self._prepared[name] = listed_winners(op, inputs[0])
+            return with_winners(op, inputs, self._prepared[name])
+        if needs_strips(op):
+            return in_strips(op, *inputs)
+        if op.type not in ("Conv2D", "Conv2DBackpropInput"):
+            return None
+        filters, is_forward = inputs[1], op.type == "Conv2D"
+        if not _is_matmul(op, filters.shape, can_prepare=is_forward and not moving[0]):
+            return None
+        seen = self._patches(op, inputs[0], filters.shape) if is_forward else inputs[2]
+        widths = _widths(filters.shape)
+        before, after = widths if is_forward else widths[::-1]
+        matrix = tf.reshape(filters, widths)
+        rows = tf.matmul(tf.reshape(seen, [-1, before]), matrix, transpose_b=not is_forward)
+        if has_full_rows(op.outputs[0]):
+            return tf.reshape(rows, [-1, *row_shape(op.outputs[0])])
+        return tf.reshape(rows, tf.concat([tf.shape(seen)[:3], [after]], 0))
 
     def total(
         self, op: tf.Operation, tiles: Sequence[Sequence[tf.Tensor]], moving: Sequence[bool]
@@ -41,13 +59,13 @@ class Kernels:
         if factors and shape.is_fully_defined():
             step = 1 if factors[0] is op.inputs[0] else -1
             return self._contract([each[::step] for each in tiles], _widths(shape), moving[::step])
-        if op.type == "Conv2DBackpropFilter" and not moving[0] and _is_matmul(op, shape):
+        if op.type == "Conv2DBackpropFilter" and _is_matmul(op, shape, can_prepare=not moving[0]):
             pixels, count = widths = _widths(shape)
             pairs = [
                 (tf.reshape(self._patches(op, x, shape), [-1, pixels]), tf.reshape(d, [-1, count]))
                 for x, _, d in tiles
             ]
-            return tf.reshape(self._contract(pairs, widths, [False, True]), shape)
+            return tf.reshape(self._contract(pairs, widths, moving[::2]), shape)
         return add([clone(op, inputs, keep_gradient=True)[0] for inputs in tiles])
 
     def _contract(
@@ -74,6 +92,8 @@ class Kernels:
         return self._prepared[key(matrix)]
 
     def _patches(self, op: tf.Operation, images: tf.Tensor, filters: tf.TensorShape) -> tf.Tensor:
+        if _is_pointwise(op, filters):
+            return images
         name = key(images), _window(op, filters)
         if name in self._prepared:
             return self._prepared[name]
@@ -91,6 +111,7 @@ def add(terms: Sequence[tf.Tensor]) -> tf.Tensor:
     """Transposed convolutions of one kind become one, over all their channels.
 
     Most of such an op's time goes into scattering its result, however many channels it reads.
+    That is not so for oneDNN's kernel.
     """
     kinds: dict[Any, list[tf.Tensor]] = {}
     for index, term in enumerate(terms):
@@ -100,7 +121,7 @@ def add(terms: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 def _kind_of_transposed(op: tf.Operation) -> str | None:
-    if op.type != "Conv2DBackpropInput":
+    if op.type != "Conv2DBackpropInput" or runs_on_onednn(op):
         return None
     filters = op.inputs[1].shape
     return _window(op, filters) if is_plain_convolution(op, filters) else None
@@ -116,10 +137,16 @@ def _window(op: tf.Operation, filters: tf.TensorShape) -> str:
     return str([filters.as_list()[:2], settings])
 
 
-def _is_matmul(op: tf.Operation, filters: tf.TensorShape) -> bool:
+def _is_pointwise(op: tf.Operation, filters: tf.TensorShape) -> bool:
+    return filters.as_list()[:2] == [1, 1] and max(op.get_attr("strides")) == 1
+
+
+def _is_matmul(op: tf.Operation, filters: tf.TensorShape, *, can_prepare: bool) -> bool:
     """Whether to run the convolution as a matmul with its input's patches."""
-    if not is_plain_convolution(op, filters):
+    if not (is_plain_convolution(op, filters) and filters.num_elements()):
         return False
+    if not can_prepare:
+        return _is_pointwise(op, filters)
     height, width, depth, count = filters.as_list()
     _, down, across, _ = op.get_attr("strides")
     return bool(height * width * depth <= _MOST_GROWTH * (down * across * depth + count))

@@ -62,13 +62,11 @@ class Tiling(Rewrite[_Tiles]):
                 self.forms[key(tensor)] = _Tiles(own, self._whole_shape(op))
         elif outer_factors(op) or op.type == "Conv2DBackpropFilter":
             self.replace(result, self._kernels.total(op, [[*map(self.value, op.inputs)]], moving))
-        elif op.type == "Conv2D":
-            inputs = list(map(self.value, op.inputs))
-            self.replace(result, self._kernels.convolution(op, inputs, moving))
         elif op.type == "AddN" and all(len(self.readers[key(t)]) == 1 for t in op.inputs):
             self.replace(result, add(list(map(self.value, op.inputs))))
         else:
-            self.copy(op)
+            faster = self._kernels.result(op, list(map(self.value, op.inputs)), moving)
+            self.copy(op) if faster is None else self.replace(result, faster)
 
     def compute(self, tensor: tf.Tensor, form: _Tiles) -> tf.Tensor:
         whole = tf.concat(form.parts, 0)
@@ -96,8 +94,9 @@ class Tiling(Rewrite[_Tiles]):
         self, op: tf.Operation, inputs: Sequence[tf.Tensor], moving: list[bool]
     ) -> list[tf.Tensor]:
         result, row = op.outputs[0], row_shape(op.outputs[0])
-        if op.type == "Conv2D":
-            return [shaped_like(result, self._kernels.convolution(op, inputs, moving))]
+        faster = self._kernels.result(op, inputs, moving)
+        if faster is not None:
+            return [shaped_like(result, faster)]
         if op.type == "Reshape":
             is_idle = row == row_shape(op.inputs[0])
             return [inputs[0] if is_idle else tf.reshape(inputs[0], [-1, *row])]

@@ -6,10 +6,15 @@ from typing import Callable, Sequence
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
+from hvp_tf.graph.convolutions import same_padding
 from hvp_tf.graph.copier import clone
 from hvp_tf.rules.batching import Batching, Effect, counting, first_axis
 from hvp_tf.rules.rule import Repair, Rule, bilinear, by_type, zero
 from hvp_tf.rules.shapes import has_full_rows
+
+# The widest depthwise filter whose gradient oneDNN computes quickly.
+_STRIP = 3
+_VALID = tf.AttrValue(s=b"VALID")
 
 
 def zero_if_empty(index: int) -> Callable[..., list[tf.Tensor]]:
@@ -20,6 +25,10 @@ def zero_if_empty(index: int) -> Callable[..., list[tf.Tensor]]:
         return [tf.where_v2(tf.size(inputs[index]) > 0, result, zero(result))]
 
     return form
+
+
+def runs_on_onednn(op: tf.Operation) -> bool:
+    return compat.uses_onednn() and op.get_attr("T") in (tf.float32, tf.bfloat16, tf.float16)
 
 
 def _ones(op: tf.Operation, name: str) -> dict[str, tf.AttrValue]:
@@ -77,8 +86,37 @@ def _skips_pixels(op: tf.Operation) -> bool:
 
 def _unstrided(op: tf.Operation, images: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
     """oneDNN's AVX2 kernel gets the gradient of a strided 1×1 filter wrong."""
-    seen = images[tuple(slice(None, None, stride) for stride in op.get_attr("strides"))]
+    options = {name: op.get_attr(name) for name in ("strides", "data_format")}
+    # A strided slice is ten times slower.
+    seen = tf.raw_ops.AvgPool(value=images, ksize=[1] * 4, padding="VALID", **options)
     return clone(op, [seen, *rest], **_ones(op, "strides"), **_ones(op, "dilations"))
+
+
+def needs_strips(op: tf.Operation) -> bool:
+    """Whether it is the gradient of a depthwise filter for which oneDNN has only a slow kernel."""
+    if op.type != "DepthwiseConv2dNativeBackpropFilter" or not runs_on_onednn(op):
+        return False
+    images, filters = op.inputs[0], op.outputs[0].shape
+    is_usual = op.get_attr("data_format") == b"NHWC" and op.get_attr("padding") != b"EXPLICIT"
+    is_known = filters.is_fully_defined() and has_full_rows(images) and has_full_rows(op.inputs[2])
+    if not (is_usual and is_known) or _is_dilated(op):
+        return False
+    (height, width, _, copies), (_, rows, columns, _) = filters.as_list(), images.shape.as_list()
+    return bool(copies == 1 and (width > _STRIP or height > rows or width > columns))
+
+
+def in_strips(op: tf.Operation, images: tf.Tensor, _: tf.Tensor, deltas: tf.Tensor) -> tf.Tensor:
+    """That gradient by the fast kernel, which takes a few columns at a time and no padding."""
+    filters = op.outputs[0].shape
+    height, width, *rest = filters.as_list()
+    if op.get_attr("padding") == b"SAME":
+        images = tf.pad(images, same_padding(op, op.inputs[0].shape, filters))
+    reach, strips = (op.inputs[2].shape.as_list()[2] - 1) * op.get_attr("strides")[2], []
+    for start in range(0, width, _STRIP):
+        count = min(_STRIP, width - start)
+        seen = tf.slice(images, [0, 0, start, 0], [-1, -1, reach + count, -1])
+        strips += clone(op, [seen, tf.constant([height, count, *rest]), deltas], padding=_VALID)
+    return tf.concat(strips, 1)
 
 
 def _may_be_cropped_away(op: tf.Operation) -> bool:

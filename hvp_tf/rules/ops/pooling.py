@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
-from hvp_tf.rules.batching import first_axis
-from hvp_tf.rules.ops.convolutions import zero_if_empty
-from hvp_tf.rules.rule import Limit, Repair, Rule, SeamKind, by_type, linear, seam_at
+from hvp_tf.rules.batching import Batching, counting, first_axis
+from hvp_tf.rules.ops.convolutions import runs_on_onednn, zero_if_empty
+from hvp_tf.rules.rule import Limit, Repair, Rule, SeamKind, by_type, linear, seam_at, zero
 from hvp_tf.rules.shapes import has_full_rows
 
 
@@ -68,12 +67,48 @@ def _at_argmax(op: tf.Operation, images: tf.Tensor) -> list[tf.Tensor]:
     return [tf.gather(tf.reshape(images, [-1]), places), clone(op, [images])[1]]
 
 
+def can_keep_winners(op: tf.Operation) -> bool:
+    """Whether it is a derivative of a max pool that `with_winners` can give."""
+    if op.type not in ("MaxPoolGrad", "MaxPoolGradGrad") or op.graph.building_function:
+        return False  # A function may go to XLA, which has no kernel that lists the winners.
+    is_exact = op.get_attr("T") in (tf.float32, tf.float64)
+    is_usual = op.get_attr("data_format") == b"NHWC" and has_full_rows(op.inputs[1])
+    return is_exact and is_usual and not _is_unsound(op)
+
+
+def listed_winners(op: tf.Operation, images: tf.Tensor) -> tf.Tensor:
+    """As `_winners`, in one column, by the search that MaxPoolGrad would repeat in each run."""
+    window = {name: op.get_attr(name) for name in ("ksize", "strides", "padding")}
+    longer = tf.pad(images, [[0, 1], [0, 0], [0, 0], [0, 0]])  # The kernel refuses an empty batch.
+    found = tf.raw_ops.MaxPoolWithArgmax(input=longer, include_batch_in_index=True, **window)
+    return tf.reshape(found[1][:-1], [-1, 1])
+
+
+def with_winners(op: tf.Operation, inputs: Sequence[tf.Tensor], winners: tf.Tensor) -> tf.Tensor:
+    """A gather or a scatter, by the fastest ops that can be differentiated again."""
+    images, pooled, given = inputs
+    flat = tf.reshape(given, [-1])
+    if op.type == "MaxPoolGradGrad":
+        return tf.reshape(tf.gather_nd(flat, winners), tf.shape(pooled))
+    size = tf.size(images, out_type=tf.int64)
+    if any(width > stride for width, stride in zip(*_windows(op, inputs))):
+        spread = tf.unsorted_segment_sum(flat, tf.reshape(winners, [-1]), size)
+    else:  # No entry wins twice.
+        spread = tf.raw_ops.SparseToDense(
+            sparse_indices=winners,
+            output_shape=[size],
+            sparse_values=flat,
+            default_value=zero(flat),
+            validate_indices=False,
+        )
+    return tf.reshape(spread, tf.shape(images))
+
+
 def _has_rows(
     op: tf.Operation, inputs: Sequence[tf.Tensor], is_curved: bool, _: Any
 ) -> Limit | None:
     is_repaired = _is_unsound(op) if is_curved else _pools_channels(op)
-    is_onednns = compat.uses_onednn() and op.get_attr("T") in (tf.float32, tf.bfloat16, tf.float16)
-    if is_repaired or not is_onednns or op.inputs[0].shape.num_elements():
+    if is_repaired or not runs_on_onednn(op) or op.inputs[0].shape.num_elements():
         return None
     reason = "it has no rows, on which oneDNN's kernel would end the process"
     return Limit(tf.size(inputs[0]) > 0, reason, "Set TF_ENABLE_ONEDNN_OPTS=0.", spares_xla=True)
@@ -96,12 +131,21 @@ def _pools_channels(op: tf.Operation) -> bool:
     return op.type.endswith("V2") or op.get_attr("ksize")[channels] > 1
 
 
+def _spread_batching(op: tf.Operation) -> list[Batching]:
+    return [Batching({1: 0}, 0, resize=counting(op, 0, 1, 0))]
+
+
+def _by_winners(op: tf.Operation) -> list[Batching]:
+    return [Batching({0: 0, 1: 0, 2: 0}, 0)] if can_keep_winners(op) else []
+
+
 # To look for its ties would cost as much as the pool.
 _ANYWHERE = seam_at(SeamKind.POOL, lambda op, *inputs: True)
 
 RULES = by_type(
     {
         "AvgPool": Rule(forward=linear, batching=first_axis(0)),
+        "AvgPoolGrad": Rule(batching=_spread_batching, sizes=0),
         "MaxPool MaxPoolV2": Rule(
             [Repair(1, _pool, _pools_channels), Repair(2, _pool, _is_unsound)],
             limit=_has_rows,
@@ -115,9 +159,10 @@ RULES = by_type(
                 Repair(0, zero_if_empty(2), lambda op: not has_full_rows(op.inputs[2])),
             ],
             decides=(0, 1),
+            batching=_by_winners,
         ),
         "MaxPoolGradGrad MaxPoolGradGradV2": Rule(
-            [Repair(0, _pool_tangent, _is_unsound)], decides=(0, 1)
+            [Repair(0, _pool_tangent, _is_unsound)], decides=(0, 1), batching=_by_winners
         ),
         # These give the whole gradient to every entry within 1e-5 of the largest.
         "MaxPool3D": Rule([Repair(1, _pool)], seam=_ANYWHERE),

@@ -10,6 +10,7 @@ from hvp_tf.autodiff.backprop import Derivatives, join
 from hvp_tf.autodiff.point import DIFFERENCES, Point
 from hvp_tf.autodiff.survey import Demand, Need
 from hvp_tf.compat import tf
+from hvp_tf.compile.folding import folded
 from hvp_tf.graph.layout import Layout, as_layout, as_tensor, check_scalar
 from hvp_tf.graph.marks import cut
 from hvp_tf.graph.scopes import building
@@ -65,9 +66,9 @@ def pearlmutter(
 
     If it `opens` loops, the point's `sequences` must close the result.
     """
-    copy, sequences = point.scalar(loss), point.sequences
-    copy = sequences.opened([copy])[0] if opens else copy
-    derivatives = Derivatives(copy, point.leaves_of(layout), seed, sequences.ties)
+    copy, sequences, leaves = point.scalar(loss), point.sequences, point.leaves_of(layout)
+    copy = sequences.opened(folded([copy], leaves))[0] if opens else copy
+    derivatives = Derivatives(copy, leaves, seed, sequences.ties)
     return join(layout, derivatives.product(layout.unflatten(v)))
 
 

@@ -9,6 +9,7 @@ from hvp_tf.autodiff.network import last_layers
 from hvp_tf.autodiff.point import Point
 from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.compat import tf
+from hvp_tf.compile.folding import folded
 from hvp_tf.errors import InputError
 from hvp_tf.graph.layout import Layout
 from hvp_tf.rules.paths import differentiable_path
@@ -37,7 +38,8 @@ class NetworkAndHead:
         if guesses and not self.outputs:
             self.outputs = last_layers(loss, self.leaves)
         if opens:
-            self.loss, *self.outputs = point.sequences.opened([loss, *self.outputs])
+            ends = folded([loss, *self.outputs], self.leaves)
+            self.loss, *self.outputs = point.sequences.opened(ends)
         self.ties = point.sequences.ties
         # The head may read parameters too, and J is the identity for those.
         self.cut = [*self.outputs, *self.leaves]

@@ -24,4 +24,4 @@ class Hessian(Curvature):
 
     def trace(self, point: Point) -> Trace:
         multiply = functools.partial(pearlmutter, point, self.loss, self.params, opens=True)
-        return self._new_trace(point, multiply, tuning=Tuning.KERNELS, route=Route.HESSIAN)
+        return self._new_trace(point, multiply, tuning=Tuning.TILES, route=Route.HESSIAN)

@@ -9,7 +9,7 @@ from hvp_tf.graph.convolutions import is_plain_convolution, patches
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.walk import key
 from hvp_tf.rules.ops.convolutions import in_strips, needs_strips, runs_on_onednn
-from hvp_tf.rules.ops.pooling import can_keep_winners, listed_winners, with_winners
+from hvp_tf.rules.ops.pooling import can_keep_winners, listed_winners, window, with_winners
 from hvp_tf.rules.rows import outer_factors
 from hvp_tf.rules.shapes import has_full_rows, row_shape
 
@@ -17,6 +17,8 @@ from hvp_tf.rules.shapes import has_full_rows, row_shape
 _NARROW = 32
 # Patches may take this many times the memory of their layer's input and output.
 _MOST_GROWTH = 4
+# From so many channels on, oneDNN's unstrided convolution is as fast as a matmul.
+_DEEP = 16
 
 
 class Kernels:
@@ -30,25 +32,24 @@ class Kernels:
     ) -> tf.Tensor | None:
         """By other ops, or None where its own kernel is the best."""
         if can_keep_winners(op) and not any(moving[:2]):
-            name = key(inputs[0]), str([op.get_attr(n) for n in ("ksize", "strides", "padding")])
+            name = key(inputs[0]), str(window(op))
             if name not in self._prepared:
                 self._prepared[name] = listed_winners(op, inputs[0])
             return with_winners(op, inputs, self._prepared[name])
         if needs_strips(op):
             return in_strips(op, *inputs)
-        if op.type not in ("Conv2D", "Conv2DBackpropInput"):
+        if op.type not in ("Conv2D", "Conv2DBackpropInput") or not has_full_rows(op.outputs[0]):
             return None
         filters, is_forward = inputs[1], op.type == "Conv2D"
         if not _is_matmul(op, filters.shape, can_prepare=is_forward and not moving[0]):
             return None
-        seen = self._patches(op, inputs[0], filters.shape) if is_forward else inputs[2]
         widths = _widths(filters.shape)
-        before, after = widths if is_forward else widths[::-1]
-        matrix = tf.reshape(filters, widths)
-        rows = tf.matmul(tf.reshape(seen, [-1, before]), matrix, transpose_b=not is_forward)
-        if has_full_rows(op.outputs[0]):
-            return tf.reshape(rows, [-1, *row_shape(op.outputs[0])])
-        return tf.reshape(rows, tf.concat([tf.shape(seen)[:3], [after]], 0))
+        if is_forward:
+            rows = self._patches(op, inputs[0], filters.shape) @ tf.reshape(filters, widths)
+        else:
+            deltas = tf.reshape(inputs[2], [-1, widths[1]])
+            rows = tf.matmul(deltas, tf.reshape(filters, widths), transpose_b=True)
+        return tf.reshape(rows, [-1, *row_shape(op.outputs[0])])
 
     def total(
         self, op: tf.Operation, tiles: Sequence[Sequence[tf.Tensor]], moving: Sequence[bool]
@@ -60,10 +61,9 @@ class Kernels:
             step = 1 if factors[0] is op.inputs[0] else -1
             return self._contract([each[::step] for each in tiles], _widths(shape), moving[::step])
         if op.type == "Conv2DBackpropFilter" and _is_matmul(op, shape, can_prepare=not moving[0]):
-            pixels, count = widths = _widths(shape)
+            widths = _widths(shape)
             pairs = [
-                (tf.reshape(self._patches(op, x, shape), [-1, pixels]), tf.reshape(d, [-1, count]))
-                for x, _, d in tiles
+                (self._patches(op, x, shape), tf.reshape(d, [-1, widths[1]])) for x, _, d in tiles
             ]
             return tf.reshape(self._contract(pairs, widths, moving[::2]), shape)
         return add([clone(op, inputs, keep_gradient=True)[0] for inputs in tiles])
@@ -92,18 +92,21 @@ class Kernels:
         return self._prepared[key(matrix)]
 
     def _patches(self, op: tf.Operation, images: tf.Tensor, filters: tf.TensorShape) -> tf.Tensor:
-        if _is_pointwise(op, filters):
-            return images
-        name = key(images), _window(op, filters)
+        """One row for each window."""
+        name, width = (key(images), _window(op, filters)), _widths(filters)[0]
         if name in self._prepared:
             return self._prepared[name]
-        if images.op.type == "SplitV" and tf.get_static_value(images.op.inputs[2]) == 0:
+        sources = [images]
+        if _is_pointwise(op, filters):
+            parts = sources
+        elif images.op.type == "SplitV" and tf.get_static_value(images.op.inputs[2]) == 0:
             # A tile may be empty, and then its own patches would have no gradient.
-            whole, sizes, _ = images.op.inputs
-            parts = tf.split(patches(op, whole, filters), sizes, num=len(images.op.outputs))
-            self._prepared.update(zip([(key(t), name[1]) for t in images.op.outputs], parts))
+            (whole, sizes, _), sources = images.op.inputs, images.op.outputs
+            parts = tf.split(patches(op, whole, filters), sizes, num=len(sources))
         else:
-            self._prepared[name] = patches(op, images, filters)
+            parts = [patches(op, images, filters)]
+        for source, part in zip(sources, parts):
+            self._prepared[key(source), name[1]] = tf.reshape(part, [-1, width])
         return self._prepared[name]
 
 
@@ -145,10 +148,10 @@ def _is_matmul(op: tf.Operation, filters: tf.TensorShape, *, can_prepare: bool) 
     """Whether to run the convolution as a matmul with its input's patches."""
     if not (is_plain_convolution(op, filters) and filters.num_elements()):
         return False
-    if not can_prepare:
-        return _is_pointwise(op, filters)
     height, width, depth, count = filters.as_list()
     _, down, across, _ = op.get_attr("strides")
+    if not can_prepare or (runs_on_onednn(op) and depth >= _DEEP and down == across == 1):
+        return _is_pointwise(op, filters)
     return bool(height * width * depth <= _MOST_GROWTH * (down * across * depth + count))
 
 

@@ -8,7 +8,17 @@ from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.rules.batching import Batching, counting, first_axis
 from hvp_tf.rules.ops.convolutions import runs_on_onednn, zero_if_empty
-from hvp_tf.rules.rule import Limit, Repair, Rule, SeamKind, by_type, linear, seam_at, zero
+from hvp_tf.rules.rule import (
+    Limit,
+    Repair,
+    Rule,
+    SeamKind,
+    Tangents,
+    by_type,
+    linear,
+    seam_at,
+    zero,
+)
 from hvp_tf.rules.shapes import has_full_rows
 
 
@@ -61,6 +71,19 @@ def _pool_tangent(op: tf.Operation, *inputs: tf.Tensor) -> list[tf.Tensor]:
     return [tf.gather(tf.reshape(inputs[2], [-1]), _winners(op, inputs))]
 
 
+def _forward(op: tf.Operation, tangents: Tangents) -> list[tf.Tensor]:
+    if _is_unsound(op):
+        return [tf.gather(tf.reshape(tangents[0], [-1]), _winners(op, list(op.inputs)))]
+    given = {"orig_input": op.inputs[0], "orig_output": op.outputs[0], "grad": tangents[0]}
+    return [
+        tf.raw_ops.MaxPoolGradGrad(**given, **window(op), data_format=op.get_attr("data_format"))
+    ]
+
+
+def window(op: tf.Operation) -> dict[str, Any]:
+    return {name: op.get_attr(name) for name in ("ksize", "strides", "padding")}
+
+
 def _at_argmax(op: tf.Operation, images: tf.Tensor) -> list[tf.Tensor]:
     """Its gradient has no derivative, and on 1.15 ends the process if there are no rows."""
     places = clone(op, [images], include_batch_in_index=tf.AttrValue(b=True))[1]
@@ -78,9 +101,8 @@ def can_keep_winners(op: tf.Operation) -> bool:
 
 def listed_winners(op: tf.Operation, images: tf.Tensor) -> tf.Tensor:
     """As `_winners`, in one column, by the search that MaxPoolGrad would repeat in each run."""
-    window = {name: op.get_attr(name) for name in ("ksize", "strides", "padding")}
     longer = tf.pad(images, [[0, 1], [0, 0], [0, 0], [0, 0]])  # The kernel refuses an empty batch.
-    found = tf.raw_ops.MaxPoolWithArgmax(input=longer, include_batch_in_index=True, **window)
+    found = tf.raw_ops.MaxPoolWithArgmax(input=longer, include_batch_in_index=True, **window(op))
     return tf.reshape(found[1][:-1], [-1, 1])
 
 
@@ -149,6 +171,7 @@ RULES = by_type(
         "MaxPool MaxPoolV2": Rule(
             [Repair(1, _pool, _pools_channels), Repair(2, _pool, _is_unsound)],
             limit=_has_rows,
+            forward=_forward,
             batching=first_axis(0),
             seam=_ANYWHERE,
         ),

@@ -67,6 +67,8 @@ class _Folding(Repeating):
         if op in self._runs:
             images, self._shifts[op] = self._scaled(self._runs[op], frame)
             return [images if op in self._later else self._finish(op, images)]
+        if op in self._later and channels.is_hidden_by_relu(op):
+            return [tf.pad(*inputs, constant_values=inputs[0].dtype.min)]
         if op in self._later:
             return [inputs[self._places.get(op, 0)]]
         if op in self._padded:
@@ -86,19 +88,26 @@ class _Folding(Repeating):
     def _before(self, pool: tf.Operation) -> list[tf.Operation]:
         """What can move behind it, in order. Of a run, that is the shift, and its last op."""
         tensor, found = pool.inputs[0], []
-        while self._is_own(tensor) and (is_guarded(tensor.op) or channels.keeps_order(tensor.op)):
+        while self._is_own(tensor) and self._is_passed(tensor.op):
             found += [] if is_guarded(tensor.op) else [tensor.op]
             tensor = tensor.op.inputs[0]
         is_run = self._is_own(tensor) and tensor.op in self._runs
         return [*found, tensor.op][::-1] if is_run else found[::-1]
 
+    def _is_passed(self, op: tf.Operation) -> bool:
+        is_border = channels.is_hidden_by_relu(op) and self._is_own(op.inputs[0])
+        return is_border or is_guarded(op) or channels.keeps_order(op)
+
     def _gains(self, run: list[tf.Operation]) -> bool:
-        is_shorter = any(map(channels.scales, run)) and (len(run) > 1 or self._layer(run))
+        is_long = len(run) > 1 and run[0].outputs[0].shape.rank > 3
+        is_shorter = any(map(channels.scales, run)) and (is_long or self._layer(run))
         return bool(is_shorter or run[-1] in self._later)
 
     def _layer(self, run: list[tf.Operation]) -> tf.Operation | None:
         """The convolution before it, if its filters are the cheaper place for the scale."""
         images = self._images(run[0])
+        if self._is_own(images) and channels.keeps_channels(images.op):
+            images = images.op.inputs[0]
         layer = images.op
         if not (self._is_own(images) and channels.is_convolution(layer)):
             return None
@@ -117,13 +126,15 @@ class _Folding(Repeating):
 
     def _scaled(self, run: list[tf.Operation], frame: Frame) -> tuple[tf.Tensor, tf.Tensor | None]:
         """The run's result without its shift, and that shift."""
-        both, images = channels.Affine(), frame.value(self._images(run[0]))
+        both, source = channels.Affine(), self._images(run[0])
         for op in run:
             both = both.then(op, frame.value(op.inputs[1 - self._places[op]]))
         layer = self._layer(run)
         if both.scale is not None and layer:
             filters = channels.scaled_filters(layer, frame.value(layer.inputs[1]), both.scale)
-            return self._convolved(layer, filters, frame), both.shift
+            images = self._convolved(layer, filters, frame)
+            return images if source.op is layer else clone(source.op, [images])[0], both.shift
+        images = frame.value(source)
         return images if both.scale is None else images * both.scale, both.shift
 
     def _convolved(self, op: tf.Operation, filters: tf.Tensor, frame: Frame) -> tf.Tensor:
@@ -134,7 +145,7 @@ class _Folding(Repeating):
     def _finish(self, op: tf.Operation, images: tf.Tensor) -> tf.Tensor:
         """Does the work that the op has left."""
         if op not in self._runs:
-            return clone(op, [images])[0]
+            return clone(op, [images])[0] if channels.keeps_order(op) else images
         return images if self._shifts[op] is None else tf.nn.bias_add(images, self._shifts[op])
 
 

@@ -51,6 +51,22 @@ def keeps_order(op: tf.Operation) -> bool:
     return op.type in _NEVER_FALLING or (op.type == "LeakyRelu" and op.get_attr("alpha") >= 0)
 
 
+def keeps_channels(op: tf.Operation) -> bool:
+    """Whether it only drops an axis of one pixel, as a convolution of sequences does."""
+    if op.type != "Squeeze" or not op.inputs[0].shape.rank:
+        return False
+    axes = op.get_attr("squeeze_dims")
+    return bool(axes) and not {-1, op.inputs[0].shape.rank - 1}.intersection(axes)
+
+
+def is_hidden_by_relu(op: tf.Operation) -> bool:
+    """Whether it puts zeros around a relu's images. No maximum can tell them from lower numbers."""
+    if op.type != "Pad" or op.inputs[0].op.type not in ("Relu", "Relu6"):
+        return False
+    amounts = tf.get_static_value(op.inputs[1])
+    return amounts is not None and not amounts[-1].any()
+
+
 def is_convolution(op: tf.Operation) -> bool:
     is_known = op.type in _CONVOLUTIONS and op.inputs[1].shape.is_fully_defined()
     return is_known and _is_channels_last(op)
@@ -86,7 +102,7 @@ def _is_channels_last(op: tf.Operation) -> bool:
 
 def _is_by_channel(vector: tf.Tensor, images: tf.Tensor) -> bool:
     # In half precision, another order of factors could leave the range.
-    if images.dtype not in (tf.float32, tf.float64) or images.shape.rank not in (4, 5):
+    if images.dtype not in (tf.float32, tf.float64) or images.shape.rank not in (3, 4, 5):
         return False
     count, shape = images.shape.as_list()[-1], vector.shape
     fits = count and shape.num_elements() == count and 0 < shape.rank <= images.shape.rank

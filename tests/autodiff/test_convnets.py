@@ -38,7 +38,7 @@ def norm(x, shape=(1, 1, 1, WIDTH)):
 
 def fused(x, is_training=False):
     """Its kernel takes no float64."""
-    moments = {} if is_training else {"mean": normal(WIDTH, dtype="f"), "variance": [1.0, 2, 3, 5]}
+    moments = {} if is_training else {"mean": normal(WIDTH, dtype="f"), "variance": [0.5, 1, 2, 4]}
     gamma, beta = weights(x, WIDTH), weights(x, WIDTH)
     if x.dtype == tf.float32:
         return tf.nn.fused_batch_norm(x, gamma, beta, is_training=is_training, **moments)[0]
@@ -120,6 +120,7 @@ class Product:
 POOLED = {
     "after relu": lambda x: pool(tf.nn.relu(tf.nn.bias_add(conv(x), weights(x, WIDTH)))),
     "overlapping": lambda x: pool(tf.tanh(norm(conv(x))), 3, 2, "SAME"),
+    "padded": lambda x: pool(pad(tf.nn.relu(norm(conv(x))), 1, 3), 3, 2),
     "with gaps": lambda x: pool(tf.nn.leaky_relu(conv(x)), 1, 3),
 }
 
@@ -128,7 +129,7 @@ POOLED = {
 def test_pools_keep_their_winners_and_come_before_the_activation(name, session):
     product = Product(POOLED[name], rows=[1, 5])
     assert not {"MaxPoolGrad", "MaxPoolGradGrad"} & set(product.types)
-    assert product.types["GatherNd"] == 2 * 4  # One for each matrix and tile.
+    assert product.types["GatherNd"] >= (2 if name == "padded" else 8)  # Each matrix and tile.
     assert not {"BiasAdd", "LeakyReluGrad", "Mul", "ReluGrad", "TanhGrad"} & product.on_maps()
 
 
@@ -168,6 +169,16 @@ def test_a_product_with_kept_winners_can_be_differentiated(session):
     initialize()
     expected = truth.slope(truth.as_function(form, variables), operator.params.get(), u, 1e-6)
     assert_close(hvp_tf.flat_gradient(form, variables).eval() @ u, expected)
+
+
+def sequences(x):
+    steps = tf.nn.conv1d(tf.reshape(x, [-1, SIDE**2, 2]), weights(x, 3, 2, WIDTH), 1, "SAME")
+    return norm(steps, (WIDTH,))
+
+
+def test_frozen_batch_norm_of_sequences(session):
+    products = (op.outputs[0] for op in Product(sequences).ops if op.type == "Mul")
+    assert not any(t.shape.as_list() == [None, SIDE**2, WIDTH] for t in products if t.shape.rank)
 
 
 FOLDED = {

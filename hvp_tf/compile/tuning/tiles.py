@@ -22,6 +22,8 @@ _TILES = 4
 # Each tile has its own weight gradients and ops, which a big or deep network would pay for.
 _MOST_PARAMETERS = 2**18
 _MOST_OPS = 128
+# A convolution lays out its filters again for each tile, and fills the threads by itself.
+_MOST_CONVOLUTIONS = 12
 # Where an op needs the whole batch, the tiles are copied together.
 _MOST_JOINS = 2
 
@@ -66,7 +68,10 @@ class Tiling(Rewrite[_Tiles]):
             self.replace(result, add(list(map(self.value, op.inputs))))
         else:
             faster = self._kernels.result(op, list(map(self.value, op.inputs)), moving)
-            self.copy(op) if faster is None else self.replace(result, faster)
+            if faster is None:
+                self.copy(op)
+            else:
+                self.replace(result, faster)
 
     def compute(self, tensor: tf.Tensor, form: _Tiles) -> tf.Tensor:
         whole = tf.concat(form.parts, 0)
@@ -85,7 +90,9 @@ class Tiling(Rewrite[_Tiles]):
                 tiled[op] = way
                 cut.update(() if is_total else map(key, op.outputs))
         joins = sum(any(op not in tiled for op in self.readers[each]) for each in cut)
-        return tiled if len(tiled) <= _MOST_OPS and joins <= _MOST_JOINS else {}
+        convolutions = sum("Conv" in op.type for op in tiled)
+        is_shallow = len(tiled) <= _MOST_OPS and convolutions <= _MOST_CONVOLUTIONS
+        return tiled if is_shallow and joins <= _MOST_JOINS else {}
 
     def _row_tensors(self, op: tf.Operation) -> list[tf.Tensor]:
         return [op.inputs[index] for index in self._tiled[op].inputs] if op in self._tiled else []

@@ -6,6 +6,7 @@ It comes before any derivative, so the forward and backward passes of each order
   convolution, the scale goes into the filters.
 - The shift and the activation before a max pool move behind it.
 - Zeros that a convolution can add by itself are not added beforehand.
+- A convolution that would mostly multiply such zeros becomes a matmul.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from hvp_tf.graph.refusal import is_guarded
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.walk import Key, PathNode, ancestors, key
 from hvp_tf.rules import channels
+from hvp_tf.rules.ops.convolutions import as_dense, sees_mostly_padding
 from hvp_tf.rules.paths import differentiable_path
 
 # A batch whose size is not known counts as this many rows.
@@ -57,7 +59,8 @@ class _Folding(Repeating):
         self._later.update(op for run in self._runs.values() for op in run[:-1])
         self._shifts: dict[tf.Operation, tf.Tensor | None] = {}
         self._padded = set(filter(self._can_pad, self._moving))
-        self.changed = {*self._runs, *self._later, *self._padded}
+        self._layers = self._padded.union(filter(sees_mostly_padding, self._moving))
+        self.changed = {*self._runs, *self._later, *self._layers}
 
     def must_copy(self, op: tf.Operation) -> bool:
         return op in self.changed
@@ -71,7 +74,7 @@ class _Folding(Repeating):
             return [tf.pad(*inputs, constant_values=inputs[0].dtype.min)]
         if op in self._later:
             return [inputs[self._places.get(op, 0)]]
-        if op in self._padded:
+        if op in self._layers:
             return [self._convolved(op, inputs[1], frame)]
         results = super().copy(node, inputs, frame)
         for earlier in self._moved.get(op, ()):
@@ -139,8 +142,10 @@ class _Folding(Repeating):
 
     def _convolved(self, op: tf.Operation, filters: tf.Tensor, frame: Frame) -> tf.Tensor:
         if op in self._padded:
-            return clone(op, [frame.value(op.inputs[0].op.inputs[0]), filters], padding=_SAME)[0]
-        return clone(op, [frame.value(op.inputs[0]), filters])[0]
+            (result,) = clone(op, [frame.value(op.inputs[0].op.inputs[0]), filters], padding=_SAME)
+        else:
+            (result,) = clone(op, [frame.value(op.inputs[0]), filters])
+        return as_dense(result.op) if sees_mostly_padding(result.op) else result
 
     def _finish(self, op: tf.Operation, images: tf.Tensor) -> tf.Tensor:
         """Does the work that the op has left."""

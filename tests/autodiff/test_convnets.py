@@ -236,6 +236,20 @@ def test_a_convolution_does_its_own_padding_if_that_is_the_same(before, after, s
     assert bool(product.types["Pad"]) == bool(before)
 
 
+SMALL = {
+    "two by two": lambda x: norm(conv(pool(x), 3)),
+    "uneven": lambda x: tf.nn.conv2d(x[:, :2, :3], weights(x, 4, 5, 2, 3), [1, 2], "SAME"),
+    "padded": lambda x: conv(pad(tf.tanh(conv(x[:, :1, :1], 3)), 1, 1), 3, 1, "VALID"),
+}
+
+
+@pytest.mark.parametrize("name", first_quickly(SMALL))
+def test_a_convolution_of_a_few_pixels_is_a_dense_layer(name, session):
+    ops = Product(SMALL[name]).ops
+    assert not any("Conv" in op.type for op in ops)
+    assert any(op.type == "Transpose" and op.outputs[0].shape.rank == 4 for op in ops)
+
+
 ONEDNN = {
     "wide": lambda x: depthwise(hidden(x), 5, 2),
     "small map": lambda x: depthwise(tf.tanh(conv(x, 2, 2))),

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Callable, Sequence
 
+import numpy as np
+
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.graph.convolutions import same_padding
+from hvp_tf.graph.convolutions import is_plain_convolution, same_padding
 from hvp_tf.graph.copier import clone
 from hvp_tf.rules.batching import Batching, Effect, counting, first_axis
 from hvp_tf.rules.rule import Repair, Rule, bilinear, by_type, zero
-from hvp_tf.rules.shapes import has_full_rows
+from hvp_tf.rules.shapes import has_full_rows, row_shape
 
 # The widest depthwise filter whose gradient oneDNN computes quickly.
 _STRIP = 3
@@ -90,6 +92,34 @@ def _unstrided(op: tf.Operation, images: tf.Tensor, *rest: tf.Tensor) -> list[tf
     # A strided slice is ten times slower.
     seen = tf.raw_ops.AvgPool(value=images, ksize=[1] * 4, padding="VALID", **options)
     return clone(op, [seen, *rest], **_ones(op, "strides"), **_ones(op, "dilations"))
+
+
+def sees_mostly_padding(op: tf.Operation) -> bool:
+    """Whether it is a Conv2D on images that are at most half as large as its filters."""
+    if op.type != "Conv2D" or not is_plain_convolution(op, op.inputs[1].shape):
+        return False
+    images, filters = op.inputs
+    if op.get_attr("padding") != b"SAME" or _is_dilated(op) or not has_full_rows(images):
+        return False
+    pixels, taps = images.shape[1:3].num_elements(), filters.shape[:2].num_elements()
+    # The matrix of `as_dense` has a block for each pair of pixels.
+    return bool(filters.shape.num_elements() and 2 * pixels <= taps and pixels**2 <= 2 * taps)
+
+
+def as_dense(op: tf.Operation) -> tf.Tensor:
+    """Its result, by one matrix from all the pixels of an image to all of the result's."""
+    images, filters = op.inputs
+    before, after, sizes = row_shape(images), row_shape(op.outputs[0]), filters.shape.as_list()
+    paddings, links = same_padding(op, images.shape, filters.shape)[1:], []
+    for axis, stride in enumerate(_spatial(op, "strides")):
+        pixel, window, tap = np.ogrid[: before[axis], : after[axis], : sizes[axis]]
+        links.append(pixel + paddings[axis][0] == window * stride + tap)
+    taps = np.einsum("pqi,rsj->prqsij", *links, dtype=float).reshape(-1, sizes[0] * sizes[1])
+    blocks = tf.constant(taps, filters.dtype) @ tf.reshape(filters, [taps.shape[1], -1])
+    blocks = tf.reshape(blocks, [before[0] * before[1], -1, *sizes[2:]])
+    width = np.prod(before)
+    matrix = tf.reshape(tf.transpose(blocks, [0, 2, 1, 3]), [width, -1])
+    return tf.reshape(tf.reshape(images, [-1, width]) @ matrix, [-1, *after])
 
 
 def needs_strips(op: tf.Operation) -> bool:

@@ -201,10 +201,22 @@ def with_shortcut(x):
     return tf.tanh(norm(maps)) + maps
 
 
+def channels_first(x):
+    """Only oneDNN has such a convolution."""
+    filters = weights(x, 2, 2, 2, WIDTH)
+    if x.dtype == tf.float32 and compat.uses_onednn():
+        maps = tf.nn.conv2d(tf.transpose(x, [0, 3, 1, 2]), filters, 1, "SAME", data_format="NCHW")
+    else:
+        maps = tf.transpose(tf.nn.conv2d(x, filters, 1, "SAME"), [0, 3, 1, 2])
+    # The last vector scales the columns.
+    return tf.nn.bias_add(maps, weights(x, WIDTH), "NCHW") * weights(x, WIDTH)
+
+
 NOT_FOLDED = {
     "training": lambda x: fused(conv(x), is_training=True),
     "shared": with_shortcut,
-    "channels first": lambda x: norm(conv(x), (1, WIDTH, 1, 1)),
+    "channels first": channels_first,
+    "along another axis": lambda x: norm(conv(x), (1, WIDTH, 1, 1)),
     "subtracted": lambda x: norm(weights(x, WIDTH) - conv(x)),
     "after the activation": lambda x: pool(norm(hidden(x))),
 }
@@ -212,8 +224,29 @@ NOT_FOLDED = {
 
 @pytest.mark.parametrize("name", first_quickly(NOT_FOLDED))
 def test_scales_that_stay_on_the_images(name, session):
-    dtype = tf.float32 if name == "training" else tf.float64
+    dtype = tf.float32 if name in ("training", "channels first") else tf.float64
     assert "Mul" in Product(NOT_FOLDED[name], dtype).on_maps()
+
+
+def test_fisher_keeps_its_fast_route(session):
+    """The old outputs come from the user's ops, which round otherwise than the folded ones."""
+    x = tf.placeholder(tf.float32, [None, SIDE, SIDE, 2])
+    maps = tf.nn.relu(norm(conv(tf.nn.relu(norm(conv(x))))))
+    logits = tf.reshape(maps, [-1, SIDE**2 * WIDTH]) @ weights(x, SIDE**2 * WIDTH, 3)
+    old = tf.placeholder(tf.float32, [None, 3])
+    fisher = hvp_tf.Fisher(tf.nn.l2_loss(logits - old) / 1e3, tf.global_variables())
+    initialize()
+    feed = {x: normal(20, SIDE, SIDE, 2)}
+    assert fisher.tuned().is_valid.eval({**feed, old: logits.eval(feed)})
+
+
+def test_no_rows(session):
+    x = tf.placeholder(tf.float64, [None, SIDE, SIDE, 2])
+    loss = tf.nn.l2_loss(pool(tf.nn.relu(norm(conv(hidden(x), 1)))))
+    hessian = hvp_tf.Hessian(loss, tf.global_variables())
+    initialize()
+    product = hessian.matvec(normal(hessian.shape[0]))
+    assert not product.eval({x: np.zeros([0, SIDE, SIDE, 2])}).any()
 
 
 def test_frozen_filters_do_not_start_to_move(session):

@@ -101,3 +101,16 @@ def test_a_refusal_survives(function):
     assert_close(run(good), expected, 1e-5)
     with contextlib.suppress(tf.errors.InvalidArgumentError):
         assert np.isnan(run(bad)).all()
+
+
+@pytest.mark.parametrize("kind", ["hvp", "gauss_newton"])
+def test_a_max_pool_tells_close_entries_apart(kind):
+    def product(w, gap):
+        images = tf.reshape(tf.cast(1 + gap * w * [1, 2, 0, 0], tf.float32), [1, 2, 2, 1])
+        pooled = tf.nn.max_pool(images, 2, 2, "VALID")
+        loss, v = tf.nn.l2_loss(pooled), np.array([3.0, 1, 5, 7])
+        if kind == "hvp":
+            return hvp_tf.hvp(loss, [w], v)
+        return hvp_tf.GaussNewton(loss, [w], outputs=pooled).matvec(v)
+
+    assert_close(compiled(product)(1e-4), [0, 4e-8, 0, 0], 1e-5)

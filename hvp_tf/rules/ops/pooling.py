@@ -72,7 +72,7 @@ def _pool_tangent(op: tf.Operation, *inputs: tf.Tensor) -> list[tf.Tensor]:
 
 
 def _forward(op: tf.Operation, tangents: Tangents) -> list[tf.Tensor]:
-    if _is_unsound(op):
+    if _needs_lookup(op):
         return [tf.gather(tf.reshape(tangents[0], [-1]), _winners(op, list(op.inputs)))]
     given = {"orig_input": op.inputs[0], "orig_output": op.outputs[0], "grad": tangents[0]}
     return [
@@ -92,11 +92,11 @@ def _at_argmax(op: tf.Operation, images: tf.Tensor) -> list[tf.Tensor]:
 
 def can_keep_winners(op: tf.Operation) -> bool:
     """Whether it is a derivative of a max pool that `with_winners` can give."""
-    if op.type not in ("MaxPoolGrad", "MaxPoolGradGrad") or op.graph.building_function:
-        return False  # A function may go to XLA, which has no kernel that lists the winners.
+    if op.type not in ("MaxPoolGrad", "MaxPoolGradGrad"):
+        return False
     is_exact = op.get_attr("T") in (tf.float32, tf.float64)
     is_usual = op.get_attr("data_format") == b"NHWC" and has_full_rows(op.inputs[1])
-    return is_exact and is_usual and not _is_unsound(op)
+    return is_exact and is_usual and not _needs_lookup(op)  # XLA cannot list winners.
 
 
 def listed_winners(op: tf.Operation, images: tf.Tensor) -> tf.Tensor:
@@ -148,6 +148,12 @@ def _is_unsound(op: tf.Operation) -> bool:
     return not is_plain or _may_keep_size(op) or _pools_channels(op)
 
 
+def _needs_lookup(op: tf.Operation) -> bool:
+    """XLA's MaxPoolGradGrad rounds the images, and so may pick an entry that is not the largest."""
+    is_compiled = not {"_XlaCompile", "_xla_compile_id"}.isdisjoint(op.node_def.attr)
+    return is_compiled or op.graph.building_function or _is_unsound(op)
+
+
 def _pools_channels(op: tf.Operation) -> bool:
     channels = op.get_attr("data_format").index(b"C")
     return op.type.endswith("V2") or op.get_attr("ksize")[channels] > 1
@@ -185,7 +191,7 @@ RULES = by_type(
             batching=_by_winners,
         ),
         "MaxPoolGradGrad MaxPoolGradGradV2": Rule(
-            [Repair(0, _pool_tangent, _is_unsound)], decides=(0, 1), batching=_by_winners
+            [Repair(0, _pool_tangent, _needs_lookup)], decides=(0, 1), batching=_by_winners
         ),
         # These give the whole gradient to every entry within 1e-5 of the largest.
         "MaxPool3D": Rule([Repair(1, _pool)], seam=_ANYWHERE),

@@ -110,6 +110,8 @@ IN_LOOPS = sorted({*IN_LOOPS, "Select", "SelectV2"} - {"Tile"})  # That is only 
 FILL_GAPS = "DivNoNan", "MulNoNan", "Xdivy"
 # These have no rows in their results, no float64 kernel or no derivative.
 UNFIT = "All Any ArgMax ArgMin BiasAddGrad Conv2DBackpropFilter FusedBatchNorm LRN OneHot"
+# Its kernel may clear the buffer that it reads, so its values are no truth.
+UNFIT += " MaxPoolGradGrad"
 
 
 def each_of(names):

@@ -15,6 +15,7 @@ from hvp_tf.compile.tuning.rewrite import Rewrite, Tensors
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.walk import Key, key
 from hvp_tf.rules.batching import Batching, Effect
+from hvp_tf.rules.ops.pooling import can_keep_winners
 from hvp_tf.rules.rows import batchings, is_elementwise, outer_factors, sum_of_rows, to_result
 from hvp_tf.rules.shapes import is_one_axis, row_shape
 
@@ -141,6 +142,8 @@ class Tiling(Rewrite[_Tiles]):
 
 def _on_tiles(op: tf.Operation) -> Batching | None:
     """How the op takes rows, if it can take tiles. In a tile, leading axes are merged into one."""
+    if op.type.startswith("MaxPoolGrad") and not can_keep_winners(op):
+        return None  # Its own kernel is not to be trusted with an empty tile.
     result = op.outputs[0]
     way = Batching({0: 0}, 0) if op.type == "Reshape" else sum_of_rows(op) or to_result(result)
     if not (way and way.is_leading) or way.effect is Effect.REPEATS or way.results.stop:

@@ -164,7 +164,8 @@ def _spread_batching(op: tf.Operation) -> list[Batching]:
 
 
 def _by_winners(op: tf.Operation) -> list[Batching]:
-    return [Batching({0: 0, 1: 0, 2: 0}, 0)] if can_keep_winners(op) else []
+    """With channels first, the CPU has a kernel only for an op that directly reads its pool."""
+    return [Batching({0: 0, 1: 0, 2: 0}, 0)] if op.get_attr("data_format") == b"NHWC" else []
 
 
 # To look for its ties would cost as much as the pool.

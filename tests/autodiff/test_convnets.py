@@ -127,7 +127,8 @@ POOLED = {
 
 @pytest.mark.parametrize("name", first_quickly(POOLED))
 def test_pools_keep_their_winners_and_come_before_the_activation(name, session):
-    product = Product(POOLED[name], rows=[1, 5])
+    dtype = tf.float32 if name == "after relu" else tf.float64  # oneDNN's pool has a guard.
+    product = Product(POOLED[name], dtype, rows=[1, 5])
     assert not {"MaxPoolGrad", "MaxPoolGradGrad"} & set(product.types)
     assert product.types["GatherNd"] >= (2 if name == "padded" else 8)  # Each matrix and tile.
     assert not {"BiasAdd", "LeakyReluGrad", "Mul", "ReluGrad", "TanhGrad"} & product.on_maps()

@@ -142,13 +142,14 @@ def shared(x):
 @pytest.mark.parametrize(
     "network", [shared, lambda x: pool(tf.nn.leaky_relu(conv(x), -1.0))], ids=["shared", "falling"]
 )
+@pytest.mark.thorough
 def test_an_activation_that_must_stay_before_the_pool(network, session):
     product = Product(network)
     assert product.types["GatherNd"]
     assert {"LeakyReluGrad", "Mul", "ReluGrad"} & product.on_maps()
 
 
-@pytest.mark.parametrize("dtype", ["f", "d"])
+@pytest.mark.parametrize("dtype", first_quickly("fd"))
 @pytest.mark.parametrize("window", [(2, 2, "VALID"), (3, 2, "SAME")])
 def test_ties_go_to_the_same_entry_as_on_the_plain_route(window, dtype, session):
     images = variable(np.random.RandomState(0).randint(-1, 2, [3, 5, 5, 2]), dtype)
@@ -161,6 +162,7 @@ def test_ties_go_to_the_same_entry_as_on_the_plain_route(window, dtype, session)
     assert_close(tuned.eval(), hvp_tf.hvp(loss, params, v).eval())
 
 
+@pytest.mark.thorough
 def test_a_product_with_kept_winners_can_be_differentiated(session):
     x = tf.constant(normal(3, SIDE, SIDE, 2))
     loss = tf.reduce_sum(tf.sin(pool(tf.tanh(norm(conv(x))))))
@@ -177,6 +179,7 @@ def sequences(x):
     return norm(steps, (WIDTH,))
 
 
+@pytest.mark.thorough
 def test_frozen_batch_norm_of_sequences(session):
     products = (op.outputs[0] for op in Product(sequences).ops if op.type == "Mul")
     assert not any(t.shape.as_list() == [None, SIDE**2, WIDTH] for t in products if t.shape.rank)
@@ -229,6 +232,7 @@ def test_scales_that_stay_on_the_images(name, session):
     assert "Mul" in Product(NOT_FOLDED[name], dtype).on_maps()
 
 
+@pytest.mark.thorough
 def test_fisher_keeps_its_fast_route(session):
     """The old outputs come from the user's ops, which round otherwise than the folded ones."""
     x = tf.placeholder(tf.float32, [None, SIDE, SIDE, 2])
@@ -250,6 +254,7 @@ def test_no_rows(session):
     assert not product.eval({x: np.zeros([0, SIDE, SIDE, 2])}).any()
 
 
+@pytest.mark.thorough
 def test_frozen_filters_do_not_start_to_move(session):
     product = Product(lambda x: tf.tanh(norm(conv(x))), chosen=slice(1, None))
     assert "Mul" in product.on_maps()
@@ -265,6 +270,7 @@ def test_gauss_newton_keeps_outputs_that_lie_before_a_norm(session):
 
 
 @pytest.mark.parametrize(("before", "after"), [(0, 1), (1, 0)])
+@pytest.mark.thorough
 def test_a_convolution_does_its_own_padding_if_that_is_the_same(before, after, session):
     product = Product(lambda x: norm(depthwise(pad(hidden(x), before, after), 3, 2, "VALID")))
     assert bool(product.types["Pad"]) == bool(before)

@@ -14,6 +14,7 @@ from hvp_tf.compile.copiers import Moving, is_held
 from hvp_tf.compile.loops.closing import Sequences
 from hvp_tf.errors import UnsupportedOpError
 from hvp_tf.graph.layout import Layout, is_eager, sources
+from hvp_tf.graph.marks import Mark, marked
 from hvp_tf.graph.refusal import describe, gate
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.stand_ins import stand_in
@@ -177,7 +178,7 @@ def substitute(layout: Layout, flat: tf.Tensor, tensors: Sequence[tf.Tensor]) ->
 
 
 def _leaf(variable: tf.Variable) -> tf.Tensor:
-    leaf = tf.identity(variable.read_value())
+    leaf = marked(tf.identity(variable.read_value()), Mark.LEAF)
     leaf.set_shape(variable.shape)
     return leaf
 

@@ -19,6 +19,8 @@ class Mark(enum.Enum):
     BOUNDARY = "boundary"
     # An assertion that a derivative is right. Copies that give only values leave it out.
     GUARD = "guard"
+    # Stands for a variable. What is computed from it is ours, and no user can feed that.
+    LEAF = "leaf"
     # Tells whether a variable or table is initialised.
     PROBE = "probe"
 

@@ -9,6 +9,7 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.compile.tuning.collapsing import Collapsing
 from hvp_tf.compile.tuning.rewrite import Tensors
+from hvp_tf.compile.tuning.simplifying import Simplifying
 from hvp_tf.compile.tuning.tiles import Tiling
 from hvp_tf.graph.walk import Key
 from hvp_tf.rules.rows import Kind, Role, Roles
@@ -37,9 +38,12 @@ def tuned(
     `heights` of their ties do, and the `looped` ops, which lead from one step to the next.
     """
     may_assume = level >= Tuning.ASSUMING
-    roles = Roles({name: Role(Kind.ROWS, batch=loop) for name, loop in heights.items()})
-    collapsing = Collapsing(results, probes, roles, looped, may_assume=may_assume)
-    found = collapsing.run()
+    if may_assume or len(probes) > 1:
+        roles = Roles({name: Role(Kind.ROWS, batch=loop) for name, loop in heights.items()})
+        collapsing = Collapsing(results, probes, roles, looped, may_assume=may_assume)
+        found, assumptions = collapsing.run(), collapsing.assumptions()
+    else:
+        found, assumptions = Simplifying(results, probes).run(), []
     if not compat.has_gpu():  # The rest suits a CPU's kernels.
         found = Tiling(found, probes, cuts=level >= Tuning.TILES and len(probes) == 1).run()
-    return found, collapsing.assumptions()
+    return found, assumptions

@@ -8,9 +8,10 @@ from typing import Callable, Generic, Sequence, TypeVar
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
+from hvp_tf.compile.split import Split
 from hvp_tf.graph import constructs, effects
 from hvp_tf.graph.copier import clone
-from hvp_tf.graph.walk import Key, ancestors, descendants, key
+from hvp_tf.graph.walk import Key, key
 from hvp_tf.waiting import safe_point
 
 _Form = TypeVar("_Form")
@@ -33,11 +34,11 @@ def waits_idly(results: Tensors, probes: Tensors) -> bool:
     return any(op.control_inputs for op in _waiting(results, probes))
 
 
-def _waiting(results: Tensors, probes: Tensors) -> list[tf.Operation]:
+def _waiting(results: Tensors, probes: Tensors, split: Split | None = None) -> list[tf.Operation]:
     """The ops of `results` that cannot run before a probe has, in order."""
-    ops, starts = ancestors(results), {probe.op for probe in probes}
-    after = descendants(starts, ops) - starts
-    return [op for op in ops if op in after]
+    starts = {probe.op for probe in probes}
+    split = split or Split(results, starts)
+    return [op for op in split.ops if op in split.moving and op not in starts]
 
 
 class Rewrite(abc.ABC, Generic[_Form]):
@@ -54,7 +55,8 @@ class Rewrite(abc.ABC, Generic[_Form]):
         self.forms: dict[Key, _Form] = {}
         self.ops: list[tf.Operation] = []
         self.readers: dict[Key, list[tf.Operation]] = collections.defaultdict(list)
-        self.waiting = _waiting(results, probes)
+        self.split = Split(results, self._moving)
+        self.waiting = _waiting(results, probes, self.split)
         for op in self.waiting:
             if any(map(self.moves, op.inputs)):
                 self._moving.add(op)

@@ -1,0 +1,261 @@
+"""Which of the sizes that only a run can tell are equal, whatever is fed."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+from fractions import Fraction
+from typing import Any, Callable, Hashable, NamedTuple, Optional, Sequence, Tuple, Union
+
+import numpy as np
+
+from hvp_tf.compat import tf
+from hvp_tf.graph.walk import Key, key, post_order
+from hvp_tf.rules.batching import Effect
+from hvp_tf.rules.rows import batchings
+from hvp_tf.rules.table import rule_for
+
+
+class Unknown(NamedTuple):
+    """`scale` times the product of the numbers that the `names` stand for."""
+
+    scale: Fraction
+    names: tuple[int, ...]
+
+
+Size = Union[int, Unknown]
+Shape = Tuple[Size, ...]
+
+# A longer vector of integers is data, and no shape.
+_MOST_AXES = 16
+
+
+def product(sizes: Sequence[Any], over: Sequence[Any] = ()) -> Optional[Size]:
+    """Of `sizes`, divided by that of those `over` it. None if that has no form here."""
+    if None in (*sizes, *over) or 0 in over:
+        return None
+    scale, names = Fraction(1), collections.Counter()  # type: Fraction, Any
+    for power, size in [*((1, each) for each in sizes), *((-1, each) for each in over)]:
+        size = size if isinstance(size, Unknown) else Unknown(Fraction(size), ())
+        scale *= size.scale**power
+        (names.update if power > 0 else names.subtract)(size.names)
+    if -names or (+names and scale < 0):
+        return None
+    if +names and scale:
+        return Unknown(scale, tuple(sorted(names.elements())))
+    return int(scale) if scale.denominator == 1 else None
+
+
+class Sizes:
+    """Gives each tensor a `Shape`, or None where even its rank is not known.
+
+    A size that no rule explains gets a new name, and so equals no other.
+    """
+
+    def __init__(self) -> None:
+        self._shapes: dict[Key, Shape | None] = {}
+        self._entries: dict[Key, Any] = {}
+        self._names = itertools.count()
+        self._parts: dict[Size, frozenset[Size]] = {}
+        self._named: dict[Hashable, Unknown] = collections.defaultdict(self._new)
+
+    def __getitem__(self, tensor: tf.Tensor) -> Any:
+        if key(tensor) not in self._shapes:
+            for op, index in post_order([key(tensor)], self._parents):
+                if (op, index) not in self._shapes:
+                    self._add(op.outputs[index])
+        return self._shapes[key(tensor)]
+
+    def note(self, tensor: tf.Tensor, shape: Shape) -> tf.Tensor:
+        """For a new tensor, whose maker knows its shape."""
+        self._shapes[key(tensor)] = shape
+        tensor.set_shape([size if isinstance(size, int) else None for size in shape])
+        return tensor
+
+    def alias(self, copy: tf.Tensor, original: tf.Tensor) -> None:
+        if key(copy) not in self._shapes:
+            self._shapes[key(copy)] = self[original]
+
+    def named(self, name: Hashable) -> Unknown:
+        return self._named[name]
+
+    def entries(self, tensor: tf.Tensor) -> list[Any] | None:
+        """Of a vector or scalar of integers, such as a shape. Each is a `Size` or None."""
+        self[tensor]
+        return self._entries.get(key(tensor))
+
+    def integers(self, tensor: tf.Tensor) -> list[int] | None:
+        found = self.entries(tensor)
+        return found if found is not None and _are_known(found) else None
+
+    def ratios(self, tensor: tf.Tensor) -> list[Any] | None:
+        """Its entries in runs where nothing is empty. Gradients write a / b as a // max(b, 1)."""
+        op = tensor.op
+        if op.type != "FloorDiv" or op.inputs[1].op.type != "Maximum":
+            return self.entries(tensor)
+        above, below, least = map(self.entries, (op.inputs[0], *op.inputs[1].op.inputs))
+        if not above or not below or len(above) != len(below) or least != [1]:
+            return None
+        found = [product([a], [b]) for a, b in zip(above, below)]
+        return [None if getattr(each, "scale", 0) % 1 else each for each in found]
+
+    def broadcast(self, *shapes: Sequence[Size]) -> Shape:
+        columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+        return tuple(functools.reduce(self._larger, column) for column in columns)[::-1]
+
+    def _larger(self, a: Size, b: Size) -> Size:
+        if a == b or b == 1 or (isinstance(a, int) and a != 1):
+            return a
+        if isinstance(b, int) or a == 1:
+            return b
+        # Either may turn out to be 1.
+        parts = self._parts.get(a, frozenset([a])) | self._parts.get(b, frozenset([b]))
+        self._parts[self.named(parts)] = parts
+        return self.named(parts)
+
+    def _new(self) -> Unknown:
+        return Unknown(Fraction(1), (next(self._names),))
+
+    def _parents(self, name: Key) -> list[Key]:
+        tensor = name[0].outputs[name[1]]
+        is_done = name in self._shapes or (_is_known(tensor) and not _is_short(tensor))
+        # A loop's or a branch's ops may not be read from outside it.
+        return [] if is_done or name[0].type in _BORDERS else list(map(key, name[0].inputs))
+
+    def _add(self, tensor: tf.Tensor) -> None:
+        known = None if tensor.shape.rank is None else tensor.shape.as_list()
+        found = known if _is_known(tensor) else self._inferred(tensor)
+        if known is not None:
+            found = found if found is not None and len(found) == len(known) else known
+            found = [guess if size is None else size for size, guess in zip(known, found)]
+        shape = found and [self._new() if size is None else size for size in found]
+        self._shapes[key(tensor)] = None if shape is None else tuple(shape)
+        if _is_short(tensor) and tensor.op.type not in _BORDERS:
+            entries, count = self._evaluated(tensor), tensor.shape.num_elements()
+            self._entries[key(tensor)] = [None] * count if entries is None and count else entries
+
+    def _inferred(self, tensor: tf.Tensor) -> Sequence[Any] | None:
+        op = tensor.op
+        shapes = [self._shapes.get(key(each)) for each in op.inputs]
+        place = 0 if op.type == "Fill" else rule_for(op).sizes
+        if place is not None:
+            return self._given(op, shapes[0], op.inputs[place])
+        if op.type == "IdentityN":
+            return shapes[tensor.value_index]
+        if tensor.shape.rank is None or op.type in _BORDERS:
+            return None
+        found: list[Any] = [None] * tensor.shape.rank
+        for way in batchings(op):
+            has_axis = way.axis is not None and tensor.value_index in range(2**31)[way.results]
+            if way.axis is None or not has_axis or any(shapes[i] is None for i in way.inputs):
+                continue
+            sizes = [shapes[i][axis] for i, axis in way.inputs.items()]  # type: ignore[index]
+            if way.effect is Effect.REPEATS:
+                found[way.axis] = functools.reduce(self._larger, sizes)
+            elif way.effect is Effect.KEEPS:
+                found[way.axis] = sizes[0] if way.scale == 1 else product([sizes[0], way.scale])
+        return found
+
+    def _given(self, op: tf.Operation, old: Shape | None, sizes: tf.Tensor) -> list[Any] | None:
+        """Of an op that is told the `sizes` of its result."""
+        if op.type == "Tile":
+            times = self.ratios(sizes)
+            return None if old is None or times is None else list(map(product, zip(old, times)))
+        entries = self.entries(sizes)
+        found = entries and [None if size == -1 else size for size in entries]
+        if found and op.type == "Reshape" and old is not None and found.count(None) == 1:
+            found[found.index(None)] = product(old, [each for each in found if each is not None])
+        return found
+
+    def _evaluated(self, tensor: tf.Tensor) -> list[Any] | None:
+        op = tensor.op
+        if op.type in _MEASURES:
+            shape = self._shapes.get(key(op.inputs[tensor.value_index]))
+            return None if shape is None else _MEASURES[op.type](shape)
+        if op.type == "Const":
+            return list(np.ravel(tf.get_static_value(tensor)).tolist())
+        inputs = [self._entries.get(key(each)) for each in op.inputs]
+        if op.type not in _ARITHMETIC or None in inputs:
+            return None
+        function, count = _ARITHMETIC[op.type]
+        if not all(map(_are_known, inputs[count:])):
+            return None
+        try:
+            return list(function(tensor, *inputs))
+        except (ArithmeticError, LookupError, ValueError):  # So would a run.
+            return None
+
+
+def _is_known(tensor: tf.Tensor) -> bool:
+    return bool(tensor.shape.is_fully_defined())
+
+
+def _is_short(tensor: tf.Tensor) -> bool:
+    is_vector = tensor.dtype in (tf.int32, tf.int64, tf.bool) and tensor.shape.rank in (0, 1)
+    return is_vector and (tensor.shape.num_elements() or 0) <= _MOST_AXES
+
+
+def _are_known(entries: Any) -> bool:
+    return all(isinstance(each, int) for each in entries)
+
+
+def _each(function: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(tensor: tf.Tensor, *inputs: list[Any]) -> Any:
+        count = max(map(len, inputs))
+        return map(function, *(x * count if len(x) == 1 else x for x in inputs))
+
+    return apply
+
+
+def _sliced(tensor: tf.Tensor, entries: list[Any], *bounds: list[int]) -> list[Any]:
+    (start,), (stop,), (step,) = bounds
+    mask = tensor.op.get_attr
+    if mask("ellipsis_mask") or mask("new_axis_mask"):
+        return entries
+    if mask("shrink_axis_mask"):
+        return [entries[start]]
+    return entries[
+        None if mask("begin_mask") else start : None if mask("end_mask") else stop : step
+    ]
+
+
+def _stitched(tensor: tf.Tensor, *inputs: list[Any]) -> list[Any]:
+    places, values = sum(inputs[: len(inputs) // 2], []), sum(inputs[len(inputs) // 2 :], [])
+    found = dict(zip(places, values))
+    return [found[place] for place in range(len(found))]
+
+
+_BORDERS = ("Enter", "Exit", "Merge", "NextIteration", "Switch")
+_MEASURES: dict[str, Callable[[Shape], list[Any]]] = {
+    "Rank": lambda shape: [len(shape)],
+    "Shape": list,
+    "ShapeN": list,
+    "Size": lambda shape: [product(shape)],
+}
+# From the result and its op's entries to its own; and how many of the inputs may have unknowns.
+_ARITHMETIC: dict[str, tuple[Callable[..., Any], int]] = {
+    "Add": (_each(int.__add__), 0),
+    "AddV2": (_each(int.__add__), 0),
+    "Cast": (lambda t, x: [None] * len(x) if t.dtype == tf.bool else x, 1),
+    "ConcatV2": (lambda t, *parts: sum(parts[:-1], []), _MOST_AXES),
+    "DynamicStitch": (_stitched, _MOST_AXES),
+    "Fill": (lambda t, shape, x: x * (shape[0] if shape else 1), 0),
+    "FloorMod": (_each(int.__mod__), 0),
+    "GatherV2": (lambda t, x, places, axis: [x[place] for place in places], 1),
+    "GreaterEqual": (_each(int.__ge__), 0),
+    "Identity": (lambda t, x: x, 1),
+    "InvertPermutation": (lambda t, x: map(x.index, range(len(x))), 0),
+    "ListDiff": (lambda t, x, y: [(a, i)[t.value_index] for i, a in enumerate(x) if a not in y], 0),
+    "Mul": (_each(lambda *both: product(both)), 2),
+    "OnesLike": (lambda t, x: [1] * len(x), 1),
+    "Pack": (lambda t, *parts: sum(parts, []), _MOST_AXES),
+    "Prod": (lambda t, x, axes: [product(x)] if axes else x, 1),
+    "Range": (lambda t, start, stop, step: range(*start, *stop, *step), 0),
+    "Reshape": (lambda t, x, shape: x, 2),
+    "Select": (_each(lambda is_first, a, b: a if is_first else b), 0),
+    "SelectV2": (_each(lambda is_first, a, b: a if is_first else b), 0),
+    "StridedSlice": (_sliced, 1),
+    "Sub": (_each(int.__sub__), 0),
+    "Unpack": (lambda t, x: [x[t.value_index]], 1),
+}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Callable, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -37,7 +37,7 @@ def as_linear(op: tf.Operation, moves: Callable[[tf.Tensor], bool], sizes: Sizes
     """None if the op is of no such kind, or if that depends on what is fed."""
     if len(op.outputs) != 1 or not op.inputs or compat.gradient_override(op):
         return None
-    if op.node_def.attr["data_format"].s == b"NCHW" if op.type.startswith("Bias") else False:
+    if op.type in ("BiasAdd", "BiasAddGrad") and op.get_attr("data_format") != b"NHWC":
         return None
     found = broadcast_at(op)
     if found:
@@ -72,9 +72,12 @@ def operand(op: tf.Operation) -> tf.Tensor:
 
 def _of_broadcast(found: Broadcast, sizes: Sizes) -> Linear | None:
     own, other = sizes.entries(found.own), sizes.entries(found.other)
-    if own is None or other is None or None in own + other or sizes[found.source] is None:
+    source = sizes[found.source]
+    if own is None or other is None or None in own + other or source is None:
         return None
-    whole = sizes.broadcast(own, other)
+    # A stack of matrices is broadcast by its leading sizes alone.
+    tail = list(source[max(len(own), len(other) if found.is_undone else 0) :])
+    own, whole = own + tail, sizes.broadcast(own + tail, other + tail)
     if not found.is_undone:
         return Linear([(1.0, found.source)], whole)
     own = [1] * (len(whole) - len(own)) + own
@@ -95,21 +98,38 @@ def _of_reduction(op: tf.Operation, sizes: Sizes) -> Linear | None:
 
 
 def _of_quotient(op: tf.Operation, shape: Shape, sizes: Sizes) -> Linear | None:
-    """Only by a constant of modest size. Any other reciprocal might leave the range."""
     x, divisor = op.inputs
     if divisor.op.type == "Cast" and divisor.shape.rank == 0:
-        (count,) = sizes.ratios(divisor.op.inputs[0]) or [None]
+        count = _count(divisor.op.inputs[0], sizes)
         if isinstance(count, int) and count > 0:
             return Linear([(1 / count, x)], shape)
-    source = divisor
-    while source.op.type in ("Cast", "Sqrt") and source.op.inputs[0].dtype.is_floating:
-        source = source.op.inputs[0]
-    if source.op.type != "Const":
-        return None
-    # Read so, the constant can still be fed.
-    values = np.abs(tf.make_ndarray(source.op.get_attr("value")))
-    is_modest = np.all((1e-6 < values) & (values < 1e6))
-    return Linear([(1.0, x)], shape, divisor, tf.reciprocal) if is_modest else None
+    return Linear([(1.0, x)], shape, divisor, tf.reciprocal) if _is_tame(divisor.op) else None
+
+
+def _count(tensor: tf.Tensor, sizes: Sizes) -> Any:
+    """On 1.15 a mean's count is a // max(b, 1). Where b is 0, there is nothing to divide."""
+    op = tensor.op
+    is_ratio = op.type == "FloorDiv" and op.inputs[1].op.type == "Maximum"
+    parts = [op.inputs[0], *op.inputs[1].op.inputs] if is_ratio else [tensor]
+    above, *below = ((sizes.entries(each) or [None])[0] for each in parts)
+    return product([above], below) if below[1:] in ([], [1]) else None
+
+
+def _is_tame(divisor: tf.Operation) -> bool:
+    """A modest constant, or a deviation with an ε. Other reciprocals may leave the range."""
+    inner = divisor.inputs[0].op if divisor.type == "Sqrt" else divisor
+    if inner.type not in ("Add", "AddV2"):
+        return _lies_between(inner, 1e-6, 1e6)
+    root, floor = (each.op for each in inner.inputs)
+    return "Sqrt" in (divisor.type, root.type) and _lies_between(floor, 1e-13, 1e6)
+
+
+def _lies_between(op: tf.Operation, low: float, high: float) -> bool:
+    if op.type == "Cast" and op.inputs[0].dtype.is_floating:
+        op = op.inputs[0].op
+    # Unlike `get_static_value`, this lets the user go on feeding the constant.
+    values = tf.make_ndarray(op.get_attr("value")) if op.type == "Const" else np.nan
+    return bool(np.all((low < values) & (values < high)))
 
 
 def _only_repeats(op: tf.Operation, shape: Shape, sizes: Sizes) -> bool:
@@ -131,4 +151,6 @@ def _is_zero(tensor: tf.Tensor) -> bool:
 @functools.lru_cache(maxsize=None)
 def _slope(kind: str) -> Callable[[tf.Tensor], tf.Tensor]:
     scaled, other = ("dy", "y") if SLOPES[kind] else ("gradients", "features")
-    return lambda y: getattr(tf.raw_ops, kind)(**{scaled: tf.ones_like(y), other: y})
+    return lambda y: getattr(tf.raw_ops, kind)(
+        **{scaled: tf.ones_like(y, optimize=False), other: y}
+    )

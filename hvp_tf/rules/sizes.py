@@ -6,7 +6,7 @@ import collections
 import functools
 import itertools
 from fractions import Fraction
-from typing import Any, Callable, Hashable, NamedTuple, Optional, Sequence, Tuple, Union
+from typing import Any, Callable, NamedTuple, Sequence, Tuple, Union
 
 import numpy as np
 
@@ -31,11 +31,12 @@ Shape = Tuple[Size, ...]
 _MOST_AXES = 16
 
 
-def product(sizes: Sequence[Any], over: Sequence[Any] = ()) -> Optional[Size]:
+def product(sizes: Sequence[Any], over: Sequence[Any] = ()) -> Size | None:
     """Of `sizes`, divided by that of those `over` it. None if that has no form here."""
     if None in (*sizes, *over) or 0 in over:
         return None
-    scale, names = Fraction(1), collections.Counter()  # type: Fraction, Any
+    scale = Fraction(1)
+    names: Any = collections.Counter()
     for power, size in [*((1, each) for each in sizes), *((-1, each) for each in over)]:
         size = size if isinstance(size, Unknown) else Unknown(Fraction(size), ())
         scale *= size.scale**power
@@ -58,7 +59,7 @@ class Sizes:
         self._entries: dict[Key, Any] = {}
         self._names = itertools.count()
         self._parts: dict[Size, frozenset[Size]] = {}
-        self._named: dict[Hashable, Unknown] = collections.defaultdict(self._new)
+        self._joint: dict[frozenset[Size], Unknown] = collections.defaultdict(self._new)
 
     def __getitem__(self, tensor: tf.Tensor) -> Any:
         if key(tensor) not in self._shapes:
@@ -74,31 +75,29 @@ class Sizes:
         return tensor
 
     def alias(self, copy: tf.Tensor, original: tf.Tensor) -> None:
+        """For a new tensor that has an old one's value."""
         if key(copy) not in self._shapes:
             self._shapes[key(copy)] = self[original]
 
-    def named(self, name: Hashable) -> Unknown:
-        return self._named[name]
-
     def entries(self, tensor: tf.Tensor) -> list[Any] | None:
         """Of a vector or scalar of integers, such as a shape. Each is a `Size` or None."""
-        self[tensor]
+
+        def parents(name: Key) -> list[Key]:
+            is_done = name in self._entries or name[0].type not in _ARITHMETIC
+            return [] if is_done else [key(each) for each in name[0].inputs if _is_short(each)]
+
+        for op, index in post_order([key(tensor)] if _is_short(tensor) else [], parents):
+            if (op, index) not in self._entries:
+                found, count = (
+                    self._evaluated(op.outputs[index]),
+                    op.outputs[index].shape.num_elements(),
+                )
+                self._entries[op, index] = [None] * count if found is None and count else found
         return self._entries.get(key(tensor))
 
     def integers(self, tensor: tf.Tensor) -> list[int] | None:
         found = self.entries(tensor)
         return found if found is not None and _are_known(found) else None
-
-    def ratios(self, tensor: tf.Tensor) -> list[Any] | None:
-        """Its entries in runs where nothing is empty. Gradients write a / b as a // max(b, 1)."""
-        op = tensor.op
-        if op.type != "FloorDiv" or op.inputs[1].op.type != "Maximum":
-            return self.entries(tensor)
-        above, below, least = map(self.entries, (op.inputs[0], *op.inputs[1].op.inputs))
-        if not above or not below or len(above) != len(below) or least != [1]:
-            return None
-        found = [product([a], [b]) for a, b in zip(above, below)]
-        return [None if getattr(each, "scale", 0) % 1 else each for each in found]
 
     def broadcast(self, *shapes: Sequence[Size]) -> Shape:
         columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
@@ -111,8 +110,8 @@ class Sizes:
             return b
         # Either may turn out to be 1.
         parts = self._parts.get(a, frozenset([a])) | self._parts.get(b, frozenset([b]))
-        self._parts[self.named(parts)] = parts
-        return self.named(parts)
+        self._parts[self._joint[parts]] = parts
+        return self._joint[parts]
 
     def _new(self) -> Unknown:
         return Unknown(Fraction(1), (next(self._names),))
@@ -131,26 +130,29 @@ class Sizes:
             found = [guess if size is None else size for size, guess in zip(known, found)]
         shape = found and [self._new() if size is None else size for size in found]
         self._shapes[key(tensor)] = None if shape is None else tuple(shape)
-        if _is_short(tensor) and tensor.op.type not in _BORDERS:
-            entries, count = self._evaluated(tensor), tensor.shape.num_elements()
-            self._entries[key(tensor)] = [None] * count if entries is None and count else entries
 
     def _inferred(self, tensor: tf.Tensor) -> Sequence[Any] | None:
         op = tensor.op
-        shapes = [self._shapes.get(key(each)) for each in op.inputs]
+        shapes: list[Any] = [self._shapes.get(key(each)) for each in op.inputs]
         place = 0 if op.type == "Fill" else rule_for(op).sizes
         if place is not None:
             return self._given(op, shapes[0], op.inputs[place])
         if op.type == "IdentityN":
             return shapes[tensor.value_index]
+        order = self.integers(op.inputs[1]) if op.type == "Transpose" else None
+        if order is not None and shapes[0] is not None:  # TensorFlow folds no inverted order.
+            return [shapes[0][axis] for axis in order]
         if tensor.shape.rank is None or op.type in _BORDERS:
             return None
         found: list[Any] = [None] * tensor.shape.rank
+        if op.type.startswith("BatchMatMul") and None not in shapes:
+            found[-2] = shapes[0][-1 if op.get_attr("adj_x") else -2]
+            found[-1] = shapes[1][-2 if op.get_attr("adj_y") else -1]
         for way in batchings(op):
-            has_axis = way.axis is not None and tensor.value_index in range(2**31)[way.results]
-            if way.axis is None or not has_axis or any(shapes[i] is None for i in way.inputs):
+            has_rows = tensor.value_index in range(len(op.outputs))[way.results]
+            if way.axis is None or not has_rows or any(shapes[i] is None for i in way.inputs):
                 continue
-            sizes = [shapes[i][axis] for i, axis in way.inputs.items()]  # type: ignore[index]
+            sizes = [shapes[i][axis] for i, axis in way.inputs.items()]
             if way.effect is Effect.REPEATS:
                 found[way.axis] = functools.reduce(self._larger, sizes)
             elif way.effect is Effect.KEEPS:
@@ -159,10 +161,11 @@ class Sizes:
 
     def _given(self, op: tf.Operation, old: Shape | None, sizes: tf.Tensor) -> list[Any] | None:
         """Of an op that is told the `sizes` of its result."""
-        if op.type == "Tile":
-            times = self.ratios(sizes)
-            return None if old is None or times is None else list(map(product, zip(old, times)))
         entries = self.entries(sizes)
+        if op.type == "Tile" and _restores_shape(op):
+            return self.entries(sizes.op.inputs[0])
+        if op.type == "Tile":
+            return None if old is None or entries is None else list(map(product, zip(old, entries)))
         found = entries and [None if size == -1 else size for size in entries]
         if found and op.type == "Reshape" and old is not None and found.count(None) == 1:
             found[found.index(None)] = product(old, [each for each in found if each is not None])
@@ -171,7 +174,7 @@ class Sizes:
     def _evaluated(self, tensor: tf.Tensor) -> list[Any] | None:
         op = tensor.op
         if op.type in _MEASURES:
-            shape = self._shapes.get(key(op.inputs[tensor.value_index]))
+            shape = self[op.inputs[tensor.value_index]]
             return None if shape is None else _MEASURES[op.type](shape)
         if op.type == "Const":
             return list(np.ravel(tf.get_static_value(tensor)).tolist())
@@ -185,6 +188,16 @@ class Sizes:
             return list(function(tensor, *inputs))
         except (ArithmeticError, LookupError, ValueError):  # So would a run.
             return None
+
+
+def _restores_shape(tile: tf.Operation) -> bool:
+    """On 1.15 a sum's gradient is a tile, from the sum's sizes to those of what it read."""
+    reshape, times = (each.op for each in tile.inputs)
+    if reshape.type != "Reshape" or times.type != "FloorDiv":
+        return False
+    kept, floor = reshape.inputs[1], times.inputs[1].op
+    is_kept = kept.op.type == "DynamicStitch" and kept.op.inputs[-2] is times.inputs[0]
+    return is_kept and floor.type == "Maximum" and floor.inputs[0] is kept
 
 
 def _is_known(tensor: tf.Tensor) -> bool:

@@ -10,7 +10,7 @@ from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.walk import Key, key
 from hvp_tf.rules.linear import SLOPES
-from hvp_tf.rules.sizes import Shape, Size, Sizes, product
+from hvp_tf.rules.sizes import Shape, Size, Sizes, Unknown, product
 
 _LAYERS = ("Conv2D", "DepthwiseConv2dNative", "MatMul")
 
@@ -34,14 +34,26 @@ def _once(method: _Method) -> _Method:
 
 
 class Arrays:
-    """`measure` gives an unknown size as a fixed tensor. Axes count from the end."""
+    """Axes count from the end."""
 
-    def __init__(self, sizes: Sizes, measure: Callable[[Size], tf.Tensor]) -> None:
-        self.sizes, self._measure = sizes, measure
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+        # For each unknown size, a tensor that has it on this axis, or else holds it at this place.
+        self._witnesses: dict[Size, tuple[tf.Tensor, int, bool]] = {}
         self.made: dict[Hashable, tf.Tensor] = {}
         # The tensors that these were made from, and for a transpose the order of its axes.
         self._reshaped: dict[Key, tf.Tensor] = {}
         self._transposed: dict[Key, tuple[tf.Tensor, tuple[int, ...]]] = {}
+
+    def witness(self, x: tf.Tensor, entries: Sequence[Size | None] = ()) -> None:
+        """Lets `x` tell its own sizes in a run, and if it is a shape its `entries`."""
+        for is_shape, sizes in ((True, entries), (False, self.sizes[x] or ())):
+            for place, size in enumerate(sizes):
+                if isinstance(size, Unknown):
+                    self._witnesses.setdefault(size, (x, place, is_shape))
+
+    def can_build(self, shape: Sequence[Any] | None) -> bool:
+        return shape is not None and all(isinstance(s, int) or s in self._witnesses for s in shape)
 
     def fits(self, shape: Shape, host: Shape) -> bool:
         """Whether broadcasting against `shape` repeats nothing of the `host`."""
@@ -99,6 +111,7 @@ class Arrays:
     def outer_sum(self, pairs: Sequence[Sequence[tf.Tensor]]) -> tf.Tensor:
         """Σ column·row, for `pairs` of one kind by `outer_pair`, as one matmul."""
         columns, rows = zip(*pairs)
+        self.witness(columns[0])
         *leading, _ = self.sizes[columns[0]]
         width, count = self.sizes[rows[0]][-1], len(pairs)
         left = self.sizes.note(tf.concat(columns, len(leading)), (*leading, count))
@@ -118,7 +131,7 @@ class Arrays:
     @_once
     def sum(self, x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
         shape = self.sizes[x]
-        kept = _reduced(shape, axes)
+        kept = reduced(shape, axes)
         if len(shape) > 1 and _stripped(kept) == shape[-1:] and isinstance(shape[-1], int):
             return self.sizes.note(tf.raw_ops.BiasAddGrad(out_backprop=x), shape[-1:])
         places = self.constant([axis + len(shape) for axis in axes])
@@ -129,10 +142,11 @@ class Arrays:
         """Σ x·y along the axes: in one pass, if that is a matrix's product with a vector."""
         vector, matrix = sorted([x, y], key=self.bulk)
         shape, along = self.sizes[matrix], _stripped(self.sizes[vector])
-        kept = _reduced(shape, axes)
-        rest = _stripped(_reduced(shape, [a for a in range(-len(shape), 0) if a not in axes]))
+        kept = reduced(shape, axes)
+        rest = _stripped(reduced(shape, [a for a in range(-len(shape), 0) if a not in axes]))
         if along == rest and len(shape) >= -axes[0] and _stripped(kept):
             depth, width = product(along), product(kept)
+            self.witness(matrix)
             if isinstance(depth, int) and depth and set(kept[axes[0] :]) == {1}:
                 pair = self.reshape(matrix, (width, depth)), self.reshape(vector, (depth, 1))
                 return self.reshape(self.matmul(*pair), kept)
@@ -182,6 +196,11 @@ class Arrays:
             return self.constant(shape)
         return tf.stack([size if isinstance(size, int) else self._measure(size) for size in shape])
 
+    @_once
+    def _measure(self, size: Size) -> tf.Tensor:
+        x, place, is_shape = self._witnesses[size]
+        return (tf.cast(x, tf.int32) if is_shape else tf.shape(x))[place]
+
     def _add_alike(self, parts: Sequence[tf.Tensor]) -> tf.Tensor:
         shape, sources = self.sizes[parts[0]], [self._reshaped.get(key(x), x) for x in parts]
         if not parts[1:]:
@@ -204,5 +223,5 @@ def _stripped(shape: Shape) -> Shape:
     return next((shape[axis:] for axis, size in enumerate(shape) if size != 1), ())
 
 
-def _reduced(shape: Shape, axes: Sequence[int]) -> Shape:
+def reduced(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(1 if axis in axes else shape[axis] for axis in range(-len(shape), 0))

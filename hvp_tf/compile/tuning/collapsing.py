@@ -40,9 +40,7 @@ class Collapsing(Rewrite[_Terms]):
         may_assume: bool,
     ) -> None:
         super().__init__(results, probes)
-        for op in self.waiting:
-            if op.outputs and not self.moves(op.outputs[0]):
-                self.copy(op)
+        self.release_fixed()
         self._may_assume, self._has_loops = may_assume, len(probes) > 1
         self._roles, self._looped = roles, looped
         self._sums: dict[Hashable, tf.Tensor] = {}

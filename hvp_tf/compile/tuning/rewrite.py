@@ -77,6 +77,12 @@ class Rewrite(abc.ABC, Generic[_Form]):
             self._beside(op, self.visit, op)
         return list(map(self.value, self._results))
 
+    def release_fixed(self) -> None:
+        """Copies the fixed ops that only wait for a probe, so that they can run once."""
+        for op in self.waiting:
+            if op.outputs and not self.moves(op.outputs[0]):
+                self.copy(op)
+
     def moves(self, tensor: tf.Tensor) -> bool:
         return tensor.op in self._moving
 

@@ -15,7 +15,10 @@ Factors = Tuple[Key, ...]
 
 
 class Term(NamedTuple):
-    """number·Π factors·base. Only the base moves, and all broadcast against one another."""
+    """number·Π factors·base. Only the base moves, and all broadcast against one another.
+
+    The factors stay in the order in which they were applied, as another may leave the range.
+    """
 
     base: Key
     number: float = 1.0
@@ -34,6 +37,7 @@ class Algebra:
 
     def __init__(self, arrays: Arrays) -> None:
         self._arrays, self._sizes = arrays, arrays.sizes
+        self._orders: dict[Factors, Factors] = {}
 
     def merged(self, terms: Iterable[Term]) -> Terms:
         """With one term for each base."""
@@ -46,6 +50,13 @@ class Algebra:
         """Whether more factors cost the term no new pass, and no larger coefficient."""
         hosts = [*term.factors, *([term.base] if self._is_small(term, factors) else [])]
         return all(any(self._fits(factor, host) for host in hosts) for factor in factors)
+
+    def shortened(self, term: Term, most: int) -> Term:
+        """With its factors multiplied out, if it has more than the `most`."""
+        is_long = len(term.factors) > most
+        return (
+            term._replace(factors=(key(self._coefficient(1.0, term.factors)),)) if is_long else term
+        )
 
     def settled(self, terms: Terms) -> Terms:
         """As one term. The scalars that all share stay outside, where they may yet be absorbed."""
@@ -63,11 +74,11 @@ class Algebra:
         large = [term for term in terms if not self._is_small(term, others)]
         parts, terms = self._outer_sums(terms)
         for term in terms:
-            x, number, factors = tensor_of(term.base), term.number, term.factors
-            if term not in large and not (factors and any(factors == t.factors for t in large)):
+            x, number, factors = tensor_of(term.base), term.number, self._usual(term.factors)
+            if term not in large and factors not in [self._usual(t.factors) or None for t in large]:
                 near = [each for each in factors if self._fits(each, term.base)]
                 x, number, factors = self._times(x, number, near), 1.0, _without(factors, near)
-            groups[factors].append((number, x))
+            groups[self._usual(factors)].append((number, x))
         for factors, members in groups.items():
             if factors:
                 scale = members[0][0] or 1.0
@@ -116,7 +127,7 @@ class Algebra:
         if only_fixed:
             inner = [key(self._arrays.sum(self._coefficient(1.0, inner), only_fixed))]
         if not own:
-            return Term(term.base, term.number * repeats, _ordered([*outer, *inner]))
+            return Term(term.base, term.number * repeats, (*inner, *outer))
         x = tensor_of(term.base)
         # A factor that varies only along the axes makes the sum a product with a vector.
         rest = [axis for axis in range(-len(shape), 0) if axis not in own]
@@ -130,15 +141,15 @@ class Algebra:
         return Term(key(found), term.number * repeats, outer)
 
     def _both(self, a: Term, b: Term) -> Term:
-        if a.factors == b.factors:
+        if self._usual(a.factors) == self._usual(b.factors):
             return a._replace(number=a.number + b.number)
         shared = _common([a.factors, b.factors])
         dtype = tensor_of(a.base).dtype
         parts = [self._coefficient(t.number, _without(t.factors, shared), dtype) for t in (a, b)]
-        return Term(a.base, 1.0, _ordered([*shared, key(self._arrays.binary(tf.add, *parts))]))
+        return Term(a.base, 1.0, (*shared, key(self._arrays.binary(tf.add, *parts))))
 
     def _coefficient(self, number: float, factors: Sequence[Key], dtype: Any = None) -> tf.Tensor:
-        parts = sorted(map(tensor_of, factors), key=self._arrays.bulk)
+        parts = list(map(tensor_of, self._usual(factors)))
         if number != 1 or not parts:
             parts.insert(0, self._arrays.constant(number, dtype or parts[0].dtype))
         return functools.reduce(self._arrays.times, parts)
@@ -158,6 +169,11 @@ class Algebra:
         total = self._arrays.add(plus)
         return self._arrays.binary(tf.subtract, total, self._arrays.add(minus)) if minus else total
 
+    def _usual(self, factors: Sequence[Key]) -> Factors:
+        """In the order in which these first came, so that their product is kept only once."""
+        name = tuple(sorted(factors, key=lambda each: (id(each[0]), each[1])))
+        return self._orders.setdefault(name, tuple(factors))
+
     def _is_small(self, term: Term, others: Sequence[Key]) -> bool:
         return not all(self._fits(each, term.base) for each in (*term.factors, *others))
 
@@ -172,11 +188,7 @@ class Algebra:
 
 
 def scaled(terms: Terms, number: float, factors: Sequence[Key] = ()) -> Terms:
-    return tuple(Term(t.base, t.number * number, _ordered([*t.factors, *factors])) for t in terms)
-
-
-def _ordered(factors: Iterable[Key]) -> Factors:
-    return tuple(sorted(factors, key=lambda name: (name[0].name, name[1])))
+    return tuple(Term(t.base, t.number * number, (*t.factors, *factors)) for t in terms)
 
 
 def _size(shape: Shape, axis: int) -> Any:

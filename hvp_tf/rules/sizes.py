@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import functools
-import itertools
 from fractions import Fraction
+from itertools import chain, zip_longest
 from typing import Any, Callable, NamedTuple, Sequence, Tuple, Union
 
 import numpy as np
@@ -31,8 +31,8 @@ Shape = Tuple[Size, ...]
 _MOST_AXES = 16
 
 
-def product(sizes: Sequence[Any], over: Sequence[Any] = ()) -> Size | None:
-    """Of `sizes`, divided by that of those `over` it. None if that has no form here."""
+def product(sizes: Sequence[Any], over: Sequence[Any] = ()) -> Any:
+    """The product of `sizes`, divided by that of `over`. None unless that is a `Size`."""
     if None in (*sizes, *over) or 0 in over:
         return None
     scale = Fraction(1)
@@ -57,7 +57,7 @@ class Sizes:
     def __init__(self) -> None:
         self._shapes: dict[Key, Shape | None] = {}
         self._entries: dict[Key, Any] = {}
-        self._names = itertools.count()
+        self._count = 0
         self._parts: dict[Size, frozenset[Size]] = {}
         self._joint: dict[frozenset[Size], Unknown] = collections.defaultdict(self._new)
 
@@ -100,7 +100,7 @@ class Sizes:
         return found if found is not None and _are_known(found) else None
 
     def broadcast(self, *shapes: Sequence[Size]) -> Shape:
-        columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+        columns = zip_longest(*map(reversed, shapes), fillvalue=1)
         return tuple(functools.reduce(self._larger, column) for column in columns)[::-1]
 
     def _larger(self, a: Size, b: Size) -> Size:
@@ -114,7 +114,8 @@ class Sizes:
         return self._joint[parts]
 
     def _new(self) -> Unknown:
-        return Unknown(Fraction(1), (next(self._names),))
+        self._count += 1
+        return Unknown(Fraction(1), (self._count,))
 
     def _parents(self, name: Key) -> list[Key]:
         tensor = name[0].outputs[name[1]]
@@ -234,7 +235,7 @@ def _sliced(tensor: tf.Tensor, entries: list[Any], *bounds: list[int]) -> list[A
 
 
 def _stitched(tensor: tf.Tensor, *inputs: list[Any]) -> list[Any]:
-    places, values = sum(inputs[: len(inputs) // 2], []), sum(inputs[len(inputs) // 2 :], [])
+    places, values = chain(*inputs[: len(inputs) // 2]), chain(*inputs[len(inputs) // 2 :])
     found = dict(zip(places, values))
     return [found[place] for place in range(len(found))]
 
@@ -251,7 +252,7 @@ _ARITHMETIC: dict[str, tuple[Callable[..., Any], int]] = {
     "Add": (_each(int.__add__), 0),
     "AddV2": (_each(int.__add__), 0),
     "Cast": (lambda t, x: [None] * len(x) if t.dtype == tf.bool else x, 1),
-    "ConcatV2": (lambda t, *parts: sum(parts[:-1], []), _MOST_AXES),
+    "ConcatV2": (lambda t, *parts: chain(*parts[:-1]), _MOST_AXES),
     "DynamicStitch": (_stitched, _MOST_AXES),
     "Fill": (lambda t, shape, x: x * (shape[0] if shape else 1), 0),
     "FloorMod": (_each(int.__mod__), 0),
@@ -262,7 +263,7 @@ _ARITHMETIC: dict[str, tuple[Callable[..., Any], int]] = {
     "ListDiff": (lambda t, x, y: [(a, i)[t.value_index] for i, a in enumerate(x) if a not in y], 0),
     "Mul": (_each(lambda *both: product(both)), 2),
     "OnesLike": (lambda t, x: [1] * len(x), 1),
-    "Pack": (lambda t, *parts: sum(parts, []), _MOST_AXES),
+    "Pack": (lambda t, *parts: chain(*parts), _MOST_AXES),
     "Prod": (lambda t, x, axes: [product(x)] if axes else x, 1),
     "Range": (lambda t, start, stop, step: range(*start, *stop, *step), 0),
     "Reshape": (lambda t, x, shape: x, 2),

@@ -91,7 +91,7 @@ def test_an_activation_is_one_factor(activation, session):
     passes = [[kind for kind, *shape in ops_of(each) if shape == [2, 5]] for each in operators]
     # Forwards and backwards, and for the Hessian its second derivative too.
     assert [each.count("Mul") for each in passes] == [3, 2]
-    assert {"BroadcastTo", "RealDiv", "Sum", "Tile"}.isdisjoint(sum(passes, []))
+    assert {"BroadcastTo", "RealDiv", "Sum", "Tile"}.isdisjoint(passes[0] + passes[1])
 
 
 @pytest.mark.parametrize("norm", [layer_norm, rms_norm])
@@ -108,7 +108,8 @@ def test_masked_attention_runs_no_einsum(session):
     mask = tf.placeholder(tf.float64, [None, 1, 1, None])
     feed = {x: normal(2, 3, WIDTH), mask: [[[[0, -1e30, -np.inf]]], [[[0, 0, -1e9]]]]}
     for operator in assert_both_products(attention(x, mask), feed):
-        assert "Einsum" not in kinds_of(operator) and kinds_of(operator)["BatchMatMulV2"]
+        assert "Einsum" not in kinds_of(operator)
+        assert kinds_of(operator)["BatchMatMulV2"]
 
 
 @pytest.mark.skipif(truth.IS_TF1, reason="There, einsum is no op of its own.")

@@ -92,7 +92,7 @@ class Arrays:
             source = self._reshaped.get(key(x), x)
             source, order = self._transposed.get(key(source), (x, None))
             views[self.sizes[x], order, self.sizes[source]].append(source)
-        by_shape = collections.defaultdict(list)
+        by_shape: dict[Shape, list[tf.Tensor]] = collections.defaultdict(list)
         for (shape, order, _), xs in views.items():
             turned = order and self.reshape(self.transpose(self.add(xs), order), shape)
             by_shape[shape] += [turned] if order else xs

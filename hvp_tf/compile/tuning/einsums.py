@@ -34,7 +34,8 @@ def as_matmul(op: tf.Operation, inputs: Sequence[tf.Tensor], arrays: Arrays) -> 
         flat = (*(shapes[place][axis] for axis in outer), *merged)
         if not arrays.can_build(flat):
             return None
-        operands.append(arrays.reshape(arrays.transpose(inputs[place], sum(inner, outer)), flat))
+        order = [*outer, *inner[0], *inner[1]]
+        operands.append(arrays.reshape(arrays.transpose(inputs[place], order), flat))
     axes = [way.axis for way in (*stack, *free[left], *free[right])]
     found = arrays.matmul(operands[0], operands[1], turns)
     found = arrays.reshape(found, tuple(shape[axis] for axis in axes))

@@ -23,6 +23,8 @@ from hvp_tf.rules.sizes import Shape, Sizes
 _MOST_TERMS, _MOST_FACTORS, _MOST_DEPTH = 8, 8, 6
 # TensorFlow's kernels cannot broadcast more.
 _MOST_AXES = 5
+# Of the numbers in a matrix that is kept a second time, transposed.
+_MOST_TURNED = 2**16
 # In half precision, a product of coefficients could leave the range.
 _EXACT_ENOUGH = (tf.float32, tf.float64)
 
@@ -62,7 +64,7 @@ class Simplifying(Rewrite[Terms]):
         for tensor in op.inputs:
             if tensor.dtype in _EXACT_ENOUGH and not self.moves(tensor):
                 self._share(tensor)
-        if not (_is_plain(op) and self._rearrange(op)):
+        if not (_is_plain(op) and (self._rearrange(op) or self._turn_weights(op))):
             self.copy(op)
 
     def compute(self, tensor: tf.Tensor, form: Terms) -> tf.Tensor:
@@ -185,6 +187,17 @@ class Simplifying(Rewrite[Terms]):
         if found is not None:
             self.replace(result, found)
         return found is not None
+
+    def _turn_weights(self, op: tf.Operation) -> bool:
+        """A matmul is slower if it must transpose its right operand, so small weights are kept so."""
+        if op.type != "MatMul" or op.get_attr("transpose_a") or not op.get_attr("transpose_b"):
+            return False
+        rows, weights = op.inputs
+        if self.moves(weights) or not 0 < (weights.shape.num_elements() or 0) <= _MOST_TURNED:
+            return False
+        turned = self._arrays.transpose(self.value(weights), [1, 0])
+        self.replace(op.outputs[0], tf.matmul(self.value(rows), turned))
+        return True
 
     def _reshaped(self, tensor: tf.Tensor, shape: Shape) -> Terms:
         """A bare sum stays apart, since it may yet join a longer one."""

@@ -152,5 +152,5 @@ def _is_zero(tensor: tf.Tensor) -> bool:
 def _slope(kind: str) -> Callable[[tf.Tensor], tf.Tensor]:
     scaled, other = ("dy", "y") if SLOPES[kind] else ("gradients", "features")
     return lambda y: getattr(tf.raw_ops, kind)(
-        **{scaled: tf.ones_like(y, optimize=False), other: y}
+        **{scaled: tf.raw_ops.OnesLike(x=y), other: y}
     )

@@ -12,6 +12,8 @@ from hvp_tf.graph.walk import Key, key
 from hvp_tf.rules.linear import SLOPES
 from hvp_tf.rules.sizes import Shape, Size, Sizes, Unknown, product
 
+# From this width on, a sum of rows is quicker as a bias's gradient.
+_WIDE = 16
 _LAYERS = ("Conv2D", "DepthwiseConv2dNative", "MatMul")
 
 _Method = TypeVar("_Method", bound=Callable[..., tf.Tensor])
@@ -132,10 +134,12 @@ class Arrays:
     def sum(self, x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
         shape = self.sizes[x]
         kept = reduced(shape, axes)
-        if len(shape) > 1 and _stripped(kept) == shape[-1:] and isinstance(shape[-1], int):
+        if _stripped(kept) == shape[-1:] and isinstance(shape[-1], int) and shape[-1] >= _WIDE:
             return self.sizes.note(tf.raw_ops.BiasAddGrad(out_backprop=x), shape[-1:])
-        places = self.constant([axis + len(shape) for axis in axes])
-        return self.sizes.note(tf.reduce_sum(x, places, keepdims=True), kept)
+        places = [axis + len(shape) for axis in axes]
+        are_first = places == list(range(len(places)))
+        found = tf.reduce_sum(x, self.constant(places), keepdims=not are_first)
+        return self.sizes.note(found, kept[len(places) :] if are_first else kept)
 
     @_once
     def contracted(self, x: tf.Tensor, y: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:

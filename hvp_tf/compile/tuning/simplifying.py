@@ -189,7 +189,7 @@ class Simplifying(Rewrite[Terms]):
         return found is not None
 
     def _turn_weights(self, op: tf.Operation) -> bool:
-        """A matmul is slower if it must transpose its right operand, so small weights are kept so."""
+        """A matmul is slower if it must transpose its right operand."""
         if op.type != "MatMul" or op.get_attr("transpose_a") or not op.get_attr("transpose_b"):
             return False
         rows, weights = op.inputs

@@ -151,6 +151,4 @@ def _is_zero(tensor: tf.Tensor) -> bool:
 @functools.lru_cache(maxsize=None)
 def _slope(kind: str) -> Callable[[tf.Tensor], tf.Tensor]:
     scaled, other = ("dy", "y") if SLOPES[kind] else ("gradients", "features")
-    return lambda y: getattr(tf.raw_ops, kind)(
-        **{scaled: tf.raw_ops.OnesLike(x=y), other: y}
-    )
+    return lambda y: getattr(tf.raw_ops, kind)(**{scaled: tf.raw_ops.OnesLike(x=y), other: y})

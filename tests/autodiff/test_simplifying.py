@@ -121,6 +121,14 @@ def test_other_stacked_einsums(equation, session):
     assert kinds_of(operator)["BatchMatMulV2"]
 
 
+def test_a_stack_is_not_transposed_around_its_matmuls(session):
+    x = tf.placeholder(tf.float64, [None, 3, WIDTH])
+    scores = tf.transpose(tf.matmul(dense(x), dense(x), transpose_b=True), [0, 2, 1])
+    outputs = tf.matmul(tf.nn.softmax(scores), x * weights(1, 3, WIDTH))
+    for operator in assert_both_products(outputs, {x: normal(2, 3, WIDTH)}):
+        assert ("Transpose", 3, 3) not in ops_of(operator)
+
+
 def test_norms_along_other_axes_and_of_one_row(session):
     x = tf.placeholder(tf.float64, [None, 2, WIDTH])
     h = layer_norm(layer_norm(dense(x), 1), [0, 2])

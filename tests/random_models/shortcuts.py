@@ -10,6 +10,7 @@ from hvp_tf.compile.loops import compiling
 from hvp_tf.compile.loops.cycle import Cycle
 from hvp_tf.compile.loops.opening import Opener
 from hvp_tf.compile.tuning.collapsing import Collapsing
+from hvp_tf.compile.tuning.simplifying import Simplifying
 from hvp_tf.compile.tuning.tiles import Tiling
 from hvp_tf.runtime import joining, program
 
@@ -18,6 +19,7 @@ _SIGNS = {
     "opened": (Cycle, "run", lambda *_: True),
     "compiled": (compat, "xla_call", lambda *_: True),
     "collapsed": (Collapsing, "compute", lambda *_: True),
+    "simplified": (Simplifying, "compute", lambda *_: True),
     "tiled": (Tiling, "_parts", lambda *_: True),
     "pinned": (program, "changes_in", lambda found, *_: found.draws),
     "joined": (joining.Joiner, "__call__", lambda joined, _, feeds, *__: joined is not feeds),

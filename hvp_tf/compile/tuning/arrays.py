@@ -46,6 +46,8 @@ class Arrays:
         # The tensors that these were made from, and for a transpose the order of its axes.
         self._reshaped: dict[Key, tf.Tensor] = {}
         self._transposed: dict[Key, tuple[tf.Tensor, tuple[int, ...]]] = {}
+        # The arguments of the matmul that gives each one's transpose.
+        self._mirrors: dict[Key, Any] = {}
 
     def witness(self, x: tf.Tensor, entries: Sequence[Size | None] = ()) -> None:
         """Lets `x` tell its own sizes in a run, and if it is a shape its `entries`."""
@@ -161,9 +163,18 @@ class Arrays:
 
     @_once
     def matmul(self, x: tf.Tensor, y: tf.Tensor, turns: Sequence[bool] = (False, False)) -> Any:
-        (*stack, rows, depth), (*_, height, width) = self.sizes[x], self.sizes[y]
-        shape = (*stack, depth if turns[0] else rows, height if turns[1] else width)
-        return self.sizes.note(tf.matmul(x, y, *turns), shape)
+        """`turns` says which of the two are to have their last axes swapped."""
+        (x, turn_x), (y, turn_y) = map(self._unswapped, (x, y), turns)
+        a, b = self.sizes[x], self.sizes[y]
+        shape = (*self.sizes.broadcast(a[:-2], b[:-2]), a[-2 + turn_x], b[-1 - turn_y])
+        found = self.sizes.note(tf.matmul(x, y, turn_x, turn_y), shape)
+        self._mirrors[key(found)] = y, x, (not turn_y, not turn_x)
+        return found
+
+    def transposed_instead(self, x: tf.Tensor, order: Sequence[int]) -> tf.Tensor:
+        """For an `x` that nothing else reads: (a·b)ᵀ is bᵀ·aᵀ."""
+        is_product = key(x) in self._mirrors and _is_swap(order)
+        return self.matmul(*self._mirrors[key(x)]) if is_product else self.transpose(x, order)
 
     @_once
     def reshape(self, x: tf.Tensor, shape: Shape) -> tf.Tensor:
@@ -205,6 +216,10 @@ class Arrays:
         x, place, is_shape = self._witnesses[size]
         return (tf.cast(x, tf.int32) if is_shape else tf.shape(x))[place]
 
+    def _unswapped(self, x: tf.Tensor, turn: bool) -> tuple[tf.Tensor, bool]:
+        source, order = self._transposed.get(key(x), (x, ()))
+        return (source, not turn) if _is_swap(order) else (x, turn)
+
     def _add_alike(self, parts: Sequence[tf.Tensor]) -> tf.Tensor:
         shape, sources = self.sizes[parts[0]], [self._reshaped.get(key(x), x) for x in parts]
         if not parts[1:]:
@@ -220,6 +235,12 @@ class Arrays:
     def _is_bias(self, small: tf.Tensor, x: tf.Tensor) -> bool:
         shape = self.sizes[x]
         return len(shape) > 1 and self.sizes[small] == shape[-1:] and isinstance(shape[-1], int)
+
+
+def _is_swap(order: Sequence[int]) -> bool:
+    """Of the axes of a stack's matrices."""
+    rank = len(order)
+    return rank > 2 and list(order) == [*range(rank - 2), rank - 1, rank - 2]
 
 
 def _stripped(shape: Shape) -> Shape:

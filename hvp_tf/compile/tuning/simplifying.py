@@ -6,7 +6,7 @@ where several results would each repeat its sum.
 
 from __future__ import annotations
 
-from typing import Hashable, Sequence
+from typing import Any, Callable, Hashable
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
@@ -27,6 +27,8 @@ _MOST_AXES = 5
 _MOST_TURNED = 2**16
 # In half precision, a product of coefficients could leave the range.
 _EXACT_ENOUGH = (tf.float32, tf.float64)
+
+_View = Callable[[tf.Tensor, Any], tf.Tensor]
 
 
 class Simplifying(Rewrite[Terms]):
@@ -167,26 +169,40 @@ class Simplifying(Rewrite[Terms]):
             self.replace(tensor, self._arrays.reshape(self.value(source), shape))
 
     def _rearrange(self, op: tf.Operation) -> bool:
-        """Lets runs of reshapes and of transposes cancel, with those inside an einsum."""
-        result, found = op.outputs[0], None
-        if op.type not in (*RESHAPES, "Einsum", "Transpose"):
+        """Lets runs of reshapes and of transposes cancel, or vanish into a stack's matmul."""
+        if op.type not in (*RESHAPES, "BatchMatMulV2", "Einsum", "Transpose"):
             return False
-        if None in [self._sizes[t] for t in op.inputs] or not self._arrays.can_build(
-            self._sizes[result]
-        ):
+        result, arrays, found = op.outputs[0], self._arrays, None
+        if None in [self._sizes[t] for t in op.inputs] or not arrays.can_build(self._sizes[result]):
             return False
+        order = self._sizes.integers(op.inputs[1]) if op.type == "Transpose" else None
         if op.type in RESHAPES:
-            self.forms[key(result)] = self._reshaped(op.inputs[0], self._sizes[result])
-            return True
-        if op.type == "Einsum":
-            found = as_matmul(op, list(map(self.value, op.inputs)), self._arrays)
-        else:
-            order = self._sizes.integers(op.inputs[1])
-            if order and min(order) == 0:
-                found = self._arrays.transpose(self.value(op.inputs[0]), order)
+            self._spread(op, arrays.reshape, arrays.reshape, self._sizes[result])
+        elif order and min(order) == 0:
+            self._spread(op, arrays.transposed_instead, arrays.transpose, order)
+        elif op.type == "Einsum":
+            found = as_matmul(op, list(map(self.value, op.inputs)), arrays)
+        elif op.type == "BatchMatMulV2":
+            x, y = map(self.value, op.inputs)
+            found = arrays.matmul(x, y, [op.get_attr("adj_x"), op.get_attr("adj_y")])
         if found is not None:
             self.replace(result, found)
-        return found is not None
+        return found is not None or key(result) in self.forms
+
+    def _spread(self, op: tf.Operation, of_term: _View, of_whole: _View, setting: Any) -> None:
+        """Views each term of a bare sum by itself, since they may yet join a longer one."""
+        tensor, terms = op.inputs[0], self._terms(op.inputs[0])
+        is_bare = all(
+            not term.factors and self._sizes[tensor_of(term.base)] == self._sizes[tensor]
+            for term in terms
+        )
+        if is_bare and key(tensor) not in self._shared:
+            form = [
+                Term(key(of_term(tensor_of(term.base), setting)), term.number) for term in terms
+            ]
+        else:
+            form = [Term(key(of_whole(self.value(tensor), setting)))]
+        self.forms[key(op.outputs[0])] = tuple(form)
 
     def _turn_weights(self, op: tf.Operation) -> bool:
         """A matmul is slower if it must transpose its right operand."""
@@ -198,19 +214,6 @@ class Simplifying(Rewrite[Terms]):
         turned = self._arrays.transpose(self.value(weights), [1, 0])
         self.replace(op.outputs[0], tf.matmul(self.value(rows), turned))
         return True
-
-    def _reshaped(self, tensor: tf.Tensor, shape: Shape) -> Terms:
-        """A bare sum stays apart, since it may yet join a longer one."""
-        terms: Sequence[Term] = self._terms(tensor)
-        is_bare = all(
-            not term.factors and self._sizes[tensor_of(term.base)] == self._sizes[tensor]
-            for term in terms
-        )
-        if not is_bare or key(tensor) in self._shared:
-            terms = [Term(key(self.value(tensor)))]
-        return tuple(
-            Term(key(self._arrays.reshape(tensor_of(t.base), shape)), t.number) for t in terms
-        )
 
 
 def _is_plain(op: tf.Operation) -> bool:

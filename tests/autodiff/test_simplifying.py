@@ -145,6 +145,14 @@ def test_sizes_that_turn_out_to_be_broadcast(session):
     assert_hessian(tf.reduce_sum(tf.sin(mixed / 5)), *feeds)
 
 
+def test_columns_times_rows_of_any_rank(session):
+    x = tf.placeholder(tf.float64, [None, 3, WIDTH])
+    grid = weights(3, 1) * tf.sin(weights(1, 1, WIDTH)) + tf.sin(weights(3, 1)) * weights(WIDTH)
+    grid += weights(3, 1) * normal(1, 1, 1) * weights(WIDTH)
+    for operator in assert_both_products(tf.sin(x * grid), {x: normal(2, 3, WIDTH)}):
+        assert kinds_of(operator)["MatMul"]
+
+
 def test_no_rows(session):
     x = tf.placeholder(tf.float64, [None, 2, WIDTH])
     loss = tf.reduce_sum(tf.sin(layer_norm(dense(x))))

@@ -38,6 +38,7 @@ def tuned(
     `heights` of their ties do, and the `looped` ops, which lead from one step to the next.
     """
     may_assume = level >= Tuning.ASSUMING
+    # A loop can hold only some kinds of op, and assumed sizes need guards. `Collapsing` minds both.
     if may_assume or len(probes) > 1:
         roles = Roles({name: Role(Kind.ROWS, batch=loop) for name, loop in heights.items()})
         collapsing = Collapsing(results, probes, roles, looped, may_assume=may_assume)

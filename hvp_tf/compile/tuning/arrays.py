@@ -116,7 +116,8 @@ class Arrays:
         """Σ column·row, for `pairs` of one kind by `outer_pair`, as one matmul."""
         columns, rows = zip(*pairs)
         self.witness(columns[0])
-        *leading, _ = self.sizes[columns[0]]
+        tall = _stripped(self.sizes[columns[0]])
+        leading, columns = tall[:-1], tuple(self.reshape(x, tall) for x in columns)
         width, count = self.sizes[rows[0]][-1], len(pairs)
         left = self.sizes.note(tf.concat(columns, len(leading)), (*leading, count))
         right = self.sizes.note(tf.stack([self.reshape(x, (width,)) for x in rows]), (count, width))
@@ -126,9 +127,8 @@ class Arrays:
     def outer_pair(self, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
         """Both, if one is a column [..., 1] and the other a row of known width. Otherwise none."""
         for column, row in ((x, y), (y, x)):
-            tall, wide = self.sizes[column], _stripped(self.sizes[row])
-            is_row = len(wide) == 1 and isinstance(wide[0], int) and wide[0]
-            if is_row and _stripped(tall)[-1:] == (1,) and len(tall) >= len(self.sizes[row]):
+            tall, wide = _stripped(self.sizes[column]), _stripped(self.sizes[row])
+            if tall[-1:] == (1,) and len(wide) == 1 and isinstance(wide[0], int) and wide[0]:
                 return [column, row]
         return []
 

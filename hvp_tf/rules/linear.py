@@ -103,7 +103,7 @@ def _of_quotient(op: tf.Operation, shape: Shape, sizes: Sizes) -> Linear | None:
         count = _count(divisor.op.inputs[0], sizes)
         if isinstance(count, int) and count > 0:
             return Linear([(1 / count, x)], shape)
-    return Linear([(1.0, x)], shape, divisor, tf.reciprocal) if _is_tame(divisor.op) else None
+    return Linear([(1.0, x)], shape, divisor, tf.reciprocal) if _is_modest(divisor.op) else None
 
 
 def _count(tensor: tf.Tensor, sizes: Sizes) -> Any:
@@ -115,21 +115,13 @@ def _count(tensor: tf.Tensor, sizes: Sizes) -> Any:
     return product([above], below) if below[1:] in ([], [1]) else None
 
 
-def _is_tame(divisor: tf.Operation) -> bool:
-    """A modest constant, or a deviation with an ε. Other reciprocals may leave the range."""
-    inner = divisor.inputs[0].op if divisor.type == "Sqrt" else divisor
-    if inner.type not in ("Add", "AddV2"):
-        return _lies_between(inner, 1e-6, 1e6)
-    root, floor = (each.op for each in inner.inputs)
-    return "Sqrt" in (divisor.type, root.type) and _lies_between(floor, 1e-13, 1e6)
-
-
-def _lies_between(op: tf.Operation, low: float, high: float) -> bool:
+def _is_modest(op: tf.Operation) -> bool:
+    """Whether it is a constant whose reciprocal cannot take a coefficient out of the range."""
     if op.type == "Cast" and op.inputs[0].dtype.is_floating:
         op = op.inputs[0].op
     # Unlike `get_static_value`, this lets the user go on feeding the constant.
     values = tf.make_ndarray(op.get_attr("value")) if op.type == "Const" else np.nan
-    return bool(np.all((low < values) & (values < high)))
+    return bool(np.all((values > 1e-6) & (values < 1e6)))
 
 
 def _only_repeats(op: tf.Operation, shape: Shape, sizes: Sizes) -> bool:

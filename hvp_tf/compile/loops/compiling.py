@@ -99,7 +99,7 @@ def _extents(width: int, steps: tf.Tensor, rows: tf.Tensor) -> _Extents:
 
 def _padded(given: Given, value: tf.Tensor, *extents: tf.Tensor) -> tf.Tensor:
     _, steps, rows, length, height = extents
-    value = given.by_steps(value, shapes(steps, rows), steps * rows, height)
+    value = given.by_steps(value, shapes(steps, rows), steps, height)
     if not given.has_rows:
         return value
     row = given.tensor.shape.as_list()[1:]

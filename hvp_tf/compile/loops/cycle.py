@@ -11,7 +11,7 @@ from hvp_tf.compile.loops.ties import Ties
 from hvp_tf.errors import UnsupportedOpError
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.refusal import describe
-from hvp_tf.graph.walk import Key, distinct, key, post_order
+from hvp_tf.graph.walk import Key, can_vary, distinct, key, post_order
 from hvp_tf.rules.broadcasts import broadcast_at
 from hvp_tf.rules.rows import batchings
 from hvp_tf.rules.shapes import free_axes
@@ -22,11 +22,11 @@ Shaper = Callable[[tf.Tensor], tf.Tensor]
 
 
 class Given(NamedTuple):
-    """A tensor that a cycle reads. If it `is_size`, it is a shape that counts all steps' rows."""
+    """A tensor that a cycle reads. If it is a shape, it counts all steps' rows at `rows_at`."""
 
     key: Key
     has_rows: bool
-    is_size: bool = False
+    rows_at: int | None = None
     # A matmul would transpose it in each step, which takes as long as multiplying a few rows.
     is_transposed: bool = False
 
@@ -34,15 +34,14 @@ class Given(NamedTuple):
     def tensor(self) -> tf.Tensor:
         return self.key[0].outputs[self.key[1]]
 
-    def by_steps(self, value: tf.Tensor, apart: Shaper, count: Any, rows: Any) -> tf.Tensor:
-        """Its `count` rows `apart` as [steps, rows, ...], or else what a step of `rows` reads."""
+    def by_steps(self, value: tf.Tensor, apart: Shaper, steps: Any, rows: Any) -> tf.Tensor:
+        """Its rows `apart` as [steps, rows, ...], or else what a step of `rows` reads."""
         if self.has_rows:
             return tf.reshape(value, apart(value))
-        if not self.is_size:
+        if self.rows_at is None:
             return tf.transpose(value) if self.is_transposed else value
-        # A size is kept unless it is the count. A sum over a broadcast drops a lone row's axis.
-        is_rows = tf.equal(tf.range(tf.size(value)), _axis_of_rows(self.tensor))
-        is_rows &= tf.equal(value, tf.cast(count, value.dtype))
+        # One step needs no cut, and there a sum over a broadcast may drop a lone row's axis.
+        is_rows = tf.equal(tf.range(tf.size(value)), self.rows_at) & (steps > 1)
         return tf.where_v2(is_rows, tf.cast(rows, value.dtype), value)
 
 
@@ -86,9 +85,9 @@ class Cycle:
     def build(self, outside: Tensors) -> list[tf.Tensor]:
         """The `kept` tensors. Each of the `stacked` ones equals one of those."""
         steps, rows, *values = outside
-        apart, count = shapes(steps, rows), steps * rows
-        values = [g.by_steps(value, apart, count, rows) for g, value in zip(self.given, values)]
-        return self.joined(self.run(steps, steps, rows, *values), count)
+        apart = shapes(steps, rows)
+        values = [g.by_steps(value, apart, steps, rows) for g, value in zip(self.given, values)]
+        return self.joined(self.run(steps, steps, rows, *values), steps * rows)
 
     def run(
         self, steps: Any, length: Any, rows: Any, *values: tf.Tensor, for_xla: bool = False
@@ -157,11 +156,10 @@ class Cycle:
         return tensor
 
     def _role(self, op: tf.Operation, index: int) -> Given:
-        tensor, is_copied = _operands(op)[index], not _passes_on(op)
+        tensor = _operands(op)[index]
         has_rows = tensor.op in self._inside or _takes_rows(op, index)
-        is_size = is_copied and rule_for(op).sizes == index and op.type != "Tile"
         is_transposed = op.type == "MatMul" and index == 1 and op.get_attr("transpose_b")
-        return Given(key(tensor), has_rows, is_size, is_transposed)
+        return Given(key(tensor), has_rows, _rows_at(op, index), is_transposed)
 
 
 def shapes(*leading: Any) -> Shaper:
@@ -234,6 +232,11 @@ def _measures_rows(op: tf.Operation) -> bool:
     return op.type == "Shape" and op.outputs[0].dtype == tf.int32 and _has_rows(op.inputs[0])
 
 
-def _axis_of_rows(sizes: tf.Tensor) -> int:
-    """A tile's gradient puts each multiple before its size. 1.15 tiles in a sum's gradient."""
-    return int(sizes.op.type == "Reshape" and sizes.op.inputs[0].op.type == "Transpose")
+def _rows_at(op: tf.Operation, index: int) -> int | None:
+    """Which of the sizes in that input are the rows of an op on a cycle. A tile's are multiples."""
+    if _passes_on(op) or rule_for(op).sizes != index or op.type == "Tile":
+        return None
+    sizes = op.inputs[index].op
+    # A tile's gradient puts each multiple before its size. 1.15 tiles in a sum's gradient.
+    is_tiles = sizes.type == "Reshape" and sizes.inputs[0].op.type == "Transpose"
+    return int(is_tiles) if can_vary(op.outputs[0]) else None

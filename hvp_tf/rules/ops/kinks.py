@@ -165,7 +165,7 @@ RULES = by_type(
         "Equal Greater GreaterEqual Less LessEqual NotEqual": Rule(
             is_elementwise=True, decides=(0, 1), seam=_comparison_seam
         ),
-        "LogicalAnd LogicalNot LogicalOr": Rule(is_elementwise=True),
+        "IsFinite IsInf IsNan LogicalAnd LogicalNot LogicalOr": Rule(is_elementwise=True),
         "Sign": Rule(
             [Repair(1, _phase, is_complex)],
             is_elementwise=True,

@@ -131,7 +131,7 @@ RULES = by_type(
         ),
         # The gradient of Prod is made of these.
         "Cumprod": Rule([Repair(1, _product)], batching=along_given),
-        "Max Min": Rule(seam=_extreme_seam, batching=reduction),
+        "Max Min": Rule(seam=_extreme_seam, batching=reduction, in_loops=always),
         "ArgMax ArgMin": Rule(
             decides=(0,), seam=seam_at(SeamKind.POOL, _has_two_extremes), batching=reduction
         ),

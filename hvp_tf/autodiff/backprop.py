@@ -15,12 +15,11 @@ from typing import Any, Sequence
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.compile.copiers import Repeating
-from hvp_tf.compile.loops.ties import Parts, Ties
-from hvp_tf.errors import UnsupportedOpError
+from hvp_tf.compile.loops.ties import Parts, Tie, Ties
 from hvp_tf.graph.constructs import Reader
 from hvp_tf.graph.frame import Frame
 from hvp_tf.graph.layout import Layout, dense
-from hvp_tf.graph.refusal import describe, explaining_refusals
+from hvp_tf.graph.refusal import explaining_refusals
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.scopes import Once
 from hvp_tf.graph.walk import PathNode, key, post_order
@@ -49,7 +48,7 @@ class Derivatives:
     ) -> None:
         self._y, self._xs, self._seeds = y, xs, None if seed is None else [seed]
         self._ties = ties
-        self._can_share = shares = not _has_functions(differentiable_path(xs, [y]))
+        self._can_share = shares = not _has_functions(_path([y], xs, ties)[1])
         self.gradient = Once(
             lambda: _backward(*_fresh([y], xs, ties), self._seeds, again=shares, ties=ties)
         )
@@ -58,7 +57,8 @@ class Derivatives:
         if self._can_share:
             return _backward(self.gradient(), self._xs, direction, ties=self._ties)
         ys, xs = _fresh([self._y], self._xs, self._ties)
-        return _backward(_backward(ys, xs, self._seeds, again=True), xs, direction)
+        slopes = _backward(ys, xs, self._seeds, again=True, ties=self._ties)
+        return _backward(slopes, xs, direction, ties=self._ties)
 
 
 def transposed_gradients(
@@ -124,23 +124,30 @@ def _has_functions(path: Sequence[PathNode]) -> bool:
     return any(compat.function_names(node.op) for node in path)
 
 
+def _path(
+    ys: Sequence[tf.Tensor], xs: Sequence[tf.Tensor], ties: Ties | None
+) -> tuple[list[Tie], list[PathNode]]:
+    """The ties and the ops between the two."""
+    found = ties.between(xs, ys) if ties else []
+    starts, ends = [*xs, *(tie.port for tie in found)], [*ys, *(tie.source for tie in found)]
+    return found, differentiable_path(starts, ends)
+
+
 def _fresh(
     ys: Sequence[tf.Tensor], xs: Sequence[tf.Tensor], ties: Ties | None = None
 ) -> tuple[Sequence[tf.Tensor], Sequence[tf.Tensor]]:
-    path = differentiable_path(xs, ys)
+    crossed, path = _path(ys, xs, ties)
     if not _has_functions(path):
         return ys, xs
-    if ties and ties.between(xs, ys):  # A copy would lose the path from one step to the next.
-        op = next(node.op for node in path if compat.function_names(node.op))
-        raise UnsupportedOpError(
-            f"Cannot differentiate through both {describe(op)} and a recurrent loop here. Write "
-            "that op's part of the model with plain ops, such as tf.where."
-        )
     copies = [tf.identity(x) for x in xs]
     # What carries no derivative is shared, and so is out of the way of tf.gradients.
     on_path = {node.op for node in path}
     fixed = {key(t): (t, t) for op in on_path for t in op.inputs if t.op not in on_path}
-    return Replay(ys, [*fixed.values(), *zip(xs, copies)], _Retracing()).results, copies
+    given = [*fixed.values(), *zip(xs, copies), *((tie.port, tie.new_port()) for tie in crossed)]
+    replay = Replay([*ys, *(tie.source for tie in crossed)], given, _Retracing())
+    if ties:
+        ties.add_copies(crossed, replay.values)
+    return replay.results[: len(ys)], copies
 
 
 def _backward(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from typing import Callable, Container, Dict, NamedTuple, Optional, Sequence
+from typing import Callable, Container, Dict, Mapping, NamedTuple, Optional, Sequence
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.walk import Key, key, post_order, producers
@@ -30,6 +30,9 @@ class Tie(NamedTuple):
     def needs(self) -> list[tf.Tensor]:
         return [self.source, self.steps, self.rows] if self.lag else [self.source]
 
+    def new_port(self) -> tf.Tensor:
+        return tf.placeholder(self.port.dtype, self.port.shape, name="port")
+
 
 class Ties(Dict[tf.Operation, Tie]):
     """By the port's op. `heights` has a loop's `rows`, for each tensor known to hold all of it."""
@@ -46,6 +49,13 @@ class Ties(Dict[tf.Operation, Tie]):
     def extend(self, other: Ties) -> None:
         self.update(other)
         self.heights.update(other.heights)
+
+    def add_copies(self, ties: Sequence[Tie], copies: Mapping[Key, tf.Tensor]) -> None:
+        """Ties the `copies` of these ports as the originals are tied."""
+        for tie in ties:
+            source = copies.get(key(tie.source), tie.source)
+            self.add(tie._replace(port=copies[key(tie.port)], source=source))
+        self.heights.update({key(copies[k]): h for k, h in self.heights.items() if k in copies})
 
     def inputs(self, op: tf.Operation) -> Sequence[tf.Tensor]:
         return self[op].needs if op in self else list(op.inputs)
@@ -71,7 +81,7 @@ class Ties(Dict[tf.Operation, Tie]):
     def backward(self, derive: Derive, ys: Parts, xs: Sequence[tf.Tensor], seeds: Parts) -> Parts:
         """A source's seed is its port's gradient, moved the other way in time."""
         ties = self.between(xs, ys)
-        ports = [_like(tie.port) for tie in ties]
+        ports = [tie.new_port() for tie in ties]
         sources, olds = [tie.source for tie in ties], [tie.port for tie in ties]
         found = derive([*ys, *sources], [*xs, *olds], [*seeds, *ports])
         self._tie(ties, ports, found[len(xs) :], -1)
@@ -80,7 +90,7 @@ class Ties(Dict[tf.Operation, Tie]):
     def forward(self, derive: Derive, ys: Parts, xs: Sequence[tf.Tensor], moves: Parts) -> Parts:
         """A port's tangent is its source's, moved as the source is."""
         ties = self.between(xs, ys)
-        ports = [_like(tie.port) for tie in ties]
+        ports = [tie.new_port() for tie in ties]
         sources, olds = [tie.source for tie in ties], [tie.port for tie in ties]
         found = derive([*ys, *sources], [*xs, *olds], [*moves, *ports])
         self._tie(ties, ports, found[len(ys) :], 1)
@@ -107,7 +117,3 @@ class Ties(Dict[tf.Operation, Tie]):
         own, needed = set(parents), post_order(smooth_sources(starts, ys), parents_of)
         moving = {each for each in needed if own.intersection(post_order([each], parents_of))}
         return [tie for tie in lagging if key(tie.port) in moving]
-
-
-def _like(port: tf.Tensor) -> tf.Tensor:
-    return tf.placeholder(port.dtype, port.shape, name="port")

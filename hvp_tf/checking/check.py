@@ -37,13 +37,15 @@ class CheckReport:
     gradient_error: float = math.nan
     # Whether differences of the loss's values judged the products, or else those of its gradient.
     by_values: bool = False
+    # What makes products take a slow route, though they are right.
+    slow: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
         return not self.problems
 
     def __str__(self) -> str:
-        lines = [f"- {problem}" for problem in self.problems]
+        lines = [f"- {problem}" for problem in (*self.problems, *self.slow)]
         if self.left_out:
             lines.append(
                 f"- The loss also uses the trainable variables {', '.join(self.left_out)}, which "
@@ -138,6 +140,7 @@ def _check(
         loss_error=errors.loss,
         gradient_error=errors.gradient,
         by_values=errors.by_values and not (errors.not_finite or errors.failure),
+        slow=examination().slow,
     )
 
 

@@ -14,6 +14,7 @@ from hvp_tf.autodiff.derivatives import central_difference
 from hvp_tf.autodiff.heads import NetworkAndHead
 from hvp_tf.autodiff.point import Point
 from hvp_tf.checking import lines
+from hvp_tf.checking.slowness import slow_routes
 from hvp_tf.checking.values import Values, can_run_beside_copy, plain_point
 from hvp_tf.compat import tf
 from hvp_tf.curvature.curvature import Curvature, Term
@@ -63,6 +64,7 @@ class Examination:
         terms, loss = operator.terms, operator.loss
         self._point = point = operator.point()
         self._product = products(point, operator.linearise(point), frozen=True)
+        self.slow = slow_routes(point, [term.loss for term in terms])
         gradient = tf.add_n([t.scale * point.gradient(t.loss, params) for t in terms])
         self._gradient = Program(point, [gradient], frozen=True)
         self._averaging = Averaging(point, [term.loss for term in terms])

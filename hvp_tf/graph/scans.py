@@ -1,8 +1,8 @@
-"""Recognises a loop that counts its steps, and reads and writes lists only at that count."""
+"""Recognises a loop that counts its steps, and the ops that read or write one item in each."""
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
@@ -11,14 +11,22 @@ from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.walk import ancestors, key
 
+_SIGNS = {"Add": 1, "AddV2": 1, "Sub": -1}
+# The way that a counter must go for the test to end a loop, and how many steps a tie allows.
+_TESTS = {"Less": (1, 0), "LessEqual": (1, 1), "Greater": (-1, 0), "GreaterEqual": (-1, 1)}
+
 
 class NoSuchForm(Exception):
-    """A loop is not of the kind asked for. That is no fault of the user's."""
+    """Its `op` keeps a loop from being of the kind asked for. That is no fault of the user's."""
+
+    def __init__(self, op: tf.Operation, reason: str) -> None:
+        super().__init__()
+        self.op, self.reason = op, reason
 
 
-def require(condition: Any) -> None:
+def require(condition: Any, op: tf.Operation, reason: str) -> None:
     if not condition:
-        raise NoSuchForm
+        raise NoSuchForm(op, reason)
 
 
 def bare(tensor: tf.Tensor) -> tf.Tensor:
@@ -27,78 +35,136 @@ def bare(tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
+class Write(NamedTuple):
+    """Each step's `op` puts an item in a list, which was `reserved` and got `earlier` ones."""
+
+    op: tf.Operation
+    reserved: tf.Operation
+    earlier: list[tf.Operation]
+    grows: bool
+
+
+class Read(NamedTuple):
+    """One item is taken at `index` along the `axis`, which the result may keep with a size of 1."""
+
+    index: tf.Tensor
+    axis: int = 0
+    keeps_axis: bool = False
+
+
 class Scan:
     """A v2 `loop` on other `inputs`. Each of its carried inputs is one of three things.
 
-    `counters` go 0, 1, 2, ... up to `steps`. `states` have their next value, and `writes` the op
-    that puts an item in a list.
+    `counters` have the stride by which they change in each of the `steps`. `states` have their next
+    value. The rest are `writes`.
     """
 
     def __init__(self, loop: Loop, inputs: Sequence[tf.Tensor]) -> None:
         self.loop, self.inputs, (condition, self.body) = loop, inputs, loop.bodies
         following = dict(zip(loop.carried, map(bare, self.body.results)))
-        self.counters = [i for i, value in following.items() if self._counts(i, value.op)]
-        self.writes = {i: t.op for i, t in following.items() if t.dtype == tf.variant}
+        strides = {i: self._stride(i, value.op) for i, value in following.items()}
+        self.counters = {i: stride for i, stride in strides.items() if stride}
+        lists = (i for i, value in following.items() if value.dtype == tf.variant)
+        self.writes = {i: self._write(i, following[i].op) for i in lists}
         others = (i for i in loop.carried if i not in self.counters and i not in self.writes)
         self.states = {i: following[i] for i in others}
-        for index, op in self.writes.items():
-            require(op.type == "TensorListSetItem" and self.place(op.inputs[0]) == index)
-            require(bare(inputs[index]).op.type == "TensorListReserve")
-            require(self.is_counter(op.inputs[1]) or self._constant(op.inputs[1]) == 0)
-            require(not op.node_def.attr["resize_if_index_out_of_bounds"].b)
-        self.steps = tf.maximum(self._limit(condition, condition.results[0]), 0)
+        self.steps = self._limit(condition, condition.results[0])
 
     def place(self, tensor: tf.Tensor) -> int | None:
         """Which of the inputs a tensor of the body stands for."""
         return self.body.arguments.get(key(bare(tensor)))
 
-    def is_counter(self, tensor: tf.Tensor) -> bool:
-        return self.place(tensor) in self.counters
-
-    def counted_axis(self, op: tf.Operation) -> int | None:
-        """The axis, if the op is `x[i]`, `x[:, i]` or a gather to that effect, with i a counter."""
-        if op.type == "GatherV2" and self.is_counter(op.inputs[1]):
-            axis = self._constant(op.inputs[2])
-            return int(axis) if axis in (0, 1) and not op.get_attr("batch_dims") else None
-        if op.type != "StridedSlice" or op.inputs[1].op.type != "Pack":
-            return None
-        starts, strides = op.inputs[1].op.inputs, tf.get_static_value(op.inputs[3])
-        axis = next((i for i, start in enumerate(starts) if self.is_counter(start)), None)
-        if axis is None or strides is None or any(strides != 1):
-            return None
-        others = 2 ** len(starts) - 1 - 2**axis
-        masks = {
-            "begin": others,
-            "end": others,
-            "shrink_axis": 2**axis,
-            "ellipsis": 0,
-            "new_axis": 0,
-        }
-        return axis if all(op.get_attr(f"{k}_mask") == m for k, m in masks.items()) else None
-
-    def _counts(self, index: int, op: tf.Operation) -> bool:
-        start = self.inputs[index]
-        if op.type not in ("Add", "AddV2") or start.dtype != tf.int32 or start.shape.rank != 0:
+    def is_step(self, tensor: tf.Tensor) -> bool:
+        """Whether it goes 0, 1, 2, ..."""
+        place = self.place(tensor)
+        if place is None or self.counters.get(place) != 1:
             return False
-        is_stepped = self.place(op.inputs[0]) == index and self._constant(op.inputs[1]) == 1
-        return is_stepped and tf.get_static_value(start) == 0
+        return bool(tf.get_static_value(self.inputs[place]) == 0)
 
-    def _constant(self, scalar: tf.Tensor) -> Any:
+    def constant(self, scalar: tf.Tensor) -> Any:
         place = self.place(scalar)
         if scalar.shape.rank != 0 or place in self.loop.carried:
             return None
         return tf.get_static_value(scalar if place is None else self.inputs[place])
 
+    def read(self, op: tf.Operation) -> Read | None:
+        """If the op is `x[:, i]`, `x[:, i : i + 1]` or the like, on any axis, or reads a list."""
+        if op.type == "TensorListGetItem":
+            return Read(op.inputs[1])
+        if op.type == "GatherV2":
+            axis = self.constant(op.inputs[2])
+            is_plain = axis is not None and not op.get_attr("batch_dims")
+            return Read(op.inputs[1], int(axis)) if is_plain else None
+        if op.type not in ("Slice", "StridedSlice") or op.inputs[1].op.type != "Pack":
+            return None
+        starts, last = list(op.inputs[1].op.inputs), tf.get_static_value(op.inputs[-1])
+        if last is None:
+            return None
+        if op.type == "Slice":
+            cut = [i for i, each in enumerate(starts) if (self.constant(each), last[i]) != (0, -1)]
+            return Read(starts[cut[0]], cut[0], True) if list(last[cut]) == [1] else None
+        kinds = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+        begin, end, dots, new, shrink = (op.get_attr(f"{kind}_mask") for kind in kinds)
+        cut = [i for i in range(len(starts)) if not (begin & end | dots) >> i & 1]
+        if len(cut) != 1 or new or any(last != 1) or (begin | end) >> cut[0] & 1:
+            return None
+        (index,), stops = cut, op.inputs[2].op
+        is_one = stops.type == "Pack" and self._is_after(stops.inputs[index], starts[index])
+        axis = index - len(starts) if 0 < dots < 2**index else index
+        is_item = shrink == 2**index if shrink else is_one
+        return Read(starts[index], axis, not shrink) if is_item else None
+
+    def _is_after(self, tensor: tf.Tensor, other: tf.Tensor) -> bool:
+        op = bare(tensor).op
+        return self._change(op) == 1 and bare(op.inputs[0]) is bare(other)
+
+    def _change(self, op: tf.Operation) -> int:
+        """The constant that the op adds to its first input, or else 0."""
+        return _SIGNS[op.type] * int(self.constant(op.inputs[1]) or 0) if op.type in _SIGNS else 0
+
+    def _stride(self, index: int, op: tf.Operation) -> int:
+        start = self.inputs[index]
+        stride = start.dtype == tf.int32 and start.shape.rank == 0 and self._change(op)
+        return stride if stride and self.place(op.inputs[0]) == index else 0
+
+    def _write(self, index: int, op: tf.Operation) -> Write:
+        reason = "does something else with a list than put in one item"
+        require(op.type == "TensorListSetItem", op, reason)
+        items, grows = bare(op.inputs[0]), _grows(op)
+        if items.op.type == "TensorListResize":  # As the copy of a v1 array grows.
+            items, size, grows = items.op.inputs[0], items.op.inputs[1].op, True
+            is_larger = size.type == "Maximum" and self._is_after(size.inputs[1], op.inputs[1])
+            length = size.inputs[0].op if is_larger else size
+            is_own = length.type == "TensorListLength" and self.place(length.inputs[0]) == index
+            require(is_larger and is_own, op, reason)
+        require(self.place(items) == index, op, reason)
+        start, earlier = bare(self.inputs[index]).op, []
+        while start.type == "TensorListSetItem" and not _grows(start):
+            start, earlier = bare(start.inputs[0]).op, [start, *earlier]
+        require(start.type == "TensorListReserve", op, "writes to a list that is not new")
+        return Write(op, start, earlier, grows)
+
     def _limit(self, condition: Body, test: tf.Tensor) -> tf.Tensor:
         op, places = bare(test).op, condition.arguments
         if op.type == "LogicalAnd":
             return tf.minimum(*(self._limit(condition, each) for each in op.inputs))
-        require(op.type == "Less" and places.get(key(bare(op.inputs[0]))) in self.counters)
+        reason = "ends the loop by something else than a count of its steps"
+        require(op.type in _TESTS, op, reason)
+        (way, ties), place = _TESTS[op.type], places.get(key(bare(op.inputs[0])), -1)
+        stride = way * self.counters.get(place, 0)
         fixed = {k: self.inputs[i] for k, i in places.items() if i not in self.loop.carried}
         ops = ancestors([op.inputs[1]], fixed)
-        require(not any(each.type == "Placeholder" or compat.is_stateful(each) for each in ops))
+        changes = any(each.type == "Placeholder" or compat.is_stateful(each) for each in ops)
+        require(stride > 0 and not changes, op, reason)
         given = [(source.outputs[index], value) for (source, index), value in fixed.items()]
-        return tf.reshape(Replay([op.inputs[1]], given, Copier(), whole=True).results[0], [])
+        bound = tf.reshape(Replay([op.inputs[1]], given, Copier(), whole=True).results[0], [])
+        # A bound may be the largest int32, to mean none.
+        gap = way * (tf.cast(bound, tf.int64) - tf.cast(self.inputs[place], tf.int64)) + ties
+        return tf.cast(tf.clip_by_value(-(-gap // stride), 0, tf.int32.max), tf.int32)
+
+
+def _grows(write: tf.Operation) -> bool:
+    return bool(write.node_def.attr["resize_if_index_out_of_bounds"].b)
 
 
 def items_of(items: tf.Tensor) -> tf.Tensor | None:

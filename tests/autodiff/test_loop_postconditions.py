@@ -36,7 +36,6 @@ def assert_step_is_the_dense_one(loss, kl, variables, feed, held=None):
 
 
 def recurrent(cell, x):
-    """Without a start, `scan` begins at the second step, and is never opened."""
     return tf.scan(cell, x, tf.ones_like(x[0]) / 2)
 
 

@@ -119,6 +119,10 @@ OPENED = {
     "cut short": lambda x: by_hand(tf.gather, x, tf.shape(x)[0] - 1),
     "fixed rows": with_fixed_rows,
     "one first row": with_one_first_row,
+    "backwards": lambda x: scanned(lambda h, z: tf.tanh(z), x, reverse=True),
+    "from one": lambda x: by_hand(tf.gather, tf.concat([x, x], 0), first=1),
+    "step before": lambda x: by_hand(lambda x, t: x[t - 1], x),
+    "at most": lambda x: by_hand(tf.gather, x, test=lambda t, h: t <= tf.shape(x)[0] - 1),
 }
 LEFT = {
     "rows mixed": lambda x: scanned(lambda h, z: tf.tanh(z - tf.reduce_mean(z, 0)), x),
@@ -126,11 +130,7 @@ LEFT = {
     "rows reversed": lambda x: scanned(lambda h, z: tf.tanh(z[::-1]), x),
     "first row": lambda x: scanned(lambda h, z: tf.tanh(z * z[:1]), x),
     "rows as columns": lambda x: scanned(lambda h, z: tf.tanh(z @ tf.matmul(z, z, True) / 20), x),
-    "backwards": lambda x: scanned(lambda h, z: tf.tanh(z), x, reverse=True),
-    "from one": lambda x: by_hand(tf.gather, x, first=1),
-    "step before": lambda x: by_hand(lambda x, t: x[t - 1], x),
     "so far": lambda x: by_hand(lambda x, t: tf.reduce_sum(x[: t + 1], 0), x),
-    "at most": lambda x: by_hand(tf.gather, x, test=lambda t, h: t <= 2),
     "until large": lambda x: by_hand(
         tf.gather, x, test=lambda t, h: (t < 4) & (tf.reduce_sum(h * h) < 3)
     ),
@@ -237,7 +237,7 @@ def stopped_in_a_branch(x):
 
 
 def stopped_in_a_choice(x):
-    """No derivative passes through this branch, so the loop is opened."""
+    """No derivative passes through this branch."""
     h = scanned(lambda h, z: tf.tanh(z), x)
     rank = tf.cond(tf.size(x) > 0, lambda: tf.to_int32(99 * tf.stop_gradient(h)), lambda: 0)
     return h + tf.reshape(tf.cast(rank, h.dtype), tf.shape(h)) / 999
@@ -269,7 +269,7 @@ def test_a_step_runs_only_our_loops_and_finds_what_the_model_would(name, hold_st
         session.ran.clear()
         report = region.step(feed)
         reads = session.ran["TensorArrayReadV3"] + session.ran["TensorListGetItem"]
-        assert bool(reads) == (name == "in a branch")  # That keeps the loop from being opened.
+        assert not reads
         assert report.accepted
         assert_close(report.loss_before, before, 1e-12)
         after, feed[flat] = session.run(loss, feed), params.get()

@@ -24,6 +24,7 @@ class Sequences:
     def __init__(self, leaves: Sequence[tf.Tensor]) -> None:
         self._leaves, self.ties = leaves, Ties()
         self._open = Opener(leaves, self.ties)
+        self.refusals = self._open.refusals
         self._closed: dict[Key, Any] = {}
         self._answers: dict[tuple[Key, ...], list[tf.Tensor]] = {}
 

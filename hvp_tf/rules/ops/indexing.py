@@ -51,9 +51,22 @@ def _overwrite(op: tf.Operation, old: tf.Tensor, *rest: tf.Tensor) -> list[tf.Te
     return [tf.where_v2(winners > 0, new, old)]
 
 
+def _product_of_sizes(op: tf.Operation) -> int | None:
+    """As `tensordot` multiplies some of a shape's sizes. TensorFlow does not fold that."""
+    picking = op.inputs[0].op if op.type == "Prod" else op
+    if op.type != "Prod" or picking.type != "GatherV2" or picking.inputs[0].op.type != "Shape":
+        return None
+    shape, axes = picking.inputs[0].op.inputs[0].shape, tf.get_static_value(picking.inputs[1])
+    return None if axes is None else tf.TensorShape([shape[a] for a in axes.flat]).num_elements()
+
+
 def _reshaped(op: tf.Operation) -> Iterator[Batching]:
     """Rows may be merged with the axes after them, or parted from those again."""
     old, new = sizes_of(op.inputs[0]), sizes_of(op.outputs[0])
+    if op.inputs[1].op.type == "Pack":
+        new = [
+            known or _product_of_sizes(size.op) for known, size in zip(new, op.inputs[1].op.inputs)
+        ]
 
     def count(sizes: Sequence[Any]) -> Any:
         return tf.TensorShape(sizes).num_elements()
@@ -178,6 +191,7 @@ RULES = by_type(
         "BroadcastTo": Rule(forward=linear, batching=_broadcast, sizes=1),
         "ConcatV2": _moving(_joined),
         "ExpandDims Pack": _moving(_widened),
+        "GatherNd": Rule(forward=linear),
         "GatherV2": Rule(forward=linear, batching=_gathered),
         "OneHot": Rule(batching=_widened),
         "Pad": _moving(_padded),

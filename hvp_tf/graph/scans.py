@@ -138,7 +138,8 @@ class Scan:
             is_own = length.type == "TensorListLength" and self.place(length.inputs[0]) == index
             require(is_larger and is_own, op, reason)
         require(self.place(items) == index, op, reason)
-        start, earlier = bare(self.inputs[index]).op, []
+        start = bare(self.inputs[index]).op
+        earlier: list[tf.Operation] = []
         while start.type == "TensorListSetItem" and not _grows(start):
             start, earlier = bare(start.inputs[0]).op, [start, *earlier]
         require(start.type == "TensorListReserve", op, "writes to a list that is not new")

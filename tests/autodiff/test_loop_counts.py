@@ -1,5 +1,6 @@
 """Counters, lists, totals and branches in and around a loop, and their near misses."""
 
+import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
@@ -58,6 +59,12 @@ def greedy(x):
     return counted(x, lambda t, h: [h * tf.gather(table, tf.argmax(h, 1))])[0]
 
 
+def gated(*parts):
+    return lambda x: scanned(
+        lambda h, z: tf.tanh(h + tf.concat([z[p] for p in parts * 2], 1)[:, :4]), x
+    )
+
+
 def flag():
     return tf.placeholder_with_default(True, [])
 
@@ -92,6 +99,9 @@ OPENED = {
     "written backwards": written(lambda x, t: steps_of(x) - 1 - t, steps_of),
     "grown backwards": written(lambda x, t: steps_of(x) - 1 - t, lambda x: 0, True),
     "greedy": greedy,
+    "gates with gaps": gated(np.s_[:, :1], np.s_[..., -1:], np.s_[:, 3:9]),
+    "gates that overlap": gated(np.s_[:, :2], np.s_[:, 1:3]),
+    "gates by twos": gated(np.s_[:, ::2], np.s_[:, 2:], np.s_[:, 1::-1]),
     "branches all round": lambda x: branch(plain(branch(plain(branch(x * weights(2)))))),
 }
 # The op that `check` blames.

@@ -13,6 +13,7 @@ from hvp_tf.graph.copier import clone
 from hvp_tf.graph.scans import NoSuchForm, Scan, Write, items_of, require
 from hvp_tf.graph.walk import Key, ancestors, can_vary, computed_from, key
 from hvp_tf.rules.batching import reduction
+from hvp_tf.rules.ops.indexing import columns
 from hvp_tf.rules.rows import is_elementwise, to_result
 from hvp_tf.rules.table import rule_for
 
@@ -58,7 +59,8 @@ class Steps:
     def results(self) -> list[Any]:
         scan, ties = self._scan, self._ties
         results = [None if t is None else self._result(i) for i, t in enumerate(scan.loop.outputs)]
-        used = set(ancestors([self._whole[key(end)] for end in self._ends]))
+        wholes = [self._whole[key(end)] for end in self._ends]
+        used = set(ancestors([*wholes, *(t for t in results if t is not None)]))
         totals = [op for op, copy in self._totals.items() if copy in used]
         counted = [op.inputs[0] for op in totals]
         reaches = dict.fromkeys(self._reach[key(end)] for end in (*self._ends, *counted))
@@ -147,7 +149,8 @@ class Steps:
                 copy.set_shape(tensor.shape)
                 self._fixed[key(tensor)] = copy
         elif op.outputs and not compat.gradient_override(op):
-            _ = self._read(op) or self._total(op) or self._on_numbers(op) or self._on_rows(op)
+            ways = self._read, self._total, self._on_numbers, self._split, self._on_rows
+            any(way(op) for way in ways)
 
     def _read(self, op: tf.Operation) -> bool:
         """Whether the op takes each step's item from something fixed."""
@@ -203,6 +206,26 @@ class Steps:
         ):
             return False
         self._numbers[key(op.outputs[0])] = clone(op, list(map(self._as_numbers, op.inputs)))[0]
+        return True
+
+    def _split(self, op: tf.Operation) -> bool:
+        """Whether it is one of several slices of gates, whose gradients would each be padded."""
+        tensor = op.inputs[0]
+        if key(op.outputs[0]) in self._whole:  # It was split off with an earlier one.
+            return True
+        if not (columns(op) and key(tensor) in self._whole and tensor.shape.rank > 1):
+            return False
+        readers = (each for each in tensor.consumers() if not compat.gradient_override(each))
+        parts = {each: part for each in readers for part in [columns(each)] if part}
+        edges = {edge for part in parts.values() for edge in (part.start, part.stop)}
+        cuts = sorted({0, *edges, tensor.shape.as_list()[-1]})
+        spans = [range(*pair) for pair in zip(cuts, cuts[1:])]
+        if len(parts) < 2 or any(part not in spans for part in parts.values()):
+            return False
+        pieces = tf.split(self._whole[key(tensor)], list(map(len, spans)), tensor.shape.rank - 1)
+        for each, part in parts.items():
+            self._whole[each, 0] = pieces[spans.index(part)]
+            self._reach[each, 0] = self._reach[key(tensor)]
         return True
 
     def _on_rows(self, op: tf.Operation) -> bool:

@@ -173,6 +173,27 @@ def _strided(op: tf.Operation) -> Iterator[Batching]:
         yield Batching({0: 0}, None, Effect.MIXES)
 
 
+def columns(op: tf.Operation) -> range | None:
+    """Those that the op takes, if it is `x[..., a:b]` and takes some."""
+    if op.type != "StridedSlice" or op.get_attr("new_axis_mask") or op.get_attr("shrink_axis_mask"):
+        return None
+    shape, (begin, end, strides) = op.inputs[0].shape, map(tf.get_static_value, op.inputs[1:])
+    if begin is None or end is None or strides is None or not shape.rank or strides[-1] != 1:
+        return None
+    *others, width = shape.as_list()
+    if not width or list(_whole_axes(op, shape.rank, strides)) != [
+        (a, a) for a in range(len(others))
+    ]:
+        return None
+    last = len(strides) - 1
+    start, stop = (
+        None if op.get_attr(f"{kind}_mask") >> last & 1 else bounds[last]
+        for kind, bounds in (("begin", begin), ("end", end))
+    )
+    is_last = not op.get_attr("ellipsis_mask") >> last & 1
+    return (range(width)[start:stop] or None) if is_last else None
+
+
 def _gathered(op: tf.Operation) -> Iterator[Batching]:
     table, indices, _ = op.inputs
     (axis,), shared = axes_among(op.inputs[2], table), op.get_attr("batch_dims")

@@ -157,7 +157,10 @@ class Collapsing(Rewrite[_Terms]):
         return None
 
     def _terms(self, tensor: tf.Tensor) -> _Terms:
-        return self.forms.get(key(tensor), {key(tensor): None})
+        terms = self.forms.get(key(tensor), {key(tensor): None})
+        # A cell's gates share sums. Each of them would read a coefficient for each term.
+        is_shared = self._has_loops and len(terms) > 1 and len(self.readers[key(tensor)]) > 1
+        return {key(tensor): None} if is_shared else terms
 
     def _is_zero(self, tensor: tf.Tensor) -> bool:
         return not self.moves(tensor) and tensor.shape.rank == 0 and number(tensor) == 0

@@ -7,8 +7,11 @@ from typing import Container, Mapping
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
+from hvp_tf.compile.loops.closing import ops_on_cycles
+from hvp_tf.compile.loops.ties import Tie, Ties
 from hvp_tf.compile.tuning.collapsing import Collapsing
 from hvp_tf.compile.tuning.rewrite import Tensors
+from hvp_tf.compile.tuning.sums import Summing
 from hvp_tf.compile.tuning.tiles import Tiling
 from hvp_tf.graph.walk import Key
 from hvp_tf.rules.rows import Kind, Role, Roles
@@ -40,6 +43,10 @@ def tuned(
     roles = Roles({name: Role(Kind.ROWS, batch=loop) for name, loop in heights.items()})
     collapsing = Collapsing(results, probes, roles, looped, may_assume=may_assume)
     found = collapsing.run()
+    if len(probes) > 1:
+        ties = Ties()
+        ties.update((port.op, Tie(port, source)) for port, source in zip(probes[1:], found[1:]))
+        found = Summing(found, probes, ops_on_cycles(found[0], ties)).run()
     if not compat.has_gpu():  # The rest suits a CPU's kernels.
         found = Tiling(found, probes, cuts=level >= Tuning.TILES and len(probes) == 1).run()
     return found, collapsing.assumptions()

@@ -51,6 +51,7 @@ def test_padding_changes_nothing(session):
     v = normal(hessian.shape[0])
     plain = hessian.matvec(v)
     sizes = {(32, 8): 2, (33, 1): 2, (49, 9): 2, (31, 8): 0, (32, 0): 0, (32, 1025): 0}
+    sizes.update({(32, 1024): 2, (32, 6144): 0})
     for shape, count in sizes.items():
         feed = {x: normal(*shape, 2)}
         bound = hessian.bind(feed)

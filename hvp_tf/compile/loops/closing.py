@@ -75,12 +75,16 @@ def closed(
         return replay.results
 
     ops = ties.ancestors(tensors, known) if ties else []
+    lags: dict[tf.Operation, int] = {}
     for cycle in _cycles(ops, ties, known):
         tie = ties[next(op for op in cycle if op in ties)]
         if not tie.lag:
             known[key(tie.port)] = copies([tie.source])[0]
             continue
         ports = [ties[op].port for op in cycle if keeps_ports and op in ties]
+        lags.update(dict.fromkeys(cycle, tie.lag))
+        if build is not Cycle.build:
+            cycle = [*_second_order_terms(cycle, ops, lags), *cycle]
         loop = Cycle(cycle, ties, ops, [*ports, *tensors])
         outside = copies(loop.outside)
         known.update(loop.copies(outside, build(loop, outside) if loop.kept else []))
@@ -90,6 +94,20 @@ def closed(
 def ops_on_cycles(tensor: tf.Tensor, ties: Ties) -> set[tf.Operation]:
     """Those that closing `tensor` would put in a loop."""
     return set().union(*_cycles(ties.ancestors([tensor]), ties, {})) if ties else set()
+
+
+def _second_order_terms(
+    cycle: list[tf.Operation], ops: list[tf.Operation], lags: dict[tf.Operation, int]
+) -> list[tf.Operation]:
+    """The products that only `cycle` reads, of what a loop in the other direction has given.
+
+    Compiled with it, they are never stored.
+    """
+    inside, other = set(cycle), -lags[cycle[0]]
+    shared = {t.op for op in ops if op not in inside for t in op.inputs}
+    read = dict.fromkeys(t.op for op in cycle for t in op.inputs if t.op not in lags)
+    products = (op for op in read if op.type == "Mul" and op not in shared)
+    return [op for op in products if any(lags.get(t.op) == other for t in op.inputs)]
 
 
 def _cycles(ops: list[tf.Operation], ties: Ties, known: dict[Key, Any]) -> list[list[tf.Operation]]:

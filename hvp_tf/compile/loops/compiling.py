@@ -1,4 +1,4 @@
-"""Compiles a product's long, thin loops with XLA. Otherwise their time goes into starting ops.
+"""Compiles a product's long, thin loops with XLA, which makes a few passes of a step's many ops.
 
 XLA compiles again for each shape. So steps and rows are padded with zeros, up to one of few sizes.
 """
@@ -16,15 +16,15 @@ from hvp_tf.graph.walk import key
 
 # With fewer steps, compiling would take hundreds of products to pay for itself.
 _LEAST_STEPS = 32
-# Of the numbers in the states, for one row and for all. At twice as many, XLA gains nothing.
-_MOST_WIDTH, _MOST_NUMBERS = 2**8, 2**11
+# Of the numbers in the states: for one row, for all, and for all if the rows need much padding.
+_MOST_WIDTH, _MOST_NUMBERS, _MOST_PADDED = 2**8, 2**14, 2**11
 _SIZES = [size << shift for shift in range(2, 29) for size in (2, 3)]
 # These only move and multiply numbers, so XLA's results differ from TensorFlow's by rounding.
 _KINDS = """
     Add AddN AddV2 BiasAdd BroadcastTo ConcatV2 Einsum EluGrad ExpandDims Fill MatMul Mean Mul Neg
     Pack Pad RealDiv ReluGrad Reshape RsqrtGrad Select SelectV2 Shape SigmoidGrad Slice
     SoftplusGrad Split SplitV Squeeze StridedSlice StridedSliceGrad Sub Sum TanhGrad Tile
-    Unpack ZerosLike
+    Transpose Unpack ZerosLike
 """
 _DTYPES = (tf.float32, tf.float64, tf.bool, tf.int32, tf.int64)
 
@@ -91,9 +91,10 @@ def _can_compile(cycle: Cycle) -> bool:
 
 
 def _extents(width: int, steps: tf.Tensor, rows: tf.Tensor) -> _Extents:
-    compiles = (steps >= _LEAST_STEPS) & (rows > 0) & (rows <= _MOST_NUMBERS // width)
     sizes, both = tf.constant(_SIZES), tf.stack([steps, rows])
     padded = tf.reduce_min(tf.where_v2(sizes >= both[:, None], sizes, tf.int32.max), 1)
+    most = tf.where_v2(padded[1] - rows > rows // 8, _MOST_PADDED, _MOST_NUMBERS) // width
+    compiles = (steps >= _LEAST_STEPS) & (rows > 0) & (rows <= most)
     return _Extents(compiles, steps, rows, *tf.unstack(tf.where_v2(compiles, padded, both)))
 
 

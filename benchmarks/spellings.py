@@ -177,3 +177,34 @@ FAMILIES: dict[str, dict[str, Spelling]] = {
         "lengths": functools.partial(_dynamic, has_lengths=True),
     },
 }
+
+
+def _recurrent(kind: str, masks: bool = False, layers: int = 1, **options: Any) -> Function:
+    def model(keras: Any, width: int) -> Any:
+        stack = [keras.layers.Embedding(WORDS, width, mask_zero=masks)]
+        for _ in range(layers):
+            layer = getattr(keras.layers, kind)(width, return_sequences=True, **options)
+            stack.append(keras.layers.Bidirectional(layer) if layers > 1 else layer)
+        stack += [keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1)]
+        return keras.Sequential([keras.Input((None,), dtype="int32"), *stack])
+
+    return model
+
+
+# Each takes Keras and a width, and gives a model from words to one number.
+KERAS_FAMILIES: dict[str, dict[str, Function]] = {
+    **{
+        kind: {
+            "plain": _recurrent(kind),
+            "masked": _recurrent(kind, True),
+            "backwards, masked": _recurrent(kind, True, go_backwards=True),
+            "with dropout, off": _recurrent(kind, dropout=0.1, recurrent_dropout=0.1),
+        }
+        for kind in ("SimpleRNN", "GRU", "LSTM")
+    },
+    "Two bidirectional GRUs": {
+        "plain": _recurrent("GRU", layers=2),
+        "masked": _recurrent("GRU", True, 2),
+        "reset before": _recurrent("GRU", layers=2, reset_after=False),
+    },
+}

@@ -165,6 +165,7 @@ FAMILIES: dict[str, dict[str, Spelling]] = {
         "foldr": lambda data: _loss(tf.foldr(_cell(data), data.by_steps, data.start())),
         "x[:, t]": _indexed(lambda data, t: data.x[:, t]),
         "x[:, -1 - t]": _indexed(lambda data, t: data.x[:, -1 - t]),
+        "x[:, t, ::-1]": _indexed(lambda data, t: data.x[:, t, ::-1]),
         "tf.slice": _indexed(lambda data, t: tf.slice(data.x, [0, t, 0], [-1, 1, -1])[:, 0]),
         "mask[:, t:t+1]": _masked,
         "a running total": _accumulated,

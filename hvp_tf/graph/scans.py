@@ -45,11 +45,15 @@ class Write(NamedTuple):
 
 
 class Read(NamedTuple):
-    """One item is taken at `index` along the `axis`, which the result may keep with a size of 1."""
+    """One item is taken at `index` along the `axis`, which the result may keep with a size of 1.
+
+    The tensor is first cut by the fixed `rest` of the subscripts.
+    """
 
     index: tf.Tensor
     axis: int = 0
     keeps_axis: bool = False
+    rest: Sequence[Any] = ()
 
 
 class Scan:
@@ -103,16 +107,38 @@ class Scan:
         if op.type == "Slice":
             cut = [i for i, each in enumerate(starts) if (self.constant(each), last[i]) != (0, -1)]
             return Read(starts[cut[0]], cut[0], True) if list(last[cut]) == [1] else None
+        return self._strided_read(op, starts, last) if op.inputs[2].op.type == "Pack" else None
+
+    def _strided_read(self, op: tf.Operation, starts: list[tf.Tensor], strides: Any) -> Read | None:
         kinds = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
-        begin, end, dots, new, shrink = (op.get_attr(f"{kind}_mask") for kind in kinds)
-        cut = [i for i in range(len(starts)) if not (begin & end | dots) >> i & 1]
-        if len(cut) != 1 or new or any(last != 1) or (begin | end) >> cut[0] & 1:
+        reads, rest = [], []
+        for i, (start, stop) in enumerate(zip(starts, op.inputs[2].op.inputs)):
+            no_start, no_stop, dots, new, shrink = (
+                op.get_attr(f"{k}_mask") >> i & 1 for k in kinds
+            )
+            first, last = self.constant(start), self.constant(stop)
+            if dots or new:
+                part: Any = ... if dots else None
+            elif first is not None and last is not None:
+                bounds = None if no_start else int(first), None if no_stop else int(last)
+                part = int(first) if shrink else slice(*bounds, int(strides[i]))
+            elif (
+                strides[i] == 1
+                and not (no_start or no_stop)
+                and (shrink or self._is_after(stop, start))
+            ):
+                part = slice(None)
+                reads.append((i, not shrink))
+            else:
+                return None
+            rest.append(part)
+        if len(reads) != 1:
             return None
-        (index,), stops = cut, op.inputs[2].op
-        is_one = stops.type == "Pack" and self._is_after(stops.inputs[index], starts[index])
-        axis = index - len(starts) if 0 < dots < 2**index else index
-        is_item = shrink == 2**index if shrink else is_one
-        return Read(starts[index], axis, not shrink) if is_item else None
+        index, keeps_axis = reads[0]
+        # After dots, the axis is known only from the end.
+        sign, others = (-1, rest[index:]) if ... in rest[:index] else (1, rest[:index])
+        axis = sign * sum(not isinstance(part, int) for part in others)
+        return Read(starts[index], axis, keeps_axis, tuple(rest))
 
     def _is_after(self, tensor: tf.Tensor, other: tf.Tensor) -> bool:
         op = bare(tensor).op

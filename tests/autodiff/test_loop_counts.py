@@ -59,6 +59,10 @@ def greedy(x):
     return counted(x, lambda t, h: [h * tf.gather(table, tf.argmax(h, 1))])[0]
 
 
+def read(item):
+    return lambda x: counted(x, lambda t, h: [h * item(x, t)])[0]
+
+
 def gated(*parts):
     return lambda x: scanned(
         lambda h, z: tf.tanh(h + tf.concat([z[p] for p in parts * 2], 1)[:, :4]), x
@@ -99,6 +103,10 @@ OPENED = {
     "written backwards": written(lambda x, t: steps_of(x) - 1 - t, steps_of),
     "grown backwards": written(lambda x, t: steps_of(x) - 1 - t, lambda x: 0, True),
     "greedy": greedy,
+    "parts of an item": read(lambda x, t: tf.concat([x[t, :, 1:], x[t, ..., 0, None]], 1)),
+    "after dots": read(lambda x, t: tf.transpose(x, [2, 1, 0])[0, ..., None, t]),
+    "a kept axis": read(lambda x, t: tf.transpose(x, [2, 1, 0])[-1, :, t : t + 1]),
+    "filled": lambda x: counted(x, lambda t, h: [tf.ones(tf.shape(h), h.dtype) - h])[0],
     "gates with gaps": gated(np.s_[:, :1], np.s_[..., -1:], np.s_[:, 3:9]),
     "gates that overlap": gated(np.s_[:, :2], np.s_[:, 1:3]),
     "gates by twos": gated(np.s_[:, ::2], np.s_[:, 2:], np.s_[:, 1::-1]),

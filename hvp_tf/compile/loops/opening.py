@@ -71,7 +71,9 @@ class _Opening(Repeating):
         if op in self._loops:
             self.latest = op
             for inner in reader.nested_ops(op)[:-1]:
-                require(not compat.is_stateful(inner), inner, "has an effect in each step")
+                # 1.15 counts a list's resizing as state.
+                is_pure = not compat.is_stateful(inner) or inner.type == "TensorListResize"
+                require(is_pure, inner, "has an effect in each step")
             loop = reader.functional(op, frame.plan.used)
             assert isinstance(loop, Loop)
             return Steps(Scan(loop, inputs), self.ties).results()

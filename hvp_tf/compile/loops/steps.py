@@ -143,6 +143,8 @@ class Steps:
 
     def _visit(self, op: tf.Operation) -> None:
         """Leaves out an op that has no such form. The results may well not need its value."""
+        if self._filled(op):
+            return
         if all(key(tensor) in self._fixed for tensor in op.inputs):
             copies = clone(op, [self._fixed[key(t)] for t in op.inputs], keep_gradient=True)
             for tensor, copy in zip(op.outputs, copies):
@@ -151,6 +153,17 @@ class Steps:
         elif op.outputs and not compat.gradient_override(op):
             ways = self._read, self._total, self._on_numbers, self._split, self._on_rows
             any(way(op) for way in ways)
+
+    def _filled(self, op: tf.Operation) -> bool:
+        """Whether the op fills the shape of a whole tensor, whose rows it then shares."""
+        sizes = op.inputs[0].op if op.type == "Fill" else op
+        like = key(sizes.inputs[0]) if op.type == "Fill" and sizes.type == "Shape" else None
+        if like is None or not self._reach.get(like) or key(op.inputs[1]) not in self._fixed:
+            return False
+        shape = [self._steps * self._rows, *self._whole[like].shape.as_list()[1:]]
+        self._whole[op, 0] = tf.fill(shape, self._fixed[key(op.inputs[1])])
+        self._reach[op, 0] = self._reach[like]
+        return True
 
     def _read(self, op: tf.Operation) -> bool:
         """Whether the op takes each step's item from something fixed."""
@@ -165,6 +178,8 @@ class Steps:
                 source.set_shape(tf.TensorShape([None]).concatenate(op.outputs[0].shape))
         if not source.shape.rank:
             return False
+        if any(part != slice(None) for part in read.rest):
+            source = source[read.rest]
         axes = list(range(source.shape.rank))
         axis = axes.pop(read.axis)
         items = tf.transpose(source, [axis, *axes]) if axis else source

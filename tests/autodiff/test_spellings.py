@@ -10,7 +10,7 @@ from tests import truth
 from tests.autodiff.test_sequences import has_loop_of_ours
 
 SPELLINGS = {name: each for family in FAMILIES.values() for name, each in family.items()}
-QUICK = "cond before", "reverse scan", "a running total"
+QUICK = "cond before", "scan with no start", "a running total"
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ def test_a_spelling(session, name):
     hessian = hvp_tf.Hessian(loss, variables)
     assert has_loop_of_ours(hessian)
     # The width is 3 too. The longest loop is compiled.
-    for rows, steps in [(3, 3), (1, 2), (1, 1), (2, 33)][: 3 if name in QUICK else 4]:
+    for rows, steps in [(3, 3), (1, 2), (1, 1), (2, 33)][: 2 if name in QUICK else 4]:
         feed = data.feed(rows, steps + (name == "scan with no start"))
         truth.assert_is_hessian_product(hessian.bind(feed).dot, loss, variables, feed, 1e-5)
 

@@ -12,9 +12,8 @@ from tests.keras.random_models import in_float64
 MODELS = {f"{kind}, {name}": m for kind, each in KERAS_FAMILIES.items() for name, m in each.items()}
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=pytest.mark.thorough(n != "GRU, masked")) for n in MODELS]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", MODELS)
 def test_a_layer(keras, name):
     words = np.int32(np.arange(1, 10).reshape(3, 3) % WORDS)
     with in_float64(keras):

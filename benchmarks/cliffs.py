@@ -83,10 +83,11 @@ def keras_matrices() -> Iterator[_Job]:
         model = keras.Sequential([keras.Input((64,)), hidden, keras.layers.Dense(10, "softmax")])
         model.compile("sgd", "sparse_categorical_crossentropy")
         v = np.float32(random.randn(model.count_params()))
-        work, other = (
-            functools.partial(hvp_tf.keras.bind(model, x, y, matrix=matrix, **options).dot, v)
-            for matrix in ("empirical_fisher", "gauss_newton")
-        )
+        matrices = "empirical_fisher", "gauss_newton"
+        bounds = [hvp_tf.keras.bind(model, x, y, matrix=each, **options) for each in matrices]
+        for bound in bounds:
+            bound.tune()
+        work, other = (functools.partial(bound.dot, v) for bound in bounds)
         yield f"Keras's empirical Fisher / Gauss-Newton{name}", work, other
 
 

@@ -72,7 +72,7 @@ class Trained:
 
 def compare_products(name: str) -> None:
     model = Trained(name)
-    bound = model.hessian.bind(model.feed)
+    bound = model.hessian.build().bind(model.feed)
     peers = {
         kind: Peer(f"benchmarks.{kind}_peer", "product", name, model.arrays)
         for kind in ("jax", "torch")

@@ -10,6 +10,7 @@ os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
 import pytest
 import tensorflow.compat.v1 as tf
 
+from hvp_tf.curvature.bound import BoundPrograms
 from hvp_tf.runtime import joining
 from tests.truth import control_flow_version
 
@@ -52,6 +53,12 @@ def either_batching(request, monkeypatch):
     if request.param == "apart":
         monkeypatch.setattr(joining, "_PASSES", math.inf)
     return request.param
+
+
+@pytest.fixture
+def tuned_at_once(monkeypatch):
+    """A test makes too few products to repay their tuning."""
+    monkeypatch.setattr(BoundPrograms, "draft", lambda *_: None)
 
 
 @pytest.fixture(params=["ref", "resource"])

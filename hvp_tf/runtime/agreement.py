@@ -14,7 +14,8 @@ from hvp_tf.runtime.feeds import Feed
 # Changes the last digits of each float among a feed's values.
 Shake = Callable[[Feed], Feed]
 
-_SHAKES = 16
+# With fewer, a random loss would now and then be refused.
+_SHAKES = 64
 
 
 def agrees(measure: Callable[[Shake], Any], expected: Any, rounding: float) -> bool:

@@ -40,7 +40,7 @@ def layer_norm(h, axes=-1):
 
 
 def rms_norm(h):
-    return h / tf.sqrt(tf.reduce_mean(h * h, -1, keepdims=True) + 0.1) * weights(WIDTH)
+    return h * tf.rsqrt(tf.reduce_mean(h * h, -1, keepdims=True) + 0.1) * weights(WIDTH)
 
 
 def gelu(h):

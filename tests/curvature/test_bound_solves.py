@@ -83,7 +83,7 @@ def test_all_reduce_gives_the_matrix_of_all_the_rows():
     assert first == second
 
 
-@pytest.mark.parametrize(("keep_bytes", "kept"), [(0, 0), (3000, 1), (2**28, 3)])
+@pytest.mark.parametrize(("keep_bytes", "kept"), [(0, 0), (1000, 1), (2**28, 3)])
 def test_batches_keep_their_passes_within_the_budget(session, keep_bytes, kept):
     x, w, runs = tf.placeholder(tf.float64, [None, 6]), variable(np.ones(6)), []
     counted = tf.py_func(lambda rows: runs.append(1) or rows, [x], tf.float64, stateful=False)

@@ -259,15 +259,17 @@ def verdict(seed):
         told = lambda: f"Seed {seed}, {keras.__name__}: {', '.join(trial.dice.told)}"  # noqa: E731
         try:
             bound, v = trial.bind(), trial.direction()
+            drafted = v @ (bound @ v)
+            bound.tune()
             found = v @ (bound @ v)
         except Exception as error:
             if trial.mixes and "may change the loss" in str(error):
                 return "refused"
             raise AssertionError(told()) from error
         expected = trial.truth(v)
-        assert abs(found - expected) <= 1e-5 * abs(expected) + 1e-8 * abs(value), (
-            f"{found} for {expected}. {told()}"
-        )
+        assert max(abs(found - expected), abs(drafted - expected)) <= 1e-5 * abs(
+            expected
+        ) + 1e-8 * abs(value), f"{found} for {expected}. {told()}"
         assert trial.is_fisher or np.isclose(loss_of(bound), value, 1e-7), told()
     return "right"
 

@@ -27,6 +27,7 @@ def test_products_and_eigenvalues_by_the_call_and_from_a_file(name, keras, tmp_p
         return taped_product(loss, model.trainable_variables, v)
 
     bound, in_training = (hvp_tf.keras.bind(model, x, y, training=t) for t in (False, True))
+    bound.tune()
     v = normal(bound.shape[0])
     found = in_training @ v
     assert_close(in_training @ (2 * v), 2 * found)

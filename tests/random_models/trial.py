@@ -115,6 +115,10 @@ class _Trial:
             return self._session.run(operator.matvec(v), self._feeds)
         bound = operator.bind(self._feeds)
         bound @ (2 * v)  # Later products use what the first has kept.
+        drafted = bound @ v
+        if subject != "Jacobian":
+            bound.tune()
+            self._assert_close(bound @ v, drafted, np.linalg.norm(drafted))
         return bound @ v
 
     def _assert_by_example(self, u, expected):

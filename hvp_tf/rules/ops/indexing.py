@@ -51,9 +51,22 @@ def _overwrite(op: tf.Operation, old: tf.Tensor, *rest: tf.Tensor) -> list[tf.Te
     return [tf.where_v2(winners > 0, new, old)]
 
 
+def _product_of_sizes(op: tf.Operation) -> int | None:
+    """As `tensordot` multiplies some of a shape's sizes. TensorFlow does not fold that."""
+    picking = op.inputs[0].op if op.type == "Prod" else op
+    if op.type != "Prod" or picking.type != "GatherV2" or picking.inputs[0].op.type != "Shape":
+        return None
+    shape, axes = picking.inputs[0].op.inputs[0].shape, tf.get_static_value(picking.inputs[1])
+    return None if axes is None else tf.TensorShape([shape[a] for a in axes.flat]).num_elements()
+
+
 def _reshaped(op: tf.Operation) -> Iterator[Batching]:
     """Rows may be merged with the axes after them, or parted from those again."""
     old, new = sizes_of(op.inputs[0]), sizes_of(op.outputs[0])
+    if op.inputs[1].op.type == "Pack":
+        new = [
+            known or _product_of_sizes(size.op) for known, size in zip(new, op.inputs[1].op.inputs)
+        ]
 
     def count(sizes: Sequence[Any]) -> Any:
         return tf.TensorShape(sizes).num_elements()
@@ -166,6 +179,27 @@ def _unstrided(op: tf.Operation) -> Iterator[Batching]:
             yield Batching({4: axis}, axis, resize=counting(op, 0, 4, axis))
 
 
+def columns(op: tf.Operation) -> range | None:
+    """Those that the op takes, if it is `x[..., a:b]` and takes some."""
+    if op.type != "StridedSlice" or op.get_attr("new_axis_mask") or op.get_attr("shrink_axis_mask"):
+        return None
+    shape, (begin, end, strides) = op.inputs[0].shape, map(tf.get_static_value, op.inputs[1:])
+    if begin is None or end is None or strides is None or not shape.rank or strides[-1] != 1:
+        return None
+    *others, width = shape.as_list()
+    if not width or list(_whole_axes(op, shape.rank, strides)) != [
+        (a, a) for a in range(len(others))
+    ]:
+        return None
+    last = len(strides) - 1
+    start, stop = (
+        None if op.get_attr(f"{kind}_mask") >> last & 1 else bounds[last]
+        for kind, bounds in (("begin", begin), ("end", end))
+    )
+    is_last = not op.get_attr("ellipsis_mask") >> last & 1
+    return (range(width)[start:stop] or None) if is_last else None
+
+
 def _gathered(op: tf.Operation) -> Iterator[Batching]:
     table, indices, _ = op.inputs
     (axis,), shared = axes_among(op.inputs[2], table), op.get_attr("batch_dims")
@@ -184,6 +218,7 @@ RULES = by_type(
         "BroadcastTo": Rule(forward=linear, batching=_broadcast, sizes=1),
         "ConcatV2": _moving(_joined),
         "ExpandDims Pack": _moving(_widened),
+        "GatherNd": Rule(forward=linear),
         "GatherV2": Rule(forward=linear, batching=_gathered),
         "OneHot": Rule(batching=_widened),
         "Pad": _moving(_padded),

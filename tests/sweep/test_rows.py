@@ -239,7 +239,7 @@ def in_a_loop(op):
 
 
 @each_of([*ELEMENTWISE, *IN_LOOPS])
-def test_a_product_through_a_loop(name, trials):
+def test_a_product_through_a_loop(name, trials, tuned_at_once):
     is_taken = False
     for trial in trials:
         feed = trial.feed(trial.point)

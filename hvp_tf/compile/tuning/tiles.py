@@ -24,7 +24,7 @@ _TILES = 4
 _MOST_PARAMETERS = 2**18
 _MOST_OPS = 128
 # A convolution lays out its filters again for each tile, and fills the threads by itself.
-_MOST_CONVOLUTIONS = 12
+_MOST_CONVOLUTIONS = 6
 # Where an op needs the whole batch, the tiles are copied together.
 _MOST_JOINS = 2
 

@@ -22,7 +22,9 @@ from hvp_tf.graph.refusal import explaining_refusals
 from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.scopes import Once
 from hvp_tf.graph.walk import PathNode, key, nested_ops, post_order
+from hvp_tf.rules.backward import short_gradient
 from hvp_tf.rules.paths import differentiable_path
+from hvp_tf.rules.sizes import Sizes
 from hvp_tf.rules.table import RULES, rule_for
 
 
@@ -39,25 +41,28 @@ def gradients(
 class Derivatives:
     """The first and second derivatives of `y` in `xs`, which share a backward pass if they can.
 
-    `seed`, a 1, is where that pass starts.
+    `seed`, a 1, is where that pass starts. With `sizes`, the passes are built from fewer ops.
     """
 
     def __init__(
-        self, y: tf.Tensor, xs: Sequence[tf.Tensor], seed: Any = None, ties: Ties | None = None
+        self,
+        y: tf.Tensor,
+        xs: Sequence[tf.Tensor],
+        seed: Any = None,
+        ties: Ties | None = None,
+        sizes: Sizes | None = None,
     ) -> None:
         self._y, self._xs, self._seeds = y, xs, None if seed is None else [seed]
         self._ties = ties
         self._can_share = shares = not _has_functions(_path([y], xs, ties)[1])
-        self.gradient = Once(
-            lambda: _backward(*_fresh([y], xs, ties), self._seeds, again=shares, ties=ties)
-        )
+        self._pass = functools.partial(_backward, ties=ties, sizes=sizes if shares else None)
+        self.gradient = Once(lambda: self._pass(*_fresh([y], xs, ties), self._seeds, again=shares))
 
     def product(self, direction: Parts) -> list[tf.Tensor | None]:
         if self._can_share:
-            return _backward(self.gradient(), self._xs, direction, ties=self._ties)
+            return self._pass(self.gradient(), self._xs, direction)
         ys, xs = _fresh([self._y], self._xs, self._ties)
-        slopes = _backward(ys, xs, self._seeds, again=True, ties=self._ties)
-        return _backward(slopes, xs, direction, ties=self._ties)
+        return self._pass(self._pass(ys, xs, self._seeds, again=True), xs, direction)
 
 
 def transposed_gradients(
@@ -156,6 +161,7 @@ def _backward(
     *,
     again: bool = False,
     ties: Ties | None = None,
+    sizes: Sizes | None = None,
 ) -> list[tf.Tensor | None]:
     if seeds is None:
         pairs = [(y, None) for y in ys]
@@ -163,14 +169,17 @@ def _backward(
         pairs = [(y, seed) for y, seed in zip(ys, seeds) if y is not None and seed is not None]
     if not pairs:
         return [None] * len(xs)
-    derive = functools.partial(_repaired_gradients, again=again)
+    derive = functools.partial(_repaired_gradients, again=again, sizes=None if ties else sizes)
     ys, seeds = zip(*pairs)
     return list(ties.backward(derive, ys, xs, seeds) if ties else derive(ys, xs, seeds))
 
 
-def _repaired_gradients(ys: Parts, xs: Sequence[tf.Tensor], seeds: Parts, *, again: bool) -> Parts:
+def _repaired_gradients(
+    ys: Parts, xs: Sequence[tf.Tensor], seeds: Parts, *, again: bool, sizes: Sizes | None
+) -> Parts:
     version = tf.get_default_graph().version
-    with explaining_refusals():
+    short = {n.op: short_gradient(n, sizes) for n in differentiable_path(xs, ys)} if sizes else {}
+    with explaining_refusals(), compat.with_gradient_functions(short):
         found = tf.gradients(list(ys), list(xs), list(seeds), stop_gradients=list(xs))
     results = _repaired([dense(gradient) for gradient in found], version, order=int(again))
     for result, x in zip(results, xs):

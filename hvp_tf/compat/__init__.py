@@ -43,6 +43,7 @@ from hvp_tf.compat.gradients import (
     is_tensorflows_own_gradient,
     op_being_differentiated,
     with_gradient,
+    with_gradient_functions,
 )
 from hvp_tf.compat.graphs import (
     creation_stack,

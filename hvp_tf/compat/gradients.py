@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import traceback
 import uuid
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.framework import ops
@@ -17,6 +18,19 @@ GRADIENT_OVERRIDE = "_gradient_op_type"
 def gradient_function(op: tf.Operation) -> Callable[..., Any] | None:
     """None where the op is declared not differentiable; LookupError where nothing is declared."""
     return ops.get_gradient_function(op)
+
+
+@contextlib.contextmanager
+def with_gradient_functions(functions: Mapping[tf.Operation, Any]) -> Iterator[None]:
+    """`tf.gradients` uses them in here. None keeps an op's own, and so do releases before 2.1."""
+    own = {op: op._gradient_function for op in functions if hasattr(op, "_gradient_function")}
+    try:
+        for op, function in own.items():
+            op._gradient_function = function or functions[op]
+        yield
+    finally:
+        for op, function in own.items():
+            op._gradient_function = function
 
 
 def op_being_differentiated(error: BaseException) -> tf.Operation | None:

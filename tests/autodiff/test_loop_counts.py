@@ -141,7 +141,7 @@ def test_products(session, control_flow, name):
         feed = {x: normal(steps, rows, 2)}
         truth.assert_is_hessian_product(hessian.bind(feed).dot, loss, variables, feed, 1e-5)
         assert_gauss_newton(gauss_newton.bind(feed).dot, outputs, variables, feed)
-    sequences = hessian.linearised()[0].sequences
+    sequences = hessian.traced()[0].sequences
     assert bool(sequences.ties) == (name in OPENED or name == "between opened ones")
     assert bool(sequences.refusals) == (name in LEFT)
     if name in LEFT:

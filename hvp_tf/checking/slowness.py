@@ -7,8 +7,7 @@ from typing import Sequence
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.graph.refusal import describe
-from hvp_tf.graph.scans import bare
-from hvp_tf.graph.walk import ancestors
+from hvp_tf.graph.walk import ancestors, bare
 
 
 def slow_routes(point: Point, losses: Sequence[tf.Tensor]) -> tuple[str, ...]:

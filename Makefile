@@ -44,7 +44,7 @@ SWEEP = $(THOROUGH) tests/sweep/test_sweep.py tests/checking/test_blame.py
 
 # oneDNN replaces some float32 kernels on TensorFlow 2. Its AVX2 ones have faults of their own.
 sweep: .venv/test.done .venv-tf1/test.done
-	.venv-tf1/bin/python $(SWEEP)
+	.venv-tf1/bin/python $(SWEEP) $(TF1_ARGS)
 	TF_ENABLE_ONEDNN_OPTS=0 .venv/bin/python $(SWEEP) tests/keras/test_trained.py -k 'not tf_keras'
 	TF_ENABLE_ONEDNN_OPTS=1 ONEDNN_MAX_CPU_ISA=AVX2 .venv/bin/python $(SWEEP) \
 		tests/rules/test_kernels.py tests/autodiff/test_per_example.py \

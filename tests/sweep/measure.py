@@ -30,7 +30,7 @@ def differentiable_ops():
     """The ops that have a registered gradient and a CPU kernel, and those that we repair."""
     registry = ops._gradient_registry
     names = {name for name in registry.list() if registry.lookup(name) is not None}
-    names.update(filter(_is_repaired, RULES))
+    names.update(filter(is_repaired, RULES))
     return sorted(name for name in names if hasattr(tf.raw_ops, name) and compat.cpu_kernels(name))
 
 
@@ -47,7 +47,7 @@ def _has_own_route(name):
     return bool(rule.forward) or bool(rule.batching)
 
 
-def _is_repaired(name):
+def is_repaired(name):
     return name in RULES and bool(RULES[name].repairs or RULES[name].rewrite)
 
 
@@ -68,7 +68,7 @@ def measure(name):
             faults += [f"{style} {variant.x.chosen} {fault}" for fault in trial.faults]
     assert not faults, "\n".join(faults)
     if seen <= {"answered"}:
-        return "not covered" if not seen else "repaired" if _is_repaired(name) else "right"
+        return "not covered" if not seen else "repaired" if is_repaired(name) else "right"
     if "answered" in seen:
         return "partly refused"
     return "gradient only" if "gradient only" in seen else "refused"

@@ -3,7 +3,7 @@ import tensorflow.compat.v1 as tf
 
 from hvp_tf import compat
 from tests.sweep import table
-from tests.sweep.measure import differentiable_ops, has_onednn_kernel, measure
+from tests.sweep.measure import differentiable_ops, has_onednn_kernel, is_repaired, measure
 
 DOCUMENTED = table.read()
 IS_DOCUMENTED_VERSION = f" {tf.__version__} |" in table.PAGE.read_text(encoding="utf-8")
@@ -14,9 +14,13 @@ NAMES = [
 ]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.thorough(name not in QUICK)) for name in NAMES]
-)
+def marks_of(name):
+    return [pytest.mark.thorough(name not in QUICK)] + [pytest.mark.unrepaired] * (
+        not is_repaired(name)
+    )
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in NAMES])
 def test_right_or_refused(name):
     outcome = measure(name)  # This asserts that whatever is not refused is right.
     documented = DOCUMENTED.get(name, [table.ABSENT] * 2)[table.COLUMN]

@@ -94,6 +94,9 @@ class _Folding(Repeating):
         while self._is_own(tensor) and self._is_passed(tensor.op):
             found += [] if is_guarded(tensor.op) else [tensor.op]
             tensor = tensor.op.inputs[0]
+            # Only the relu itself is sure to turn a border of the lowest number into zeros.
+            if any(map(channels.is_hidden_by_relu, found[:-1])):
+                break
         is_run = self._is_own(tensor) and tensor.op in self._runs
         return [*found, tensor.op][::-1] if is_run else found[::-1]
 

@@ -134,6 +134,10 @@ def test_pools_keep_their_winners_and_come_before_the_activation(name, session):
     assert not {"BiasAdd", "LeakyReluGrad", "Mul", "ReluGrad", "TanhGrad"} & product.on_maps()
 
 
+def test_padding_stays_zero_whatever_comes_before_its_relu(session):
+    Product(lambda x: pool(pad(tf.nn.relu(tf.sigmoid(hidden(x))), 2, 0)))
+
+
 def shared(x):
     maps = tf.nn.relu(conv(x))
     return pool(maps) + maps[:, :2, :2]

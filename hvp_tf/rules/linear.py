@@ -99,7 +99,7 @@ def _of_reduction(op: tf.Operation, sizes: Sizes) -> Linear | None:
 
 def _of_quotient(op: tf.Operation, shape: Shape, sizes: Sizes) -> Linear | None:
     x, divisor = op.inputs
-    if divisor.op.type == "Cast" and divisor.shape.rank == 0:
+    if divisor.op.type == "Cast" and divisor.shape.rank == 0 and divisor.op not in sizes.feedable:
         count = _count(divisor.op.inputs[0], sizes)
         if isinstance(count, int) and count > 0:
             return Linear([(1 / count, x)], shape)

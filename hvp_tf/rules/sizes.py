@@ -6,7 +6,7 @@ import collections
 import functools
 from fractions import Fraction
 from itertools import chain, zip_longest
-from typing import Any, Callable, NamedTuple, Sequence, Tuple, Union
+from typing import Any, Callable, Container, NamedTuple, Sequence, Tuple, Union
 
 import numpy as np
 
@@ -51,10 +51,12 @@ def product(sizes: Sequence[Any], over: Sequence[Any] = ()) -> Any:
 class Sizes:
     """Gives each tensor a `Shape`, or None where even its rank is not known.
 
-    A size that no rule explains gets a new name, and so equals no other.
+    A size that no rule explains gets a new name, and so equals no other. So does that of a result
+    of the `feedable` ops, which a run may replace.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, feedable: Container[tf.Operation]) -> None:
+        self.feedable = feedable
         self._shapes: dict[Key, Shape | None] = {}
         self._entries: dict[Key, Any] = {}
         self._count = 0
@@ -125,7 +127,7 @@ class Sizes:
 
     def _add(self, tensor: tf.Tensor) -> None:
         known = None if tensor.shape.rank is None else tensor.shape.as_list()
-        found = known if _is_known(tensor) else self._inferred(tensor)
+        found = known if _is_known(tensor) or tensor.op in self.feedable else self._inferred(tensor)
         if known is not None:
             found = found if found is not None and len(found) == len(known) else known
             found = [guess if size is None else size for size, guess in zip(known, found)]

@@ -182,3 +182,19 @@ def test_constants_and_inner_tensors_can_still_be_fed(session):
     x = tf.reshape(raw * 3, [-1, 2])
     loss = tf.reduce_sum(tf.sin(x * weights(2) / heat * heat**2))
     assert_hessian(loss, {x: normal(3, 2), heat: 0.5})
+
+
+@pytest.mark.parametrize("rows", [(4, 1), (1, 4)])
+def test_an_inner_tensor_can_be_fed_with_other_rows(rows, session):
+    x = tf.placeholder(tf.float64, [None, 2])
+    state = tf.zeros([tf.shape(x)[0], 2], tf.float64)
+    loss = tf.reduce_sum(tf.tanh(tf.tanh(x @ weights(2, 2)) + state * weights(2)))
+    assert_hessian(loss, {x: normal(rows[0], 2), state: normal(rows[1], 2, seed=1)})
+
+
+@pytest.mark.parametrize("is_cast", [False, True])
+def test_a_count_can_be_fed(is_cast, session):
+    count = tf.constant(2)
+    divisor = tf.cast(count, tf.float64)
+    loss = tf.reduce_sum(tf.sin(weights(2) / divisor))
+    assert_hessian(loss, {divisor if is_cast else count: 5})

@@ -36,9 +36,6 @@ class Simplifying(Rewrite[Terms]):
 
     def __init__(self, results: Tensors, probes: Tensors) -> None:
         super().__init__(results, probes)
-        self._sizes = Sizes()
-        self._arrays = Arrays(self._sizes)
-        self._algebra = Algebra(self._arrays)
         self._linear: dict[tf.Operation, Linear] = {}
         self._shared: set[Key] = set()
         # The one term that stands for several, once they have been added up.
@@ -47,6 +44,12 @@ class Simplifying(Rewrite[Terms]):
         # No user can feed these, and none waits for an assertion, so their inputs may stand in.
         own = descendants(leaves, self.split.ops)
         self._own = {op for op in own if op in self.split.moving or not op.control_inputs}
+        # Nor can a user feed a graph that began as a function's, such as that of eager code.
+        is_private = hasattr(results[0].graph, "structured_outputs")
+        feedable = () if is_private else set(self.split.ops).difference(own, self.split.moving)
+        self._sizes = Sizes(feedable)
+        self._arrays = Arrays(self._sizes)
+        self._algebra = Algebra(self._arrays)
         self.release_fixed()
         for op in self.ops:
             for tensor in (each for each in op.inputs if not self.moves(each)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import threading
 from typing import Any, Iterable, NamedTuple
 
@@ -30,6 +31,8 @@ _MOST_BYTES = 2**26
 # Tuning one op costs what it saves in products that read so many bytes, or in so many tiny ones.
 _OP_BYTES = 2**21
 _MOST_DRAFTED = 300
+# These read what the user may change, and what no feed can freeze.
+_READS_OUTSIDE = re.compile("PyFunc|LookupTable|ReadFile|MatchingFiles")
 
 
 class Binding(NamedTuple):
@@ -64,7 +67,7 @@ class BoundPrograms:
         self.kfac = late("kfac", preconditioned)
         self.loss = Program(point, [point.scalar(operator.loss)], leaves, frozen=True)
         self.leaves, self.damping = Program(point, leaves), Program(point, [damping])
-        self._is_repeatable = Once(lambda: _is_repeatable(self._draft()))
+        self._is_repeatable = Once(lambda: all(map(_is_repeatable, [self._draft(), self.loss])))
         # The share of tuning's cost that the draft's products have wasted, in all binds.
         self._wasted = 0.0 if trace.tuning else 1.0
 
@@ -88,8 +91,8 @@ class BoundPrograms:
 
 def _is_repeatable(program: Program) -> bool:
     """Whether another program, computed later from the same feed, surely has the same values."""
-    calls_python = any("PyFunc" in kind for op in program.ops for kind in compat.op_types(op))
-    return not (program.draws or calls_python)
+    kinds = {kind for op in program.ops for kind in compat.op_types(op)}
+    return not (program.draws or program.doubtful or any(map(_READS_OUTSIDE.search, kinds)))
 
 
 class Symmetric(LinearOperator):

@@ -77,3 +77,30 @@ def test_what_is_tuned_at_once(session, tunings, reason):
         bound.tune()
     assert tunings
     assert_close(bound @ np.eye(3), closed_form(X, START))
+
+
+@pytest.mark.parametrize("source", ["table", "file"])
+def test_tuning_does_not_see_what_has_changed_since_binding(session, tmp_path, source):
+    table = tf.lookup.experimental.DenseHashTable(tf.int64, tf.float64, 1.0, -1, -2)
+    name, path = tf.constant(0, tf.int64), tmp_path / "scale"
+    path.write_text("1")
+    scales = {
+        "table": table.lookup(name),
+        "file": tf.strings.to_number(tf.io.read_file(str(path)), tf.float64),
+    }
+    operator, x, _ = exponential(lambda x: x * tf.reshape(scales[source], []))
+    bound = operator.bind({x: X})
+    session.run(table.insert(name, tf.constant(2, tf.float64)))
+    path.write_text("2")
+    bound.tune()
+    assert_close(bound @ np.eye(3), closed_form(X, START))
+
+
+def test_tuning_keeps_a_draw_that_only_the_loss_reads(session):
+    w = variable(START)
+    operator = hvp_tf.Hessian(tf.reduce_sum(w**4) + tf.random.normal([], dtype=tf.float64), [w])
+    initialize()
+    bound = operator.bind({})
+    before = bound.losses_after([START])
+    bound.tune()
+    assert_close(bound.losses_after([START]), before)

@@ -6,16 +6,18 @@ from typing import Callable, Sequence
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.likeness import Numbering
-from hvp_tf.graph.walk import ancestors, key, nested_ops, post_order, producers
-from hvp_tf.rules.rows import Kind, Role, Roles, from_input
+from hvp_tf.graph.walk import Key, ancestors, key, nested_ops, post_order, producers
+from hvp_tf.rules.blocks import RESHAPES
+from hvp_tf.rules.rows import Kind, Role, Roles, from_input, to_result
 from hvp_tf.rules.shapes import free_axes
-from hvp_tf.rules.totals import SELECTING
+from hvp_tf.rules.totals import SELECTING, Totals
 
 # From a factor for each number of a total, and the number of rows, to each row's part of their sum.
 RowParts = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+_REORDERS = ("ConcatV2", "ReverseV2", "Roll")
 
 
-def row_parts(total: tf.Tensor, batch: Sequence[tf.Tensor], *, selects: bool) -> RowParts | None:
+def row_parts(total: tf.Tensor, batch: Sequence[tf.Tensor], totals: Totals) -> RowParts | None:
     """If the terms lie row after row, before any mask picks some. The caller must test that."""
     op = total.op
     if op.type not in ("L2Loss", "Sum"):
@@ -23,8 +25,8 @@ def row_parts(total: tf.Tensor, batch: Sequence[tf.Tensor], *, selects: bool) ->
     terms, way = op.inputs[0], from_input(op, 0, 0)
     if total.shape.rank != 0 and not (way and way.axis is None and free_axes(terms) == [0]):
         return None
-    choices = _choices(terms) if selects else []
-    if choices and not _follows_one_mask(terms, choices, batch):
+    choices = _choices(terms) if totals.selects_rows else []
+    if not (_follows_one_mask(terms, choices, batch) if choices else _seem_in_order(terms, totals)):
         return None
 
     def parts(factor: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
@@ -39,6 +41,24 @@ def row_parts(total: tf.Tensor, batch: Sequence[tf.Tensor], *, selects: bool) ->
         return factor * tf.unsorted_segment_sum(own, owners, rows)
 
     return parts
+
+
+def _seem_in_order(terms: tf.Tensor, totals: Totals) -> bool:
+    """Whether no op is seen to move the rows. A test on a few misses terms that are mostly zero."""
+
+    def sources(name: Key) -> list[Key]:
+        op, way = name[0], to_result(name[0].outputs[name[1]])
+        places = way.inputs if way and way.is_leading else [0] if op.type in RESHAPES else []
+        return [key(op.inputs[place]) for place in places]
+
+    def is_moved(op: tf.Operation, index: int) -> bool:
+        tensor = op.outputs[index]
+        if op.type in _REORDERS and not sources((op, index)):
+            return any(totals[each].axis == 0 for each in op.inputs)
+        axis = totals[tensor].axis
+        return bool(axis and tensor.shape[:axis].num_elements() != 1)
+
+    return not any(is_moved(*name) for name in post_order([key(terms)], sources))
 
 
 def _choices(terms: tf.Tensor) -> list[tf.Operation]:

@@ -45,9 +45,7 @@ class Shares:
         self._counts: dict[int, list[tuple[tf.Tensor, tf.Tensor]]] = {}
         # The sums that move.
         self._sums: list[tf.Tensor] = []
-        self._row_parts = Once(
-            lambda: [row_parts(each, rows, selects=totals.selects_rows) for each in self._sums]
-        )
+        self._row_parts = Once(lambda: [row_parts(each, rows, totals) for each in self._sums])
         with hoisted(self._graph, "shares"):
             # All the rows, and this batch's.
             self._all, self._own = (tf.placeholder(tf.float64, []) for _ in "ab")

@@ -57,3 +57,27 @@ def test_each_rows_part_of_masks_and_penalties(keras, name):
     rows = jacobian(losses, W.ravel())
     assert_close(bound @ np.eye(6), rows.T @ rows / 6, 1e-5)
     assert batch_count(bound) == batches
+
+
+MOVES = {
+    "stacked": lambda terms: tf.stack([terms, terms]),
+    "joined": lambda terms: tf.concat([terms, terms], 0),
+    "transposed": lambda terms: tf.reshape(tf.transpose(terms), [-1]),
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_moved_terms_that_are_zero_in_most_rows(keras, name):
+    x, y = normal(12, 2), np.zeros((12, 3))
+    y[5] = 1, 2, 3
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3, use_bias=False)])
+    model.set_weights([np.float32(W)])
+
+    def loss(y, p):
+        return tf.reduce_mean(MOVES[name](y * p**2))
+
+    bound = hvp_tf.keras.bind(
+        model, np.float32(x), np.float32(y), loss=loss, matrix="empirical_fisher"
+    )
+    rows = jacobian(lambda w: np.mean(y * (x @ w.reshape(2, 3)) ** 2, 1), W.ravel())
+    assert_close(bound @ np.eye(6), rows.T @ rows / 12, 1e-5)

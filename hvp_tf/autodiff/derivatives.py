@@ -14,6 +14,7 @@ from hvp_tf.compile.folding import folded
 from hvp_tf.graph.layout import Layout, as_layout, as_tensor, check_scalar
 from hvp_tf.graph.marks import cut
 from hvp_tf.graph.scopes import building
+from hvp_tf.graph.walk import ancestors
 from hvp_tf.rules.sizes import Sizes
 
 
@@ -69,7 +70,9 @@ def pearlmutter(
     """
     copy, sequences, leaves = point.scalar(loss), point.sequences, point.leaves_of(layout)
     copy = sequences.opened(folded([copy], leaves))[0] if opens else copy
-    derivatives = Derivatives(copy, leaves, seed, sequences.ties, Sizes() if opens else None)
+    derivatives = Derivatives(
+        copy, leaves, seed, sequences.ties, Sizes(ancestors([copy])) if opens else None
+    )
     return join(layout, derivatives.product(layout.unflatten(v)))
 
 

@@ -35,6 +35,7 @@ from hvp_tf.compat.functions import (
     make_plain,
     op_types,
     scratch_function,
+    was_traced,
 )
 from hvp_tf.compat.gradients import (
     custom_gradient_parts,

@@ -80,6 +80,11 @@ def make_plain(function: tf.Graph) -> None:
     function._graph_key = f"graph-key-{ops.uid()}/"
 
 
+def was_traced(graph: tf.Graph) -> bool:
+    """Whether it began as a function's graph, whose tensors no user can feed."""
+    return hasattr(graph, "structured_outputs")
+
+
 def function_names(op: tf.Operation) -> list[str]:
     """The functions that a call, `If`, `Case` or `While` runs; empty for any other op."""
     kind = op.type.replace("Stateless", "").replace("Stateful", "")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
+from typing import Sequence
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
+from hvp_tf.graph.walk import descendants
 
 _ATTRIBUTE = "_hvp_tf_mark"
 
@@ -40,3 +42,8 @@ def marked(tensor: tf.Tensor, note: Mark) -> tf.Tensor:
 
 def cut(tensor: tf.Tensor) -> tf.Tensor:
     return marked(tf.raw_ops.StopGradient(input=tensor), Mark.CUT)
+
+
+def own_ops(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
+    """Those that follow from a leaf. They are copies, so no user can feed them."""
+    return descendants([op for op in ops if op.type == "Identity" and has_mark(op, Mark.LEAF)], ops)

@@ -6,11 +6,13 @@ import collections
 import functools
 from fractions import Fraction
 from itertools import chain, zip_longest
-from typing import Any, Callable, Container, NamedTuple, Sequence, Tuple, Union
+from typing import Any, Callable, NamedTuple, Sequence, Tuple, Union
 
 import numpy as np
 
+from hvp_tf import compat
 from hvp_tf.compat import tf
+from hvp_tf.graph.marks import own_ops
 from hvp_tf.graph.walk import Key, key, post_order
 from hvp_tf.rules.batching import Effect
 from hvp_tf.rules.rows import batchings
@@ -52,11 +54,11 @@ class Sizes:
     """Gives each tensor a `Shape`, or None where even its rank is not known.
 
     A size that no rule explains gets a new name, and so equals no other. So does that of a result
-    of the `feedable` ops, which a run may replace.
+    which the user could feed, among those of the `fixed` ops.
     """
 
-    def __init__(self, feedable: Container[tf.Operation]) -> None:
-        self.feedable = feedable
+    def __init__(self, fixed: Sequence[tf.Operation]) -> None:
+        self.feedable = {op for op in fixed if not compat.was_traced(op.graph)} - own_ops(fixed)
         self._shapes: dict[Key, Shape | None] = {}
         self._entries: dict[Key, Any] = {}
         self._count = 0

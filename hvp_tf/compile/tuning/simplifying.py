@@ -14,8 +14,8 @@ from hvp_tf.compile.tuning.arrays import Arrays, reduced
 from hvp_tf.compile.tuning.einsums import as_matmul
 from hvp_tf.compile.tuning.rewrite import Rewrite, Tensors
 from hvp_tf.compile.tuning.terms import Algebra, Term, Terms, scaled, tensor_of
-from hvp_tf.graph.marks import Mark, has_mark
-from hvp_tf.graph.walk import Key, descendants, key
+from hvp_tf.graph.marks import own_ops
+from hvp_tf.graph.walk import Key, key
 from hvp_tf.rules.linear import RESHAPES, SLOPES, Linear, as_linear, operand
 from hvp_tf.rules.sizes import Shape, Sizes
 
@@ -40,14 +40,10 @@ class Simplifying(Rewrite[Terms]):
         self._shared: set[Key] = set()
         # The one term that stands for several, once they have been added up.
         self._settled: dict[Terms, Terms] = {}
-        leaves = [op for op in self.split.ops if op.type == "Identity" and has_mark(op, Mark.LEAF)]
-        # No user can feed these, and none waits for an assertion, so their inputs may stand in.
-        own = descendants(leaves, self.split.ops)
+        # None of these waits for an assertion, so their inputs may stand in for them.
+        own = own_ops(self.split.ops)
         self._own = {op for op in own if op in self.split.moving or not op.control_inputs}
-        # Nor can a user feed a graph that began as a function's, such as that of eager code.
-        is_private = hasattr(results[0].graph, "structured_outputs")
-        feedable = () if is_private else set(self.split.ops).difference(own, self.split.moving)
-        self._sizes = Sizes(feedable)
+        self._sizes = Sizes([op for op in self.split.ops if op not in self.split.moving])
         self._arrays = Arrays(self._sizes)
         self._algebra = Algebra(self._arrays)
         self.release_fixed()

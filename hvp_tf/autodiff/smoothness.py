@@ -91,6 +91,8 @@ def factor(
     touches = {id(site): site for doubt in doubts for site in doubt}
     touched = {name: _is_touched(site, copy.graph) for name, site in touches.items()}
     is_due = tf.reduce_any([tf.reduce_all([touched[id(s)] for s in doubt]) for doubt in doubts])
+    # The copies drop all assertions, so they wait until the point's own have passed.
+    is_due &= tf.is_finite(cut(value))
     start = [tf.where_v2(is_due, 0, len(_LENGTHS)), 0, tf.zeros([3, sum(sizes)], tf.float64)]
     line = compat.light_while(proceeds, advance, start)[1]
     named = dict.fromkeys(describe(site.op, site.outermost) for site in touches.values())

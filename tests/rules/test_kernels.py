@@ -1,5 +1,7 @@
 """Kernels whose derivatives are wrong. `make sweep` runs these with oneDNN on too."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -121,3 +123,15 @@ def test_irfft_that_crops(session):
     # Parseval's theorem. The imaginary parts of the first and last frequency are ignored.
     expected = np.array([1, 2, 1, 0, 0, 0, 2, 0, 0, 0]) / 4
     assert_close(session.run(hvp_tf.hvp(loss, [w], np.ones(10))), expected)
+
+
+def test_no_rows_do_not_end_the_process_beside_a_doubtful_pool(session):
+    x, w = tf.placeholder(tf.float32, [None, 5, 5, 2]), variable(normal(2, 2, 2, 3), "float32")
+    mask = -1.0 * (normal(5, 5, 1) > 0)
+    pooled = tf.nn.max_pool(tf.sigmoid(conv(x, w, 1, "SAME") + mask), 2, 2, "VALID")
+    product = hvp_tf.hvp(tf.nn.l2_loss(pooled), [w], [1.0] * 24)
+    assert any(op.type == "Enter" for op in session.graph.get_operations())
+    initialize()
+    refusal = pytest.raises(tf.errors.InvalidArgumentError)
+    with refusal if compat.uses_onednn() else contextlib.nullcontext():
+        assert not session.run(product, {x: normal(0, 5, 5, 2)}).any()

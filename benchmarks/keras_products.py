@@ -31,6 +31,7 @@ flags.DEFINE_bool("compilers", True, "Whether XLA and JAX take part. They are sl
 FLAGS = flags.FLAGS
 # In float32, a relu or a pool may fall on the other side in another library.
 _ALLOWED = 2e-2
+_SIDES = ("ours", "tapes", "xla", "jax")
 
 
 def _problem(name: str, size: str) -> tuple[Any, ...]:
@@ -48,7 +49,10 @@ def _compiled_peers(name: str, matrix: str, problem: Sequence[Any]) -> tuple[Any
         arguments = "benchmarks.keras_jax_peer", matrix, name, arrays, sys.executable
         jax = pool.submit(Peer, *arguments, **options)
         xla = taped(model, x, y, matrix, xla=True)
-        xla @ v
+        try:
+            xla @ v
+        except Exception:  # Under XLA, KerasHub slices with an op that has no second derivative.
+            xla = None
         return xla, jax.result()
 
 
@@ -63,15 +67,20 @@ def products(name: str, matrix: str, size: str) -> dict[str, float]:
     distance = gap(ours @ v, expected, _ALLOWED, "Our product")
     if FLAGS.compilers:
         xla, jax = _compiled_peers(name, matrix, problem)
-        gap(xla @ v, expected, _ALLOWED, "XLA's product")
+        if xla:
+            gap(xla @ v, expected, _ALLOWED, "XLA's product")
+            sides["xla"] = timer(lambda: xla @ v)
         gap(jax.result, expected, _ALLOWED, "JAX's product")
-        sides.update(xla=timer(lambda: xla @ v), jax=jax.time)
-    own, *others = take_turns(sides, 2).values()
+        sides["jax"] = jax.time
+    times = take_turns(sides, 2)
+    own, *others = times.values()
     if FLAGS.compilers:
         jax.close()
     ratio = float(np.median(min(others, key=np.median) / own))
-    times = " / ".join(f"{1e3 * np.median(each):.1f}" for each in (own, *others))
-    print_row(_title(name), matrix, len(x), times, f"**{ratio:.2f}**", f"{distance:.0e}")
+    cells = [f"{1e3 * np.median(times[s]):.1f}" if s in times else "–" for s in _SIDES]
+    print_row(
+        _title(name), matrix, len(x), " / ".join(cells), f"**{ratio:.2f}**", f"{distance:.0e}"
+    )
     return {matrix: ratio}
 
 

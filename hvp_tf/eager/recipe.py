@@ -141,6 +141,7 @@ class Traces:
         self._stages: dict[Stage, Sizes] = {}
         self._may_open = True
         self._too_wide: list[Form] = []
+        self._is_stepping = False
 
     def stage_for(self, *feeds: Any, compares: bool) -> tuple[Stage, list[Data | None]]:
         """And the data. Only the first of the `feeds` counts if it is None.
@@ -148,6 +149,7 @@ class Traces:
         One that `compares` does so even if nothing seems to have changed.
         """
         self._captures = self._captures or Captures(f.watched or f.own for f in self._functions)
+        self._is_stepping = not compares
         is_stale, is_doubtful = self._captures.changes()
         is_stale = is_stale or (compares and any(map(Stage.has_old_tables, self._stages)))
         if is_doubtful:
@@ -194,7 +196,8 @@ class Traces:
         if samples or not stage:
             assert self._captures
             try:
-                stage = stage or Stage([f.function for f in self._functions], form, self._layouts)
+                functions = [each.function for each in self._functions]
+                stage = stage or Stage(functions, form, self._layouts, optimises=self._is_stepping)
                 for given, batch in samples:
                     if all(_compare(stage, f, given, batch) for f in self._functions if f.own):
                         sizes.widen(batch)

@@ -34,7 +34,12 @@ class Stage:
     """
 
     def __init__(
-        self, functions: Sequence[Callable[..., Any]], form: Form, layouts: Sequence[Layout]
+        self,
+        functions: Sequence[Callable[..., Any]],
+        form: Form,
+        layouts: Sequence[Layout],
+        *,
+        optimises: bool = False,
     ) -> None:
         self.form, graph = form, compat.scratch_function()
         self.results: dict[Any, Any] = {}
@@ -80,8 +85,8 @@ class Stage:
         # What one call leaves for the next, as a stateful layer does.
         self.state = [each for each in self._written if each in used and each not in self._seeds]
         config = tf.ConfigProto()
-        # Grappler would take a quarter of a first call, and tuning leaves it nothing to gain.
-        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        # Grappler takes a quarter of a first call, which only an optimizer's steps repay.
+        config.graph_options.rewrite_options.disable_meta_optimizer = not optimises
         self.session = tf.Session(graph=graph, config=config)
 
     def twins(self, layout: Layout) -> FlatParams:

@@ -112,6 +112,7 @@ FILL_GAPS = "DivNoNan", "MulNoNan", "Xdivy"
 UNFIT = "All Any ArgMax ArgMin BiasAddGrad Conv2DBackpropFilter FusedBatchNorm LRN OneHot"
 # Its kernel may clear the buffer that it reads, so its values are no truth.
 UNFIT += " MaxPoolGradGrad"
+UNFIT += " Einsum EuclideanNorm" * truth.IS_TF1  # It has no gradient for these.
 
 
 def each_of(names):

@@ -64,7 +64,8 @@ lint: .venv/lint.done
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-# BENCHMARK is update, first_step, curvature, keras_spectra, keras_rebinding, physics, methods, cluster or resnet.
+# BENCHMARK is update, first_step, curvature, keras_rebinding, respellings, cliffs, physics, methods,
+# cluster or resnet.
 BENCHMARK ?= update
 
 benchmark: .venv/test.done .venv-peers/peers.done peers

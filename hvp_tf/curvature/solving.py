@@ -13,9 +13,10 @@ from hvp_tf import compat
 from hvp_tf.autodiff.linear_map import Result, VectorFunction, linear_map
 from hvp_tf.autodiff.survey import Need
 from hvp_tf.compat import tf
-from hvp_tf.curvature.bound import Binding, Symmetric
+from hvp_tf.curvature.bound import Binding
 from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.operator import Operator
+from hvp_tf.curvature.symmetric import Symmetric
 from hvp_tf.eager.recipe import Recipe
 from hvp_tf.errors import HvpError, InputError, InputTypeError
 from hvp_tf.graph.layout import as_tensor

@@ -10,7 +10,8 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
 from hvp_tf.compat import tf
-from hvp_tf.curvature.bound import BoundOperator, Symmetric
+from hvp_tf.curvature.bound import BoundOperator
+from hvp_tf.curvature.symmetric import Symmetric
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.layout import as_array
 from hvp_tf.graph.settings import check_count

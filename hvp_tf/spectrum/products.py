@@ -12,7 +12,7 @@ from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 from tqdm import tqdm
 
-from hvp_tf.curvature.bound import Symmetric
+from hvp_tf.curvature.symmetric import Symmetric
 from hvp_tf.errors import HvpError, InputError, InputTypeError
 from hvp_tf.graph.settings import check_count
 

@@ -28,6 +28,7 @@ __all__ = [  # noqa: RUF022 (grouped by purpose)
     "FiniteDifference",
     "Jacobian",
     "Inverse",
+    "Kronecker",
     "Route",
     "check",
     "CheckReport",

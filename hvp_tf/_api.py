@@ -10,6 +10,7 @@ from hvp_tf.curvature.fisher import Fisher
 from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.curvature.hessian import Hessian
 from hvp_tf.curvature.jacobian import Jacobian
+from hvp_tf.curvature.kronecker import Kronecker
 from hvp_tf.curvature.product import Route
 from hvp_tf.curvature.solving import Inverse, cg
 from hvp_tf.errors import HvpError, UnsupportedOpError

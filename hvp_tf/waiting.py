@@ -46,6 +46,10 @@ def lengthy(task: str, count_ops: Callable[[], int]) -> Iterator[None]:
             _thread.is_busy = False
 
 
+def progress(task: str, total: int | None, unit: str) -> tqdm:
+    return tqdm(desc=task, total=total, unit=unit, delay=_QUIET_SECONDS, leave=False, disable=None)
+
+
 def safe_point() -> None:
     interrupt, _thread.interrupt = _thread.interrupt, None
     if interrupt:

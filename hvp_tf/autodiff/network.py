@@ -12,6 +12,10 @@ _LAYERS = ("MatMul", "BatchMatMul", "Conv", "DepthwiseConv", "Einsum", "SparseTe
 _SUMS = ("Add", "AddV2", "BiasAdd", "Sub")
 
 
+def contracts(op: tf.Operation) -> bool:
+    return any(each.type.startswith(_LAYERS) for each in nested_ops([op]))
+
+
 def last_layers(loss: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """The tensors that the layers, with their biases, hand on to the rest of the loss.
 
@@ -23,9 +27,6 @@ def last_layers(loss: tf.Tensor, leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]
     fed = [op for op in everything if op.type == "Placeholder"]
     after_data = descendants([op for op in fed if op.outputs[0].dtype != tf.resource], everything)
     network: set[tf.Operation] = set()
-
-    def contracts(op: tf.Operation) -> bool:
-        return any(each.type.startswith(_LAYERS) for each in nested_ops([op]))
 
     def feeders(op: tf.Operation) -> list[tf.Operation]:
         return [tensor.op for tensor in live[op] if tensor.op in live and tensor.op not in network]

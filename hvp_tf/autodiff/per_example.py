@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from typing import Any, Callable, Iterable, Sequence
 
 from hvp_tf import compat
 from hvp_tf.autodiff.backprop import gradients, or_zeros
-from hvp_tf.autodiff.factors import Factors, Parts, Weights
+from hvp_tf.autodiff.factors import Basis, Factors, Parts, Weights
 from hvp_tf.autodiff.linear_map import LinearMap, linear_map
+from hvp_tf.autodiff.network import contracts
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.compile.rebatch import Rebatch, Rows, shaped_like
@@ -27,7 +29,7 @@ from hvp_tf.rules.rule import number
 # Each takes a backward pass of its own.
 _MOST_PIECES = 16
 # The numbers in a slice of gradients that are formed only to be squared.
-_SLICE_SIZE = 2**18
+_SLICE_SIZE = 2**19
 
 
 def per_example_gradients(example_losses: tf.Tensor, params: Iterable[Any]) -> tf.Tensor:
@@ -48,8 +50,8 @@ def per_example_gradients(example_losses: tf.Tensor, params: Iterable[Any]) -> t
 def example_gradients(losses: tf.Tensor, layout: Layout) -> list[RowGradients]:
     """Of each of the vectors that were joined into the losses, or else of them all."""
     point = Point(layout, once=[losses])
-    copy = point.vouched_slope(point[losses], losses, layout)
-    return [RowGradients(each, point.leaves, seed) for each, seed in _pieces(copy, point.leaves)]
+    own = point.vouched_slope(point[losses], losses, layout)
+    return [RowGradients(each, point.leaves, seed) for each, seed in _pieces(own, point.leaves)]
 
 
 def gradient_norms(
@@ -69,13 +71,7 @@ def gradient_norms(
         total = tf.zeros([tf.size(tensor)], rows.dtype)
         if any(parts):
             total += tf.reshape(tf.transpose(each_row(columns, tf.range(width), rows.dtype)), [-1])
-        if None in parts:
-            rest = tf.concat([tf.reshape(s, [-1]) for s, p in zip(scales, parts) if p is None], 0)
-            places = tf.range(tf.size(tensor))
-            total += each_row(
-                lambda i: tf.reduce_sum(rest * rows.entry(i) ** 2), places, rows.dtype, at_once=2
-            )
-        return total
+        return total + rows.looped_norms(scales, parts, tf.size(tensor))
 
     return rows.either(norms)
 
@@ -115,21 +111,21 @@ class RowGradients:
         none = [None] * len(self._parts)
         return compat.light_cond(self._holds, lambda: build(self._parts), lambda: build(none))
 
-    def matrix(self) -> tf.Tensor:
+    def matrix(self, rows: slice | None = None) -> tf.Tensor:
+        places = tf.range(self.count) if rows is None else tf.range(self.count)[rows]
+
         def formula(own: list[Factors], size: int) -> tf.Tensor:
-            return _formed(own) if own else tf.zeros([self.count, size], self.dtype)
+            return _formed(own, rows) if own else tf.zeros([tf.size(places), size], self.dtype)
 
         def loop(size: int) -> tf.Tensor:
-            rows = each_row(self._row, tf.range(self.count), self.dtype)
-            return tf.reshape(rows, [self.count, size])
+            return tf.reshape(each_row(self._row, places, self.dtype), [tf.size(places), size])
 
         return self.either(functools.partial(self._joined, formula, loop))
 
     def sum_of_squares(self) -> tf.Tensor:
         def formula(own: list[Factors], size: int) -> tf.Tensor:
             if len(own) == 1 and own[0].is_single:
-                left, right, slope = own[0].squares()
-                return tf.reshape(tf.matmul(left, right, transpose_a=True), [-1]) * slope
+                return own[0].total_squares()
             return self._by_slices(own, size, lambda squares, _: tf.reduce_sum(squares, 0), size)
 
         def loop(size: int) -> tf.Tensor:
@@ -142,9 +138,7 @@ class RowGradients:
 
         def formula(own: list[Factors], scale: tf.Tensor, size: int) -> tf.Tensor:
             if len(own) == 1 and own[0].is_single:
-                left, right, slope = own[0].squares()
-                scales = tf.reshape(scale * slope, [left.shape[1], right.shape[1]])
-                return tf.reduce_sum(tf.matmul(left, scales) * right, 1)
+                return own[0].norms(scale)
 
             def placed(squares: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
                 norms = tf.reduce_sum(squares * scale, 1)
@@ -155,6 +149,16 @@ class RowGradients:
         each = zip(self._parts, scales, self._sizes)
         terms = [formula(own, tf.reshape(scale, [-1]), size) for own, scale, size in each if own]
         return tf.add_n(terms) if terms else tf.zeros([self.count], self.dtype)
+
+    def looped_norms(self, scales: Sequence[tf.Tensor], parts: Sequence[Parts], count: Any) -> Any:
+        """The same over the other leaves, for the tensor's first `count` numbers."""
+        if None not in parts:
+            return 0
+        rest = tf.concat([tf.reshape(s, [-1]) for s, p in zip(scales, parts) if p is None], 0)
+        places = tf.range(count)
+        return each_row(
+            lambda i: tf.reduce_sum(rest * self.entry(i) ** 2), places, self.dtype, at_once=2
+        )
 
     def _row(self, index: tf.Tensor) -> tf.Tensor:
         """Of a vector."""
@@ -169,12 +173,12 @@ class RowGradients:
 
     def _by_slices(self, own: list[Factors], size: int, term: Any, length: Any) -> tf.Tensor:
         """Σ term(squared gradients, first row), over slices. Expanding the squares could cancel."""
-        step = max(_SLICE_SIZE // max(size, 1), 1)
         if not own:
             return tf.zeros([length], self.dtype)
+        step = tf.maximum(_SLICE_SIZE // (size + sum(part.row_size for part in own)), 1)
         return self._sum(lambda i: term(_formed(own, slice(i, i + step)) ** 2, i), step, length)
 
-    def _sum(self, term: Callable[[tf.Tensor], tf.Tensor], step: int, length: Any) -> tf.Tensor:
+    def _sum(self, term: Callable[[tf.Tensor], tf.Tensor], step: Any, length: Any) -> tf.Tensor:
         def add(index: tf.Tensor, total: tf.Tensor) -> Any:
             after = total + term(index)
             after.set_shape(total.shape)
@@ -182,6 +186,43 @@ class RowGradients:
 
         start = [0, tf.zeros([length], self.dtype)]
         return compat.light_while(lambda index, _: index < self.count, add, start, 2)[1]
+
+
+class PlainRowGradients(RowGradients):
+    """Of a vector of `count` numbers, on the model's own ops. Its caller must test what `holds`."""
+
+    def __init__(self, vector: tf.Tensor, leaves: Sequence[tf.Tensor], count: tf.Tensor) -> None:
+        self.count, self.dtype, self._seed, self._holds = count, leaves[0].dtype, None, None
+        self._sizes = [leaf.shape.num_elements() for leaf in leaves]
+        blocks = Blocks(vector, leaves)
+        weights = Weights(vector, leaves, blocks.entries, blocks.weights)
+        self._parts = weights.factors(tf.ones([count], self.dtype), count, None)
+        self.holds, pairs = blocks.holds(count), list(zip(weights.totals, self._parts))
+        # All the rows' gradient, in each leaf that has factors.
+        self.totals = [total if own else None for total, own in pairs]
+        others = [leaf for leaf, own in zip(leaves, self._parts) if own is None]
+        self.entry = entry_gradient(vector, others, 1) if others else None
+        # Whether each turn of that loop runs layers on the whole batch.
+        self.is_slow = False
+        if others:
+            rows = Rebatch(functools.partial(_one_row, 0), _copyable(vector, others))
+            rows(vector)
+            self.is_slow = any(contracts(n.op) for n in differentiable_path(others, rows.entries))
+
+    def turned(self, bases: dict[tuple[int, ...], Basis]) -> PlainRowGradients:
+        """In a basis for each layer, by its leaves' places. Its weights take the bias's numbers."""
+        other, parts, sizes = copy.copy(self), list(self._parts), list(self._sizes)
+        for (weights, *biases), basis in bases.items():
+            parts[weights] = [part._replace(basis=basis) for part in parts[weights] or ()]
+            for bias in biases:
+                parts[bias], sizes[weights], sizes[bias] = [], sizes[weights] + sizes[bias], 0
+        other._parts, other._sizes = parts, sizes
+        return other
+
+    def norms(self, scale: tf.Tensor) -> tf.Tensor:
+        """Each row's Σ scale·gradient², for a flat `scale`."""
+        scales = tf.split(scale, self._sizes)
+        return self.factored_norms(scales) + self.looped_norms(scales, self._parts, self.count)
 
 
 def _formed(parts: Sequence[Factors], rows: slice | None = None) -> tf.Tensor:

@@ -28,7 +28,7 @@ _CLASSES = "|".join(name for name in hvp_tf.__all__ if name[0].isupper())
 _OURS = re.compile(rf"(^|/)({_CLASSES}|Objective|ClusterSession|\w+SessionCreator)(_\d+)?/")
 # Those of the ops that they add when they run. In a graph without them, these are the user's words.
 _LATER = re.compile(
-    r"(^|/)(check|counts|draft|fallback|gram|kfac|matmat|probe|shares|step|stored|tuned)(_\d+)?/"
+    r"(^|/)(check|counts|draft|fallback|gram|kfac|matmat|probe|rows|shares|step|stored|tuned)(_\d+)?/"
 )
 _IN_LOOP = re.compile(r"(^|/)while(_\d+)?/")
 _KINDS = {

@@ -11,6 +11,7 @@ import numpy as np
 
 from hvp_tf import compat
 from hvp_tf.autodiff.linear_map import linear_map
+from hvp_tf.curvature.by_rows import RowPrograms
 from hvp_tf.curvature.symmetric import Symmetric
 from hvp_tf.graph.scopes import Lazy, Once
 from hvp_tf.runtime.averaging import Averaging
@@ -58,6 +59,7 @@ class BoundPrograms:
         self._product = late("tuned", tuned)
         self.by_rows = late("matmat", lambda: tuned(self.product))
         self.kfac = late("kfac", preconditioned)
+        self.rows = late("rows", lambda: RowPrograms.of(operator, point))
         self.loss = Program(point, [point.scalar(operator.loss)], leaves, frozen=True)
         self.leaves, self.damping = Program(point, leaves), Program(point, [damping])
         self._is_repeatable = Once(lambda: all(map(_is_repeatable, [self._draft(), self.loss])))
@@ -118,6 +120,13 @@ class BoundOperator(Symmetric):
             else:
                 found = self._total(self._programs.by_rows(), rows)
         return found + self._damping * rows if self._damping else found
+
+    def known_diagonal(self, passes: int, random: Any) -> Iterable[np.ndarray] | None:
+        if not (self.team.is_alone and self._programs.rows()):
+            return None
+        self.multiply_rows(np.ones((1, self.shape[0]), self.dtype))  # It raises where they would.
+        found = self._programs.rows().diagonals(self._runner, passes, random)
+        return found and (each + float(self._damping) for each in found)
 
     def losses_after(self, moves: Iterable[np.ndarray]) -> np.ndarray:
         """The loss at the bound parameters plus each move, with the same random draws."""

@@ -19,6 +19,7 @@ from hvp_tf.autodiff.point import DIFFERENCES, Point
 from hvp_tf.autodiff.survey import Demand, Need
 from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import BoundOperator, BoundPrograms
+from hvp_tf.curvature.by_rows import Linearised
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.eager.recipe import Recipe
 from hvp_tf.errors import InputError, InputTypeError
@@ -107,6 +108,10 @@ class Curvature(Operator):
         """Of the first term."""
         term = self.terms[0]
         return NetworkAndHead(point, term.loss, term.outputs, self.params, **options)
+
+    def linearised(self, point: Point) -> Linearised | None:
+        """None unless this is a matrix Jᵀ·H·J."""
+        return None
 
     def kfac(self, point: Point, damping: tf.Tensor) -> VectorFunction:
         return kfac(self.cut(point, guesses=True), damping)
@@ -208,6 +213,11 @@ class Sum(Curvature):
 
     def trace(self, point: Point) -> Trace:
         return self._added([part._block(self.params).trace(point).tuned() for part in self._parts])
+
+    def linearised(self, point: Point) -> Linearised | None:
+        (term, *others), part = self.terms, self._parts[0]._block(self.params)
+        found = None if others or term.scale <= 0 else part.linearised(point)
+        return found and found._replace(scale=term.scale)
 
     def _added(self, maps: Sequence[LinearMap]) -> Trace:
         """All fall back if one must. A choice for each would double the solver's loops."""

@@ -14,6 +14,7 @@ from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.compat import tf
 from hvp_tf.compile.copiers import SummingExactly
 from hvp_tf.compile.tuning import Tuning
+from hvp_tf.curvature.by_rows import Linearised
 from hvp_tf.curvature.curvature import Curvature, Term
 from hvp_tf.curvature.gauss_newton import checked_outputs
 from hvp_tf.curvature.operator import takes_functions
@@ -60,6 +61,10 @@ class Fisher(Curvature):
             ),
             route=Route.GAUSS_NEWTON,
         )
+
+    def linearised(self, point: Point) -> Linearised:
+        parts = self.cut(point, guesses=True)
+        return Linearised(parts, lambda: _is_stationary(parts))
 
     def _exact(self, point: Point) -> Trace:
         seed = tf.identity(tf.ones([], self.loss.dtype.base_dtype))

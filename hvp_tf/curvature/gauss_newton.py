@@ -10,6 +10,7 @@ from hvp_tf.autodiff.point import Point
 from hvp_tf.autodiff.survey import Need
 from hvp_tf.compat import tf
 from hvp_tf.compile.tuning import Tuning
+from hvp_tf.curvature.by_rows import Linearised
 from hvp_tf.curvature.curvature import Curvature, Term
 from hvp_tf.curvature.operator import takes_functions
 from hvp_tf.curvature.product import Route
@@ -36,6 +37,9 @@ class GaussNewton(Curvature):
     def trace(self, point: Point) -> Trace:
         multiply = self.cut(point, opens=True).multiply
         return self._new_trace(point, multiply, tuning=Tuning.TILES, route=Route.GAUSS_NEWTON)
+
+    def linearised(self, point: Point) -> Linearised:
+        return Linearised(self.cut(point))
 
 
 def checked_outputs(outputs: Any, layout: Layout) -> list[tf.Tensor]:

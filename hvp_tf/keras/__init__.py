@@ -3,7 +3,9 @@
 from hvp_tf import compat as _compat
 from hvp_tf.keras.binding import bind, operator
 from hvp_tf.keras.callback import CurvatureCallback
+from hvp_tf.keras.influences import influence
+from hvp_tf.keras.laplace import Laplace
 
-__all__ = ["CurvatureCallback", "bind", "operator"]
+__all__ = ["CurvatureCallback", "Laplace", "bind", "influence", "operator"]
 
 _compat.hide_from_autograph(globals())

@@ -26,7 +26,7 @@ from hvp_tf.runtime import sessions
 from hvp_tf.runtime.cutting import FEW_ROWS
 
 # A call leaves its losses in the layers, which models may share.
-_TURN = threading.RLock()
+TURN = threading.RLock()
 _LOSS_NAMES = ("loss", "compute_loss", "_compile_loss", "compiled_loss")
 # A penalty that is zero at the present weights escapes the comparison, so it is watched too.
 _PENALTY_NAMES = ("_trainable_variables", "_regularizer")
@@ -121,8 +121,8 @@ class ModelOperator(Operator):
     def on(self, session: Any, feeds: Any) -> Iterator[tuple[Any, ...]]:
         sessions.check_absent(session)
         data = self._read(feeds)
-        with _TURN, compat.outside_strategy(), reporting_data():
-            traced = self._traced(data)
+        with TURN, compat.outside_strategy(), reporting_data():
+            self.latest = traced = self._traced(data)
             made, batches = traced.on(data)
             yield made, traced.stage.session, batches
 
@@ -145,13 +145,7 @@ class ModelOperator(Operator):
     def _trainable(self) -> Weights:
         check_built(self._model)
         weights = Weights(self._model)
-        known = {id(variable.handle) for variable in weights}
-        for variable in self._chosen or ():
-            if id(variable.handle) not in known:
-                raise InputError(
-                    f"Variable {variable.name!r} is not one of the model's trainable variables. "
-                    "Unfreeze it, or leave it out of variables."
-                )
+        check_trainable(self._chosen or (), weights)
         return weights
 
     def _traced(self, data: ModelData) -> TracedModel:
@@ -228,3 +222,13 @@ def check_built(model: Any) -> None:
         raise InputError(
             "The model has no trainable variables. Call it once to build it, or unfreeze a layer."
         )
+
+
+def check_trainable(chosen: Iterable[Any], trainable: Weights) -> None:
+    known = {id(variable.handle) for variable in trainable}
+    for variable in chosen:
+        if id(variable.handle) not in known:
+            raise InputError(
+                f"Variable {variable.name!r} is not one of the model's trainable variables. "
+                "Unfreeze it, or leave it out of variables."
+            )

@@ -65,13 +65,18 @@ class TracedModel:
         self._loss, self._predicted, self._damping = stage.results[function]
         self._weights, self._params = stage.twins(weights), stage.twins(params)
         self._evaluation = Evaluation(losses, stage, self._loss, training=options.training)
-        inputs = one.members(tf.nest.flatten(stage.inputs, expand_composites=True))
+        self.inputs = inputs = one.members(tf.nest.flatten(stage.inputs, expand_composites=True))
         self._planner = Planner(self._loss, inputs, self._weights, stage.session)
         self._shares = self._planner.shares
         lazy = functools.partial(Lazy, stage.session.graph, "model")
         self._each_row = lazy(lambda: self._shares().of_each_row())
         self._plain = lazy(lambda: self._operator(is_shared=False))
         self._shared = lazy(lambda: self._operator(is_shared=True))
+
+    @property
+    def is_sum(self) -> bool:
+        """Whether the loss grows with the number of rows."""
+        return bool(max(self._shares().totals.losses[0].powers, default=0) > 0)
 
     def compare(self, data: ModelData) -> None:
         """Raises unless the trace gives the model's own loss, on a few of the rows."""

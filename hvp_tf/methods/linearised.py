@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from typing import Any, Iterable
 
-from hvp_tf import compat
 from hvp_tf.autodiff.per_example import entry_gradient, gradient_norms
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.compile.copiers import replayed
+from hvp_tf.curvature.prediction import Prediction
 from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.layout import check_graph
 from hvp_tf.graph.loops import each_row
@@ -20,15 +19,6 @@ from hvp_tf.graph.settings import check_count
 from hvp_tf.methods.monte_carlo import gaussian
 from hvp_tf.methods.population import evaluate_population
 from hvp_tf.runtime.params import as_params
-
-
-@compat.fetchable
-@dataclasses.dataclass(frozen=True)
-class Prediction:
-    """Tensors in the outputs' shape, or their values once `session.run` has fetched it."""
-
-    mean: Any
-    variance: Any
 
 
 def linearised_predictions(

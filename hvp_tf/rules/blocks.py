@@ -75,6 +75,8 @@ class Blocks:
             repeated = places if way.effect is Effect.REPEATS else ()
             self._pairs += [(tensor, op.inputs[place]) for place in repeated] or [(tensor, tensor)]
             return places
+        if way and op.inputs[0].shape.is_fully_defined() and not tensor.shape.is_fully_defined():
+            return [] if op.type == "BroadcastTo" else None  # All the rows get the same.
         if op.type == "Sum":
             self._untouched.append(functools.partial(_before_sum, *op.inputs))
         elif op.type in _RESIZES or is_elementwise(op):

@@ -32,6 +32,16 @@ class Setting(NamedTuple):
     frozen: Mapping[tf.Operation, np.ndarray] | None = None
 
 
+class Visit(NamedTuple):
+    """Runs programs on one batch. What is added to `feed` spares later runs its computation."""
+
+    cache: BatchCache
+    feed: Feed
+
+    def __call__(self, program: Program, *inputs: np.ndarray) -> list[Any]:
+        return self.cache.run(self.feed, program, inputs)
+
+
 class Runner:
     """All its runs on one batch see the same draws. `common` is fed to each, unless its batch is.
 
@@ -147,6 +157,19 @@ class Runner:
             for index, (batch, weight) in enumerate(batches):
                 take(self._cache(index).run(batch, program, inputs(index)), weight)
 
+    def visits(self, common: Feed | None = None) -> Iterator[tuple[Visit, float]]:
+        """Each batch with its weight, for many runs. What those keep is dropped afterwards."""
+        common = {**self._shared.common, **aligned(common or {})}
+        shared = dataclasses.replace(self._shared, common=common, keeps=True, ahead=(), room=None)
+        with self._lock:
+            for index, (batch, weight) in enumerate(self._each_batch()):
+                yield Visit(BatchCache(shared, index), aligned(batch)), weight
+
+    @property
+    def divisor(self) -> float:
+        """Of the batches' weighted sum, once all have been read."""
+        return sum(self._weights) if self._batches.reduction == "mean" else 1.0
+
     def total(self, program: Program, *inputs: Any, name: str = "") -> list[np.ndarray]:
         """The weighted mean or sum of each output, over every batch of every process."""
         if self.is_idle:
@@ -184,9 +207,8 @@ class Runner:
             totals[:] = [t + weight * np.asarray(v, np.float64) for t, v in zip(totals, values)]
 
         self.each(program, lambda _: inputs, add)
-        divisor = sum(self._weights) if self._batches.reduction == "mean" else 1.0
         dtypes = [tensor.dtype.as_numpy_dtype for tensor in program.outputs]
-        return [np.asarray(total / divisor, dtype) for total, dtype in zip(totals, dtypes)]
+        return [np.asarray(total / self.divisor, dtype) for total, dtype in zip(totals, dtypes)]
 
     def _cache(self, index: int) -> BatchCache:
         if index not in self._caches:

@@ -18,6 +18,8 @@ from hvp_tf.solvers.layers import Layer, find_layers
 
 # Added to a factor, as a share of its mean eigenvalue, so that it has an inverse in float32.
 _RIDGE = 1e-4
+# Inverting a wider factor would cost more than it saves.
+_WIDEST = 2049
 
 
 def is_kfac(preconditioner: Any) -> bool:
@@ -40,8 +42,9 @@ def kfac(network: NetworkAndHead, damping: tf.Tensor) -> VectorFunction:
     blocks = [
         (layer, _block_inverse(layer, tf.reduce_mean(own[layer.weights])))
         for layer in find_layers(leaves, pulled, noise)
+        if max(layer.shape) <= _WIDEST
     ]
-    in_layers = {index for layer, _ in blocks for index in (layer.weights, layer.bias)}
+    in_layers = {index for layer, _ in blocks for index in layer.members}
     diagonals = {
         index: _positive(own[index] + (0 if slope is None else tf.reduce_mean(tf.square(slope))))
         for index, slope in enumerate(pulled)
@@ -53,11 +56,9 @@ def kfac(network: NetworkAndHead, damping: tf.Tensor) -> VectorFunction:
         for index, diagonal in diagonals.items():
             parts[index] /= diagonal
         for layer, divide in blocks:
-            members = [index for index in (layer.weights, layer.bias) if index is not None]
-            width = parts[layer.weights].shape[-1]
-            rows = [tf.reshape(parts[index], [-1, width]) for index in members]
+            rows = [tf.reshape(parts[index], [-1, layer.shape[1]]) for index in layer.members]
             pieces = tf.split(divide(tf.concat(rows, 0)), [int(each.shape[0]) for each in rows])
-            for index, piece in zip(members, pieces):
+            for index, piece in zip(layer.members, pieces):
                 parts[index] = tf.reshape(piece, parts[index].shape)
         return params.flatten(parts)
 
@@ -65,14 +66,7 @@ def kfac(network: NetworkAndHead, damping: tf.Tensor) -> VectorFunction:
 
 
 def _block_inverse(layer: Layer, damping: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:
-    inputs, dtype = layer.inputs, layer.inputs.dtype
-    if layer.bias is not None:
-        inputs = tf.pad(inputs, [[0, 0], [0, 1]], constant_values=1)
-    count = tf.cast(tf.maximum(tf.shape(inputs)[0], 1), dtype)
-    a = tf.matmul(inputs, inputs, transpose_a=True) / count
-    g = tf.matmul(layer.deltas, layer.deltas, transpose_a=True) * (
-        tf.cast(layer.rows, dtype) / count
-    )
+    a, g = layer.moments()
     a_size, g_size = (tf.reduce_mean(tf.linalg.diag_part(factor)) for factor in (a, g))
     # Each factor, at unit size, takes the root of the damping's share of the block.
     size = _positive(a_size * g_size + _RIDGE**2 * damping)

@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
-from typing import Callable, Sequence
+from typing import Any, Sequence
 
 from hvp_tf.compat import tf
 from hvp_tf.compile.rebatch import Rebatch
-from hvp_tf.graph.convolutions import is_plain_convolution, patches
-from hvp_tf.graph.walk import Key, ancestors, descendants, key
+from hvp_tf.graph.walk import ancestors, descendants
 from hvp_tf.rules.batching import Batching
-from hvp_tf.rules.rows import outer_factors
-from hvp_tf.rules.rule import number
-
-# Of the rows that a factor is made from.
-SAMPLE_ROWS = 2048
-# Inverting a wider factor would cost more than it saves.
-_WIDEST = 2048
-
-_PASSING = ("Identity", "Reshape", "Sum", "BiasAddGrad")
+from hvp_tf.rules.outer import Term, terms_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,16 +24,37 @@ class Layer:
     deltas: tf.Tensor
     rows: tf.Tensor
 
+    @property
+    def members(self) -> list[int]:
+        return [index for index in (self.weights, self.bias) if index is not None]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the weights as a matrix, with the bias as its last row."""
+        return int(self.inputs.shape[1]) + (self.bias is not None), int(self.deltas.shape[1])
+
+    def moments(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """The mean of input·inputᵀ, and the sum of delta·deltaᵀ: K-FAC's two factors."""
+        inputs, deltas = self.inputs, self.deltas
+        if self.bias is not None:
+            inputs = tf.pad(inputs, [[0, 0], [0, 1]], constant_values=1)
+        count = tf.cast(tf.maximum(tf.shape(inputs)[0], 1), inputs.dtype)
+        a, g = (tf.matmul(side, side, transpose_a=True) for side in (inputs, deltas))
+        return a / count, g * (tf.cast(self.rows, inputs.dtype) / count)
+
 
 def find_layers(
-    leaves: Sequence[tf.Tensor], gradients: Sequence[tf.Tensor | None], seeds: Sequence[tf.Tensor]
+    leaves: Sequence[tf.Tensor],
+    gradients: Sequence[tf.Tensor | None],
+    seeds: Sequence[tf.Tensor],
+    sample_rows: int = 2048,
 ) -> list[Layer]:
     """The layers among the variables. A weight that is used several times pools its rows.
 
     The backward pass from the `seeds` is run on the sampled rows alone, as far as it can be.
     """
     ends = [gradient for gradient in gradients if gradient is not None]
-    backward = descendants([seed.op for seed in seeds], ancestors(ends))
+    backward = descendants([seed.op for seed in seeds], ancestors(ends)) if seeds else ()
 
     def accepts(op: tf.Operation, way: Batching) -> bool:
         # A lone row's sample is that row. It can be broadcast, but not tiled to the others' count.
@@ -51,31 +64,49 @@ def find_layers(
     def samples(count: int) -> Rebatch:
         return Rebatch(lambda tensor, rows: _some_rows([tensor], count)[0], accepts)
 
-    terms = [[] if gradient is None else _terms(gradient) for gradient in gradients]
+    def sample(term: Term, count: int, dtype: tf.DType) -> list[tf.Tensor]:
+        sides: Any = term[:2]
+        if all(s.shape.rank == 2 and s.shape[1:] == [n] for s, n in zip(sides, term.widths)):
+            rows, sides = tf.shape(sides[0])[0], map(samples(count), sides)
+        else:
+            rows = tf.size(term.right) // term.widths[1]
+            if term.window:
+                each = tf.maximum(rows // tf.maximum(tf.shape(term.right)[0], 1), 1)
+                images, deltas = _some_rows(sides, tf.maximum(count // each, 16))
+                sides = term.patches(images), deltas
+            sides = _some_rows([tf.reshape(s, [-1, n]) for s, n in zip(sides, term.widths)], count)
+        return [*(tf.cast(side, dtype) for side in sides), rows]
+
+    def origins(terms: Sequence[Term]) -> Any:
+        counts = collections.Counter(term.origin for term in terms)
+        return frozenset(counts.items()), terms[0].widths[1]
+
+    found = {
+        index: terms_of(gradient, leaf.shape.as_list())
+        for index, (leaf, gradient) in enumerate(zip(leaves, gradients))
+        if gradient is not None and leaf.shape.num_elements()
+    }
     biases = {
-        (frozenset(map(_origin, parts)), leaf.shape.num_elements()): index
-        for index, (leaf, parts) in enumerate(zip(leaves, terms))
-        if parts and leaf.shape.num_elements() == (leaf.shape.as_list() or [1])[-1]
-        if not any(_sampler(part, leaf, samples) for part in parts)
+        origins(terms): index
+        for index, terms in found.items()
+        if terms and all(term.left is None for term in terms) and _is_bias(leaves[index].shape)
     }
     layers = []
-    for index, (leaf, parts) in enumerate(zip(leaves, terms)):
-        samplers = [_sampler(part, leaf, samples) for part in parts]
-        width = (leaf.shape.as_list() or [1])[-1]
-        if (
-            not (parts and all(samplers))
-            or max(width, leaf.shape.num_elements() // width) > _WIDEST
-        ):
-            continue
-        share = max(SAMPLE_ROWS // len(parts), 1)
-        inputs, deltas, rows = zip(*(sample(share) for sample in samplers if sample))
-        all_deltas = [(outer_factors(part.op) or part.op.inputs)[-1] for part in parts]
-        origins = frozenset(map(_origin, all_deltas))
-        bias = biases.pop((origins, width), None)
-        layers.append(
-            Layer(index, bias, tf.concat(inputs, 0), tf.concat(deltas, 0), tf.add_n(rows))
-        )
+    for index, terms in found.items():
+        if terms and all(term.is_layer and term.widths == terms[0].widths for term in terms):
+            share, dtype = max(sample_rows // len(terms), 1), leaves[index].dtype.base_dtype
+            inputs, deltas, rows = zip(*(sample(term, share, dtype) for term in terms))
+            bias = biases.pop(origins(terms), None)
+            layers.append(
+                Layer(index, bias, tf.concat(inputs, 0), tf.concat(deltas, 0), tf.add_n(rows))
+            )
     return layers
+
+
+def _is_bias(shape: tf.TensorShape) -> bool:
+    """Whether it is broadcast along the leading axes alone."""
+    sizes = [size > 1 for size in shape.as_list()]
+    return sizes == sorted(sizes)
 
 
 def _some_rows(tensors: Sequence[tf.Tensor], count: tf.Tensor | int) -> list[tf.Tensor]:
@@ -84,50 +115,3 @@ def _some_rows(tensors: Sequence[tf.Tensor], count: tf.Tensor | int) -> list[tf.
     strides = tf.range(tf.minimum(tf.cast(count, tf.int64), total)) * 2_654_435_761
     chosen = strides - strides // total * total  # 1.15 has no int64 remainder for a GPU.
     return [tf.gather(tensor, chosen) for tensor in tensors]
-
-
-def _terms(gradient: tf.Tensor) -> list[tf.Tensor]:
-    op = gradient.op
-    if op.type == "AddN":
-        return [term for tensor in op.inputs for term in _terms(tensor)]
-    if op.type == "SelectV2" and op.inputs[0].shape.rank == 0 and number(op.inputs[2]) == 0:
-        return _terms(op.inputs[1])  # A repair, for an empty batch.
-    return _terms(op.inputs[0]) if _changes_nothing(op) else [gradient]
-
-
-def _changes_nothing(op: tf.Operation) -> bool:
-    if op.type == "Transpose" and op.inputs[1].op.type == "InvertPermutation":  # From tensordot.
-        order = tf.get_static_value(op.inputs[1].op.inputs[0])
-        return order is not None and list(order) == sorted(order)
-    if op.type == "Reshape":
-        return bool(op.inputs[0].shape.is_compatible_with(op.outputs[0].shape))
-    return bool(op.type == "Identity")
-
-
-def _origin(delta: tf.Tensor) -> Key:
-    """A layer's weights and its bias get their gradients from one tensor."""
-    while delta.op.type in _PASSING:
-        delta = delta.op.inputs[0]
-    return key(delta)
-
-
-def _sampler(
-    term: tf.Tensor, leaf: tf.Tensor, samples: Callable[[int], Rebatch]
-) -> Callable[[int], tuple[tf.Tensor, ...]] | None:
-    op = term.op
-    factors = outer_factors(op)
-    if factors:
-        return lambda count: (*map(samples(count), factors), tf.shape(factors[0])[0])
-    if op.type != "Conv2DBackpropFilter" or not is_plain_convolution(op, leaf.shape):
-        return None
-    height, width, depth, filters = leaf.shape.as_list()
-
-    def sample(count: int) -> tuple[tf.Tensor, ...]:
-        shape = tf.shape(op.inputs[2])
-        enough = tf.maximum(count // (shape[1] * shape[2]), 16)
-        images, deltas = _some_rows([op.inputs[0], op.inputs[2]], enough)
-        seen = patches(op, images, leaf.shape)
-        rows = tf.reshape(seen, [-1, height * width * depth]), tf.reshape(deltas, [-1, filters])
-        return (*_some_rows(rows, count), tf.reduce_prod(shape[:3]))
-
-    return sample

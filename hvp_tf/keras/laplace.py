@@ -1,0 +1,204 @@
+"""The Laplace approximation (MacKay, 1992), with the model linearised around its weights."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Iterable
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import brentq
+from scipy.sparse.linalg import aslinearoperator
+
+from hvp_tf import compat, spectrum
+from hvp_tf.curvature.gauss_newton import GaussNewton
+from hvp_tf.curvature.kronecker import KroneckerPrograms
+from hvp_tf.curvature.prediction import Prediction
+from hvp_tf.eager.data import feed_of
+from hvp_tf.eager.stage import Stage
+from hvp_tf.errors import InputError
+from hvp_tf.graph.scopes import Once
+from hvp_tf.graph.settings import check_number
+from hvp_tf.keras.binding import TURN, check_built, check_trainable
+from hvp_tf.keras.data import Given, ModelData, as_data
+from hvp_tf.keras.inverted import SLOW_BATCH, Inverted
+from hvp_tf.keras.likelihood import Likelihood
+from hvp_tf.keras.models import Weights, check_model, fixed_rows
+from hvp_tf.keras.outputs import network_outputs
+from hvp_tf.runtime import cutting
+from hvp_tf.runtime.feeds import Batches, Mapped
+from hvp_tf.runtime.runner import Runner
+
+# Up to so many parameters, the exact mode takes the eigenvalues from the dense matrix.
+_MOST_DENSE = 2048
+
+
+class Laplace:
+    """A Gaussian posterior over a trained model's weights, and the error bars that follow from it.
+
+    Its precision is the Gauss-Newton matrix of the negative log-likelihood, plus `prior`·I. That
+    matrix is `Kronecker`'s approximation unless `exact`. The prior's mean is zero, and it takes the
+    place of the model's regularisers. `noise` is a regression's standard deviation. Each of the two
+    that is None gets the value that maximises the evidence, and both are attributes afterwards.
+
+    It keeps the weights as they are now. The other options are those of `keras.influence`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        x: Any,
+        y: Any = None,
+        *,
+        prior: float | None = None,
+        noise: float | None = None,
+        exact: bool = False,
+        variables: Iterable[Any] | None = None,
+        loss: Any = None,
+        sample_weight: Any = None,
+        batch_size: int | None = None,
+        tolerance: float = 1e-4,
+    ) -> None:
+        for name, value in (("prior", prior), ("noise", noise), ("tolerance", tolerance)):
+            check_number(1 if value is None else value, name, positive=True)
+        check_model(model)
+        check_built(model)
+        self._model, self._likelihood = model, Likelihood(model, loss)
+        if self._likelihood.link and noise is not None:
+            raise InputError("Only a regression has a noise. Leave it out for a classifier.")
+        data = ModelData(model, Given(as_data(x, y), sample_weight, None, batch_size))
+        if data.is_weighted or fixed_rows(model):
+            raise InputError(
+                "Laplace takes neither weights for whole batches nor a stateful model."
+            )
+        operator, self._batch_size = self._trace(data, variables), batch_size
+        feeds, session = self._feeds(data, slice(None)), self._stage.session
+        misfit, count = self._misfit(feeds)
+        self._inverted = inverted = Inverted(operator, feeds, session, exact=exact)
+
+        size, values = operator.shape[0], inverted.kronecker.eigenvalues
+        if exact and size <= _MOST_DENSE:
+            values = np.maximum(np.linalg.eigvalsh(spectrum.dense(inverted.bound).astype(float)), 0)
+        length = float(np.sum(operator.params.get(session).astype(float) ** 2))
+        # The likelihood's scale, which for a Gaussian is 1 / noise².
+        scale = 1.0 if self._likelihood.link else noise and noise**-2
+        self.prior, self._scale = _by_evidence(values, length, misfit, count, prior, scale)
+        self.noise = None if self._likelihood.link else self._scale**-0.5
+        damping = self.prior / self._scale
+        inverted.damp(damping, tolerance)
+
+        def evidence() -> spectrum.Estimate:
+            volume = spectrum.Estimate(np.log(values + damping).sum(), 0.0)
+            if exact and size > _MOST_DENSE:
+                damped = inverted.bound + aslinearoperator(damping * sparse.identity(size))
+                volume = spectrum.logdet(
+                    damped, preconditioner=inverted.kronecker.at(damping), seed=0
+                )
+            fit = count * math.log(self._scale / (2 * math.pi)) / 2 - self._scale * misfit
+            rest = self.prior * length + volume.value - size * math.log(damping)
+            return spectrum.Estimate(float(fit - rest / 2), volume.error / 2)
+
+        self._evidence = Once(evidence)
+
+    @property
+    def log_evidence(self) -> float:
+        """The logarithm of the data's marginal likelihood, to compare models by."""
+        return float(self._evidence().value)
+
+    @property
+    def log_evidence_error(self) -> float:
+        """Its standard error where a large exact matrix's determinant is estimated, or else 0."""
+        return float(self._evidence().error)
+
+    def predict(self, x: Any) -> Prediction:
+        """The mean and variance of each output, without the noise; for a classifier, each logit."""
+        data, rows = ModelData(self._model, Given(as_data(x, None))), self._rows
+        runner = Runner(rows.point, self._feeds(data, slice(1)), self._stage.session)
+        means, variances = [], []
+        for run, _, (z,) in rows.visits(runner, "predicting", self._inverted.common):
+            units = (np.arange(z[0].size).reshape(z[0].shape) == c for c in range(z[0].size))
+            columns = [self._inverted.norms(run, [np.ones_like(z) * unit]) for unit in units]
+            means.append(z)
+            variances.append(np.stack(columns, 1).reshape(z.shape) / self._scale)
+        return Prediction(np.concatenate(means), np.concatenate(variances))
+
+    def probabilities(self, x: Any) -> np.ndarray:
+        """A classifier's, averaged over the posterior by the probit approximation."""
+        if not self._likelihood.link:
+            raise InputError("A regression has no classes. Call predict.")
+        found = self.predict(x)
+        return self._likelihood.link(found.mean / np.sqrt(1 + np.pi / 8 * found.variance))
+
+    def _trace(self, data: ModelData, variables: Iterable[Any] | None) -> GaussNewton:
+        with TURN, compat.outside_strategy():
+            weights, chosen = Weights(self._model), Weights(self._model, variables)
+            check_trainable(chosen, weights)
+            self._stage = stage = Stage([self._likelihood], data.form, [weights])
+            stage.load()
+        self._loss, self._predicted = stage.results[self._likelihood]
+        has_logits = self._likelihood.link
+        outputs = network_outputs(self._loss, self._predicted) if has_logits else self._predicted
+        operator = GaussNewton(self._loss, stage.twins(weights), outputs=outputs)
+        operator = operator.block(stage.twins(chosen))
+        self._rows = operator.cached(KroneckerPrograms).rows
+        return operator
+
+    def _feeds(self, data: ModelData, parts: slice) -> Batches:
+        most = cutting.most_rows(self._loss, max(data.rows), data.longest)
+        most = self._batch_size or (SLOW_BATCH if self._rows.gradients.is_slow else most)
+        (pieces, rows), inputs = data.pieces(most), self._stage.inputs[parts]
+        feeds: Any = Mapped(lambda batch: feed_of(inputs, batch[parts]), pieces)
+        feeds = list(feeds) if isinstance(pieces, list) else feeds
+        return Batches(
+            feeds, weights=[1] * len(rows), reduction="sum", keep_bytes=cutting.KEEP_BYTES
+        )
+
+    def _misfit(self, feeds: Batches) -> tuple[float, float]:
+        """The negative log-likelihood, and how many numbers a regression has observed."""
+        rows, link, totals = self._rows, self._likelihood.link, np.zeros(2)
+        program = rows.late(lambda: rows.program([rows.parts.loss, self._predicted]))()
+        runner = Runner(rows.point, feeds, self._stage.session, [program, *rows.programs])
+        for run, _, (z, *others) in rows.visits(runner, "likelihood"):
+            loss, given = run(program)
+            given = link(given) if link and self._likelihood.is_on_logits else given
+            is_alike = not others and z.shape == given.shape
+            if link and not (
+                is_alike and np.allclose(link(z), given, atol=1e-5 + 4 * rows.rounding)
+            ):
+                raise InputError(
+                    "The model's output is not the softmax or sigmoid that its loss expects. If it "
+                    "gives logits, use a loss with from_logits=True."
+                )
+            totals += loss, 0 if link else run(rows.head, np.ones_like(z))[0].sum(dtype=float)
+        if not np.isfinite(totals).all():
+            raise InputError("The likelihood is not finite. Look for NaN in the targets.")
+        return float(totals[0]), float(totals[1])
+
+
+def _by_evidence(
+    values: np.ndarray, length: float, misfit: float, count: float, prior: Any, scale: Any
+) -> tuple[float, float]:
+    """The prior and the scale. The evidence is concave in their logarithms, so one ratio is best."""
+
+    def pair(log_ratio: float) -> tuple[float, float]:
+        ratio = math.exp(log_ratio)
+        own = scale or (prior / ratio if prior else count / (2 * misfit + ratio * length))
+        return prior or ratio * own, own
+
+    def excess(log_ratio: float) -> float:
+        (precision, own), determined = (
+            pair(log_ratio),
+            np.sum(values / (values + math.exp(log_ratio))),
+        )
+        return float(determined - (count - 2 * own * misfit if prior else precision * length))
+
+    if prior and scale:
+        return float(prior), float(scale)
+    top = math.log(values.max() or 1.0)
+    ends = top - 40, top + 40
+    if not (length or misfit) or excess(ends[0]) * excess(ends[1]) >= 0:
+        raise InputError(
+            "The evidence has no maximum, as when the weights are zero or the fit is perfect. Give "
+            "prior=..., and for a regression noise=... too."
+        )
+    return pair(brentq(excess, *ends, xtol=1e-10))

@@ -1,0 +1,64 @@
+"""The negative log-likelihood that a model's loss stands for: a sum, with no penalties."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from scipy.special import expit, softmax
+
+from hvp_tf.compat import tf
+from hvp_tf.errors import InputError
+from hvp_tf.keras.models import keras_of, overrides, without_cudnn
+
+# From logits to probabilities. A Gaussian has none.
+_LINKS = {
+    "mean_squared_error": None,
+    "binary_crossentropy": expit,
+    "categorical_crossentropy": functools.partial(softmax, axis=-1),
+    "sparse_categorical_crossentropy": functools.partial(softmax, axis=-1),
+}
+
+
+class Likelihood:
+    """A Gaussian's is half the sum of squares, as for a noise of 1."""
+
+    def __init__(self, model: Any, loss: Any) -> None:
+        keras, is_own = keras_of(model), loss is None and overrides(model, "compute_loss")
+        loss = tf.nest.flatten(getattr(model, "loss", None) if loss is None else loss)
+        loss = keras.losses.get(loss[0]) if len(loss) == 1 and not is_own else None
+        function = getattr(loss, "fn", None) if type(loss).__module__.count("keras.") else loss
+        self._name = next((n for n in _LINKS if function == keras.losses.get(n)), "")
+        config = loss.get_config() if hasattr(loss, "get_config") else {}
+        if not self._name or config.get("axis", -1) != -1:
+            raise InputError(
+                "Laplace needs one loss that is a likelihood: Keras's mean squared error, or one of "
+                'its cross entropies on the last axis. Compile with one, or give it, as loss="mse".'
+            )
+        self._model, self._call = model, getattr(loss, "call", loss)
+        self.link: Any = _LINKS[self._name]
+        self.is_on_logits = bool(config.get("from_logits"))
+
+    def __call__(self, x: Any, y: Any, weights: Any) -> list[tf.Tensor]:
+        """And the model's output."""
+        with without_cudnn(self._model):
+            predicted, *others = tf.nest.flatten(self._model(x, training=False))
+        if others or y is None or not isinstance(predicted, tf.Tensor):
+            raise InputError("Laplace needs targets, and a model that has one dense output.")
+        (y,), output = tf.nest.flatten(y), predicted
+        if output.shape.rank == 1 or output.dtype.size == 2:
+            output = tf.cast(output, tf.float32) if output.dtype.size == 2 else output
+            output = output[:, None] if output.shape.rank == 1 else output
+        if "sparse" not in self._name:
+            y = tf.cast(y, output.dtype)
+            y = y[..., None] if y.shape.rank < output.shape.rank else y
+            y = tf.ensure_shape(y, output.shape)  # Broadcast, it would count other observations.
+        terms = self._call(y, output)
+        if "categorical" not in self._name:  # Keras takes the mean over the last axis.
+            terms *= tf.cast(tf.shape(output)[-1], terms.dtype) / (1 if self.link else 2)
+        for factor in (*tf.nest.flatten(weights), getattr(predicted, "_keras_mask", None)):
+            if factor is not None:
+                factor = factor[..., 0] if factor.shape.rank > terms.shape.rank else factor
+                axes = (..., *[None] * (terms.shape.rank - factor.shape.rank))
+                terms *= tf.cast(factor, terms.dtype)[axes]
+        return [tf.reduce_sum(terms), predicted]

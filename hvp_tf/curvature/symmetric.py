@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Iterable
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
@@ -28,6 +28,10 @@ class Symmetric(LinearOperator):
 
     def multiply_rows(self, rows: np.ndarray) -> np.ndarray:
         raise NotImplementedError
+
+    def known_diagonal(self, passes: int, random: Any) -> Iterable[np.ndarray] | None:
+        """`passes` independent unbiased estimates of the diagonal, or one if exact. Or None."""
+        return None
 
     def solve(
         self,

@@ -207,7 +207,8 @@ class PlainRowGradients(RowGradients):
         if others:
             rows = Rebatch(functools.partial(_one_row, 0), _copyable(vector, others))
             rows(vector)
-            self.is_slow = any(contracts(n.op) for n in differentiable_path(others, rows.entries))
+            whole = differentiable_path(others, [*rows.entries, *rows.weights])
+            self.is_slow = any(contracts(node.op) for node in whole)
 
     def turned(self, bases: dict[tuple[int, ...], Basis]) -> PlainRowGradients:
         """In a basis for each layer, by its leaves' places. Its weights take the bias's numbers."""

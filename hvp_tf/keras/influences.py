@@ -58,7 +58,7 @@ def influence(
 
     found, push = [], training.rows.push()
     for slopes in (g for pair in asked.slopes() for g in gradients(asked.rows, *pair)):
-        moves = np.array((inverted.inverse @ slopes.T).T * asked.count, order="C")
+        moves = np.array(inverted.solve(slopes) * asked.count, order="C")
         batches = [[run(push, *seeds, v)[0] for v in moves] for run, seeds in training.slopes()]
         found.append(np.hstack(batches))
     return np.vstack(found)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Iterator, Sequence
 
 import numpy as np
@@ -38,19 +39,21 @@ class Inverted:
     def damp(self, damping: float, tolerance: float) -> None:
         near = self.kronecker.at(damping)
         if self.bound is None:
-            self.inverse, self.common = Inverse(near), self._programs.feed(near.blocks)
+            self.solve = functools.partial(near.power_rows, exponent=-1)
+            self.common = self._programs.feed(near.blocks)
             self.common[self._norms()[0]] = near.powers(-1)
         else:  # The exact matrix may have an inverse where its approximation has none.
             near = near.at(max(damping, 1e-6 * near.eigenvalues.mean()) or 1.0)
             options = {"damping": damping, "tolerance": tolerance, "preconditioner": near}
-            self.inverse, self.common = Inverse(self.bound, **options), {}
+            inverse = Inverse(self.bound, **options)
+            self.solve, self.common = lambda rows: (inverse @ rows.T).T, {}
 
     def norms(self, run: Visit, seeds: Sequence[np.ndarray]) -> np.ndarray:
         """gᵀ·inverse·g, where g is the gradient of Σ seed·output in a row. `run` feeds `common`."""
         if self.bound is None:
             return finite(run(self._norms()[1], *seeds)[0])
         slices = gradients(self.rows, run, seeds)
-        return np.hstack([np.sum(each * (self.inverse @ each.T).T, 1) for each in slices])
+        return np.hstack([np.sum(each * self.solve(each), 1) for each in slices])
 
 
 def gradients(rows: RowPrograms, run: Visit, seeds: Sequence[np.ndarray]) -> Iterator[np.ndarray]:

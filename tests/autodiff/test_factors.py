@@ -98,7 +98,14 @@ def interleaved(x, t):
     return tf.reshape(tf.concat([u, u**2], 1), [-1])
 
 
-SMALL = {"second order": second_order, "tied": tied}
+def image(x, t):
+    pixels = tf.reshape(tf.concat([x, t, x * t, x - t], 1), [-1, 2, 2, 1])
+    maps = tf.nn.conv2d(pixels, weights(2, 2, 1, 2), 1, "SAME") + tf.reshape(weights(2), [1, 1, 1, 2])
+    gains = tf.broadcast_to(weights(1, 1), [tf.shape(x)[0], 2])
+    return tf.reduce_sum(tf.reduce_sum(tf.tanh(maps), [1, 2]) * gains, 1)
+
+
+SMALL = {"second order": second_order, "tied": tied, "image": image}
 APART = {
     "burgers": burgers,
     "poisson with tapes": lambda x, t: poisson(x, t, taped),
@@ -204,7 +211,7 @@ def test_predictions_take_a_pass_for_each_column(session, looped, moved, embeds)
     x, square = tf.placeholder(tf.float64, [None, 2]), weights(2, 2)
     hidden = tf.tanh(tf.tanh(x @ square) @ square) * tf.exp(weights(2))
     if embeds:
-        hidden += tf.gather(weights(2, 2), tf.cast(x[:, 0] > 0, tf.int32))
+        hidden += tf.gather(tf.nn.l2_normalize(weights(2, 2)), tf.cast(x[:, 0] > 0, tf.int32))
     outputs = tf.reshape(tf.sin(hidden @ weights(2, 6) + weights(6)), [-1, 2, 3])
     variables = tf.trainable_variables()
     initialize()

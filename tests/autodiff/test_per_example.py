@@ -47,15 +47,14 @@ FORMULA = {
     "crossed": crossed,
     "scaled": lambda x: hidden(x) * tf.exp(weights(3)),
     "gains": lambda x: tf.reduce_sum(hidden(x)[:, :, None] * weights(3, 1) - weights(1), 2),
+    "embedded": lambda x: hidden(x) * tf.gather(weights(2, 3), labels(x)),
 }
 ROW_BY_ROW = {
     "shared": shared,
     "tiled": lambda x: hidden(x) * tf.tile(weights(1, 3), [tf.shape(x)[0], 1]),
-    "broadcast": lambda x: hidden(x) * tf.broadcast_to(weights(1, 1), [tf.shape(x)[0], 3]),
+    "convolved": convolved,
     "normalised weights": lambda x: tf.tanh(x @ tf.nn.l2_normalize(weights(4, 3), 0)),
     "weights from a layer": lambda x: x @ hidden(tf.constant(normal(4, 4))),
-    "embedded": lambda x: hidden(x) * tf.gather(weights(2, 3), labels(x)),
-    "convolved": convolved,
 }
 WHOLE = {
     "centred": lambda x: hidden((lambda h: h - tf.reduce_sum(h, 0))(shared(x))),
@@ -116,7 +115,7 @@ def test_an_image_network_at_inference_goes_row_by_row(session, shape):
     alone = [hvp_tf.flat_gradient(losses_of(row[None])[0], variables) for row in rows]
     initialize()
     assert_close(session.run(matrix, {x: rows}), session.run(alone), 1e-5)
-    if None not in shape[1:]:  # `way_of` needs the sizes of a row.
+    if None not in shape:  # With others, `way_of` would see the loop that stands by.
         assert way_of(matrix) is ROW_BY_ROW
 
 

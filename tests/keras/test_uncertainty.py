@@ -1,0 +1,178 @@
+"""Laplace and influence, against closed forms and dense float64 algebra."""
+
+import numpy as np
+import pytest
+from scipy import optimize, special, stats
+
+import hvp_tf
+from tests import truth
+from tests.truth import assert_close, normal
+
+SLOW = pytest.mark.slow
+
+
+@pytest.fixture
+def keras(keras):
+    floats = keras.backend.floatx()
+    keras.backend.set_floatx("float64")
+    policy = keras.mixed_precision.global_policy()
+    keras.mixed_precision.set_global_policy("float64")
+    yield keras
+    keras.backend.set_floatx(floats)
+    keras.mixed_precision.set_global_policy(policy)
+
+
+def sequential(keras, shape, layers, loss):
+    model = keras.Sequential([keras.Input(shape), *layers])
+    model.compile("sgd", loss)
+    return model
+
+
+def jacobian_of(model, x):
+    """[row, output, parameter], and the outputs."""
+    params = hvp_tf.FlatParams(model.trainable_variables)
+    start = params.get()
+
+    def outputs(flat):
+        params.set(flat)
+        return np.array(model(x))
+
+    found = truth.jacobian(outputs, start)
+    return found.reshape(len(x), -1, len(start)), outputs(start)
+
+
+def regression(keras, rows=20):
+    """Fitted for a prior of 2 and a noise of 0.5."""
+    x, model = normal(rows, 3), sequential(keras, (3,), [keras.layers.Dense(1)], "mse")
+    a, y = np.c_[x, np.ones(rows)], x @ [1, -2, 0] + normal(rows, seed=1) / 2
+    covariance = np.linalg.inv(4 * a.T @ a + 2 * np.eye(4))
+    theta = 4 * covariance @ a.T @ y
+    model.set_weights([theta[:3, None], theta[3:]])
+    return model, x, y, covariance
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_linear_regression_has_its_closed_form(keras, exact):
+    model, x, y, covariance = regression(keras)
+    laplace = hvp_tf.keras.Laplace(model, x, y, prior=2, noise=0.5, exact=exact, batch_size=7)
+    new, a, mean = normal(3, 3, seed=2), np.c_[x, np.ones(20)], np.array(model(normal(3, 3, seed=2)))
+    model.set_weights([0 * each for each in model.get_weights()])
+    found, b = laplace.predict(new), np.c_[new, np.ones(3)]
+    assert_close(found.mean, mean)
+    assert_close(found.variance, np.diag(b @ covariance @ b.T)[:, None])
+    marginal = stats.multivariate_normal(cov=a @ a.T / 2 + np.eye(20) / 4)
+    assert_close(laplace.log_evidence, marginal.logpdf(y))
+    assert laplace.log_evidence_error == 0
+
+
+@pytest.mark.parametrize("given", [{}, {"prior": 3.0}, {"noise": 0.7}])
+def test_what_is_not_given_maximises_the_evidence(keras, given):
+    model, x, y, _ = regression(keras)
+    a, theta = np.c_[x, np.ones(20)], np.hstack([np.ravel(w) for w in model.get_weights()])
+
+    def minus_evidence(logs):
+        prior, noise = {**dict(zip(("prior", "noise"), np.exp(logs))), **given}.values()
+        volume = np.linalg.slogdet(a.T @ a / noise**2 / prior + np.eye(4))[1]
+        return (prior * theta @ theta + volume) / 2 - stats.norm(a @ theta, noise).logpdf(y).sum()
+
+    laplace = hvp_tf.keras.Laplace(model, x, y, **given)
+    best = optimize.minimize(minus_evidence, [0, 0], tol=1e-9).fun
+    assert_close([-laplace.log_evidence, minus_evidence(np.log([laplace.prior, laplace.noise]))], [best] * 2)
+
+
+def classifier(keras, **options):
+    layers = [
+        keras.layers.Conv1D(2, 2, activation="tanh", **options),
+        keras.layers.Flatten(),
+        keras.layers.Dense(3),
+    ]
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model, x, y = sequential(keras, (3, 1), layers, loss), normal(7, 3, 1), np.arange(7) % 3
+    jacobian, z = jacobian_of(model, x)
+    p = special.softmax(z, 1)
+    hessians = p[:, :, None] * np.eye(3) - p[:, :, None] * p[:, None]
+    curvatures = np.einsum("nci,ncd,ndj->nij", jacobian, hessians, jacobian)
+    return model, x, y, jacobian, z, curvatures, np.einsum("nci,nc->ni", jacobian, p - np.eye(3)[y])
+
+
+def test_a_classifiers_posterior(keras):
+    model, x, y, jacobian, z, curvatures, _ = classifier(keras, kernel_regularizer="l2")
+    squashed = keras.Sequential([keras.Input((3, 1)), model, keras.layers.Softmax()])
+    squashed.compile("sgd", "sparse_categorical_crossentropy")
+    weights = np.arange(7.0)
+    options = {"prior": 0.5, "exact": True, "tolerance": 1e-10, "sample_weight": weights}
+    laplace = hvp_tf.keras.Laplace(squashed, x, y, **options)
+    precision = np.tensordot(weights, curvatures, 1) + 0.5 * np.eye(21)
+    variance = np.einsum("nci,ij,ncj->nc", jacobian, np.linalg.inv(precision), jacobian)
+    assert_close(laplace.predict(x).variance, variance)
+    assert_close(laplace.probabilities(x), special.softmax(z / np.sqrt(1 + np.pi * variance / 8), 1))
+    fit = weights @ special.log_softmax(z, 1)[np.arange(7), y]
+    length = sum(np.sum(w**2) for w in model.get_weights())
+    assert_close(laplace.log_evidence, fit - length / 4 - np.linalg.slogdet(2 * precision)[1] / 2)
+
+
+def test_exact_influence(keras):
+    model, x, y, _, _, curvatures, slopes = classifier(keras, kernel_regularizer="l2")
+    inverse = np.linalg.inv(curvatures.mean(0) + np.diag(np.repeat([0.12, 0.1], [4, 17])))
+    expected = slopes @ inverse @ slopes.T / 7
+    options = {"damping": 0.1, "exact": True, "tolerance": 1e-10}
+    assert_close(hvp_tf.keras.influence(model, x, y, **options), np.diag(expected))
+    found = hvp_tf.keras.influence(model, x, y, queries=(x[4:], y[4:]), batch_size=3, **options)
+    assert_close(found, expected[4:])
+
+
+def test_the_approximations_invert_kronecker(keras):
+    model, x, y, jacobian, _, _, slopes = classifier(keras)
+    operator = hvp_tf.keras.operator(model, matrix="gauss_newton")
+    matrix = hvp_tf.spectrum.dense(hvp_tf.Kronecker(operator).bind((x, y)))
+    inverse = np.linalg.inv(matrix + np.trace(matrix) / 210 * np.eye(21))
+    expected = slopes @ inverse @ slopes.T / 7
+    assert_close(hvp_tf.keras.influence(model, x, y), np.diag(expected))
+    assert_close(hvp_tf.keras.influence(model, x, y, queries=(x[:2], y[:2])), expected[:2])
+    inverse = np.linalg.inv(7 * matrix + np.eye(21))
+    variance = hvp_tf.keras.Laplace(model, x, y, prior=1).predict(x).variance
+    assert_close(variance, np.einsum("nci,ij,ncj->nc", jacobian, inverse, jacobian))
+
+
+@pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum"])
+def test_influence_predicts_a_refit(keras, reduction):
+    model, x, y, _ = regression(keras, rows=400)
+    a = np.c_[x, np.ones(400)]
+    theta, without = (np.linalg.lstsq(a[n:], y[n:], rcond=None)[0] for n in (0, 1))
+    model.set_weights([theta[:3, None], theta[3:]])
+    loss, y = keras.losses.MeanSquaredError(reduction=reduction), y[:, None]
+    found = hvp_tf.keras.influence(model, x, y, queries=(x[:3], y[:3]), damping=0, loss=loss)
+    before, after = ((a[:3] @ each - y[:3, 0]) ** 2 for each in (theta, without))
+    assert_close(found[:, 0], after - before, 0.04)
+
+
+@SLOW
+def test_masks_and_recurrent_layers(keras):
+    layers = keras.layers
+    stack = [layers.Embedding(3, 1, mask_zero=True), layers.SimpleRNN(1, return_sequences=True)]
+    model = sequential(keras, (2,), [*stack, layers.Dense(2)], "mse")
+    x, y = np.array([[1, 2], [2, 0], [1, 1]] * 6), normal(18, 2, 2)
+    jacobian, _ = jacobian_of(model, x)
+    seen = jacobian.reshape(18, 2, 2, -1)[x > 0].reshape(-1, 10)
+    laplace = hvp_tf.keras.Laplace(model, x, y, prior=1, noise=1, exact=True, tolerance=1e-10)
+    inverse = np.linalg.inv(seen.T @ seen + np.eye(10))
+    expected = np.einsum("nci,ij,ncj->nc", jacobian, inverse, jacobian)
+    assert_close(laplace.predict(x[:3]).variance.reshape(3, 4), expected[:3])
+
+
+def test_what_is_refused(keras):
+    model, x, y, _ = regression(keras)
+    for options, words in [
+        ({"loss": "mae"}, "is a likelihood"),
+        ({"loss": "binary_crossentropy"}, "from_logits=True"),
+        ({"loss": "binary_crossentropy", "noise": 1}, "Only a regression"),
+        ({"prior": 0}, "prior"),
+    ]:
+        with pytest.raises(hvp_tf.HvpError, match=words):
+            hvp_tf.keras.Laplace(model, x, y > 0, **options)
+    model.set_weights([0 * each for each in model.get_weights()])
+    with pytest.raises(hvp_tf.HvpError, match="no maximum"):
+        hvp_tf.keras.Laplace(model, x, y)
+    layers = [keras.layers.Dense(2, activity_regularizer="l2"), keras.layers.Dense(1)]
+    with pytest.raises(hvp_tf.HvpError, match="outputs alone"):
+        hvp_tf.keras.influence(sequential(keras, (3,), layers, "mse"), x, y)

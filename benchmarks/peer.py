@@ -10,16 +10,19 @@ import json
 import os
 import pathlib
 import resource
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from typing import Any, Sequence
+import traceback
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
 ROOT = pathlib.Path(__file__).parents[1]
 PYTHON = ROOT / ".venv-peers" / "bin" / "python"
+OUT_OF_TIME = "out of time"
 
 
 class Peer:
@@ -62,6 +65,31 @@ def peak_mebibytes() -> float:
     if not status.exists():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def twice(job: Callable[[], Any], limit: int) -> np.ndarray:
+    """The seconds of a first and a second call, and then the result. Or else why it has none."""
+
+    def give_up(*_: Any) -> None:
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, give_up)
+    times = []
+    try:
+        for _ in range(2):
+            signal.alarm(limit)
+            began = time.perf_counter()
+            result = job()
+            times.append(time.perf_counter() - began)
+    except TimeoutError:
+        return np.array(OUT_OF_TIME)
+    except Exception as error:
+        traceback.print_exc()
+        is_memory = isinstance(error, MemoryError) or "allocate memory" in str(error)
+        return np.array("out of memory" if is_memory else f"failed: {type(error).__name__}")
+    finally:
+        signal.alarm(0)
+    return np.r_[times, np.ravel(result)]
 
 
 def _serve(module: str, task: str, name: str, file: str) -> None:

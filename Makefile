@@ -65,7 +65,7 @@ lint: .venv/lint.done
 	.venv/bin/mypy
 
 # BENCHMARK is update, first_step, curvature, keras_rebinding, respellings, cliffs, physics, methods,
-# cluster or resnet.
+# cluster, resnet or uncertainty.
 BENCHMARK ?= update
 
 benchmark: .venv/test.done .venv-peers/peers.done peers
@@ -102,13 +102,15 @@ $(GARAGE): | .venv/bin/python
 	.venv/bin/python -m pip download --quiet --no-deps --dest .downloads garage==2021.3.0
 	tar -xzf $(GARAGE).tar.gz -C .downloads
 
-# JAX and PyTorch live apart, so that both TensorFlow lines meet the same peers. curvlinops comes
-# without its requirements, which would bring a CUDA build and are not needed for a Hessian.
-.venv-peers/peers.done:
+# JAX and PyTorch live apart, so that both TensorFlow lines meet the same peers. PyTorch's libraries
+# come without their requirements, which would bring torchvision and a CUDA build.
+.venv-peers/peers.done: Makefile
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet torch==2.13.0 jax packaging tqdm
+	.venv-peers/bin/python -m pip install --quiet torch==2.13.0 jax packaging tqdm \
+		torchmetrics==1.9.0 accelerate==1.16.0
 	.venv-peers/bin/python -m pip install --quiet --no-deps curvlinops-for-pytorch==3.0.1 \
-		backpack-for-pytorch einconv einops linear_operator unfoldNd
+		backpack-for-pytorch einconv einops linear_operator unfoldNd \
+		laplace-torch==0.5.1 asdfghjkl==0.1a5 kronfluence==1.0.1
 	touch $@
 
 # KerasHub 0.32 does not import on Keras 3.16, and its backbones need no tensorflow-text.

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from typing import Any, Callable, Iterable, Sequence
 
 from hvp_tf import compat
 from hvp_tf.autodiff.backprop import gradients, or_zeros
-from hvp_tf.autodiff.factors import Basis, Factors, Parts, Weights
+from hvp_tf.autodiff.factors import Factors, Parts, Weights
 from hvp_tf.autodiff.linear_map import LinearMap, linear_map
 from hvp_tf.autodiff.network import contracts
 from hvp_tf.autodiff.point import Point
@@ -29,7 +28,7 @@ from hvp_tf.rules.rule import number
 # Each takes a backward pass of its own.
 _MOST_PIECES = 16
 # The numbers in a slice of gradients that are formed only to be squared.
-_SLICE_SIZE = 2**19
+_SLICE_SIZE = 2**18
 
 
 def per_example_gradients(example_losses: tf.Tensor, params: Iterable[Any]) -> tf.Tensor:
@@ -96,11 +95,11 @@ class RowGradients:
         if proved.shared:  # Perhaps only a run can tell that the rows are apart.
             blocks = Blocks(tensor, leaves)
             tested = Weights(tensor, leaves, blocks.entries, blocks.weights)
-            self._parts = [None] if tested.shared else tested.factors(seed, self.count, None)
+            self._parts = [None] if tested.shared else self._factors(tested, seed, None)
             if None not in self._parts:
                 self._holds, self.entry = blocks.holds(self.count), tested.entry_gradient
                 return
-        self._parts = proved.factors(seed, self.count, 1)
+        self._parts = self._factors(proved, seed, 1)
         others = [leaf for leaf, own in zip(leaves, self._parts) if own is None]
         self.entry = entry_gradient(tensor, others, width) if others else None
 
@@ -160,6 +159,10 @@ class RowGradients:
             lambda i: tf.reduce_sum(rest * self.entry(i) ** 2), places, self.dtype, at_once=2
         )
 
+    def _factors(self, weights: Weights, seed: tf.Tensor, span: int | None) -> list[Parts]:
+        weights.backward(seed)
+        return [weights.factors(leaf, self.count, span) for leaf in weights.leaves]
+
     def _row(self, index: tf.Tensor) -> tf.Tensor:
         """Of a vector."""
         row = self.entry(index)
@@ -173,12 +176,12 @@ class RowGradients:
 
     def _by_slices(self, own: list[Factors], size: int, term: Any, length: Any) -> tf.Tensor:
         """Σ term(squared gradients, first row), over slices. Expanding the squares could cancel."""
+        step = max(_SLICE_SIZE // max(size, 1), 1)
         if not own:
             return tf.zeros([length], self.dtype)
-        step = tf.maximum(_SLICE_SIZE // (size + sum(part.row_size for part in own)), 1)
         return self._sum(lambda i: term(_formed(own, slice(i, i + step)) ** 2, i), step, length)
 
-    def _sum(self, term: Callable[[tf.Tensor], tf.Tensor], step: Any, length: Any) -> tf.Tensor:
+    def _sum(self, term: Callable[[tf.Tensor], tf.Tensor], step: int, length: Any) -> tf.Tensor:
         def add(index: tf.Tensor, total: tf.Tensor) -> Any:
             after = total + term(index)
             after.set_shape(total.shape)
@@ -188,18 +191,14 @@ class RowGradients:
         return compat.light_while(lambda index, _: index < self.count, add, start, 2)[1]
 
 
-class PlainRowGradients(RowGradients):
-    """Of a vector of `count` numbers, on the model's own ops. Its caller must test what `holds`."""
+class SomeRowGradients(RowGradients):
+    """Of a vector of `count` numbers, in the leaves at some `places` of `weights`."""
 
-    def __init__(self, vector: tf.Tensor, leaves: Sequence[tf.Tensor], count: tf.Tensor) -> None:
+    def __init__(self, vector: Any, weights: Weights, places: Sequence[int], count: Any) -> None:
+        leaves = [weights.leaves[place] for place in places]
         self.count, self.dtype, self._seed, self._holds = count, leaves[0].dtype, None, None
         self._sizes = [leaf.shape.num_elements() for leaf in leaves]
-        blocks = Blocks(vector, leaves)
-        weights = Weights(vector, leaves, blocks.entries, blocks.weights)
-        self._parts = weights.factors(tf.ones([count], self.dtype), count, None)
-        self.holds, pairs = blocks.holds(count), list(zip(weights.totals, self._parts))
-        # All the rows' gradient, in each leaf that has factors.
-        self.totals = [total if own else None for total, own in pairs]
+        self._parts = [weights.factors(leaf, count, None) for leaf in leaves]
         others = [leaf for leaf, own in zip(leaves, self._parts) if own is None]
         self.entry = entry_gradient(vector, others, 1) if others else None
         # Whether each turn of that loop runs layers on the whole batch.
@@ -210,15 +209,8 @@ class PlainRowGradients(RowGradients):
             whole = differentiable_path(others, [*rows.entries, *rows.weights])
             self.is_slow = any(contracts(node.op) for node in whole)
 
-    def turned(self, bases: dict[tuple[int, ...], Basis]) -> PlainRowGradients:
-        """In a basis for each layer, by its leaves' places. Its weights take the bias's numbers."""
-        other, parts, sizes = copy.copy(self), list(self._parts), list(self._sizes)
-        for (weights, *biases), basis in bases.items():
-            parts[weights] = [part._replace(basis=basis) for part in parts[weights] or ()]
-            for bias in biases:
-                parts[bias], sizes[weights], sizes[bias] = [], sizes[weights] + sizes[bias], 0
-        other._parts, other._sizes = parts, sizes
-        return other
+    def span(self, ends: tf.Tensor) -> tf.Tensor:
+        return self.matrix(slice(ends[0], ends[1]))
 
     def norms(self, scale: tf.Tensor) -> tf.Tensor:
         """Each row's Σ scale·gradient², for a flat `scale`."""

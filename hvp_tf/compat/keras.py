@@ -16,6 +16,10 @@ def compiled_losses(model: Any) -> dict[str, Any]:
     return {"loss": model.loss, "loss_weights": own._user_loss_weights} if own else {}
 
 
+def keras_mask(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
 def class_weigher(adapters: Any, class_weight: Any) -> Callable[..., Any]:
     """tf-keras's function from a batch to the same with weights."""
     return adapters._make_class_weight_map_fn(class_weight)

@@ -1,7 +1,7 @@
 """A matrix Jᵀ·H·J as a sum over the rows of g·gᵀ, where g = Jᵀ·s and H = Σ s·sᵀ.
 
 One backward pass from a seed s gives g for all the rows, as factors. Their squares add up to the
-diagonal, in any basis.
+matrix's diagonal, in any basis.
 """
 
 from __future__ import annotations
@@ -13,24 +13,31 @@ from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 import numpy as np
 
 from hvp_tf.autodiff.backprop import Parts, join, or_zeros
+from hvp_tf.autodiff.factors import Weights
 from hvp_tf.autodiff.heads import NetworkAndHead
-from hvp_tf.autodiff.per_example import PlainRowGradients
+from hvp_tf.autodiff.per_example import SomeRowGradients
 from hvp_tf.autodiff.point import Point
 from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.compat import tf
 from hvp_tf.curvature.roots import MOST_FACTORED, Root, is_close, powers_of_two, root_of
 from hvp_tf.errors import HvpError, InputError
-from hvp_tf.graph.scopes import Lazy
+from hvp_tf.graph.scopes import Lazy, Once
+from hvp_tf.rules.blocks import Blocks
 from hvp_tf.rules.paths import differentiable_path
-from hvp_tf.runtime.feeds import Feed
 from hvp_tf.runtime.program import Program
 from hvp_tf.runtime.runner import Runner, Visit
+from hvp_tf.solvers.layer_rows import Basis, LayerRows
+from hvp_tf.solvers.layers import layers_among
 from hvp_tf.waiting import progress
+
+Arrays = Sequence[np.ndarray]
 
 # So many estimates give a steady error.
 _SAMPLES = 20
 # Of the passes, where some variables take a loop over the rows in each.
 _MOST_LOOPED = 16
+# Of the gradients that are formed at once.
+_SLICE_BYTES = 2**26
 
 
 class Linearised(NamedTuple):
@@ -46,6 +53,8 @@ class NotByRowsError(InputError):
 
 
 class RowPrograms:
+    """Vectors lie in `order` here: each layer's weights and bias, and then the other variables."""
+
     @staticmethod
     def of(operator: Any, point: Point) -> RowPrograms | None:
         form = operator.linearised(point)
@@ -54,45 +63,117 @@ class RowPrograms:
 
     def __init__(self, operator: Any, point: Point, form: Linearised) -> None:
         self.point, self.form, self.parts = point, form, form.parts
-        self.params, outputs, leaves = operator.params, form.parts.outputs, form.parts.leaves
-        dtype, term, head = self.params.dtype, operator.terms[0], form.parts.head
-        self.rounding = point.rounding(form.parts.loss)
+        self.params, self.rounding = operator.params, point.rounding(form.parts.loss)
+        self.dtype = self.params.dtype.as_numpy_dtype
         self.late = functools.partial(Lazy, self.params.graph, "rows", late=True)
+        outputs, term = form.parts.outputs, operator.terms[0]
         zeros = self._like_seeds([None] * len(outputs))
         self.seeds = [tf.placeholder_with_default(t, z.shape) for t, z in zip(zeros, outputs)]
-        self.gradients = PlainRowGradients(self._by_row(outputs), leaves, tf.shape(outputs[0])[0])
-        gate = tf.ones([], dtype)
+        holds, gate = self._add_network(), tf.ones([], self.params.dtype)
         for tensor in term.outputs or [term.loss]:
             gate = point.vouched_slope(gate, tensor, self.params)
-        self._outputs = self.program([gate, self.gradients.holds, *outputs])
-        self._counts = self.program([tf.shape(z)[0] for z in outputs]) if outputs[1:] else None
-
-        moves = [tf.cast(s, z.dtype) for s, z in zip(self.seeds, outputs)]
-        bends = head.product([*moves, *[None] * len(leaves)])
-        self.head = self.program(self._like_seeds(bends), self.seeds)
-        mixed = [leaf for leaf, bend in zip(leaves, bends[len(outputs) :]) if bend is not None]
-        self._is_mixed = bool(differentiable_path(mixed, outputs))
-        # The loss may also read the parameters themselves, as weight decay does.
-        v = tf.placeholder(dtype, [self.params.size])
-        direct = head.product([*[None] * len(outputs), *self.params.unflatten(v)])[len(outputs) :]
-        has_direct = any(each is not None for each in direct)
-        self._direct = self.program([join(self.params, direct)], [v]) if has_direct else None
+        inputs = [term.left for layer in self.layers for term in layer.terms]
+        self.forward = self.program([gate, holds, *outputs, *inputs])
+        self.counts = self.program([tf.shape(z)[0] for z in outputs]) if outputs[1:] else None
+        self._add_head()
         # Whatever runs these must pin their draws.
-        self.programs = [self._outputs, self.head, *filter(None, [self._direct])]
-        self._squares = self.late(
-            lambda: self.program([self.gradients.sum_of_squares()], self.seeds)
-        )
-        self.slopes = self.late(lambda: self.program(self._like_seeds(head.gradient())))
-        self.matrix, self.push = self.late(self._add_matrix), self.late(self._add_push)
-        self._is_exact = form.is_exact and self.late(lambda: self.program([form.is_exact()]))
+        self.programs = [self.forward, self.head, *filter(None, [self.direct])]
 
     def program(self, outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor] = ()) -> Program:
         return Program(self.point, outputs, inputs, frozen=True)
 
-    def _add_matrix(self) -> Program:
-        """From the seeds and a span of rows, to their gradients."""
-        span = tf.placeholder(tf.int32, [2])
-        return self.program([self.gradients.matrix(slice(span[0], span[1]))], [*self.seeds, span])
+    def batches(self, runner: Runner) -> Callable[[str], Iterator[BatchRows]]:
+        """From a task's name, to each batch that has rows. A lone one is kept for the next task."""
+        kept: list[BatchRows] = []
+
+        def each(task: str) -> Iterator[BatchRows]:
+            with progress(task, None, " rows") as bar:
+                for rows in kept or (BatchRows(self, *visit) for visit in runner.visits()):
+                    kept[:] = [rows] if runner.is_single else []
+                    if rows.count:
+                        yield rows
+                        bar.update(rows.count)
+
+        return each
+
+    def diagonals(self, runner: Runner, passes: int, random: Any) -> Iterable[np.ndarray] | None:
+        """One that is exact, or else independent estimates. None where products serve better."""
+        if self._is_mixed or self.is_slow or self.rounding > 1e-6:
+            return None
+        samples, is_drawn, batches = min(passes, _SAMPLES), False, self.batches(runner)
+
+        def estimate() -> np.ndarray:
+            nonlocal is_drawn
+            total = np.zeros(self.params.size)
+            for rows in batches("diagonal"):
+                (direct, is_all), width = rows.direct(), rows.root().width
+                is_long = self._others and self._others.entry and width > _MOST_LOOPED
+                if is_long or not is_all or (self._is_exact and not rows.run(self._is_exact())[0]):
+                    raise NotByRowsError
+                is_drawn |= width > passes
+                seeds = rows.root().seeds(passes // samples if width > passes else passes, random)
+                total += rows.weight * (direct + rows.squares(seeds))
+            return self.in_place(total) * (self.form.scale / runner.divisor)
+
+        try:
+            first = estimate()
+        except NotByRowsError:
+            return None
+        return itertools.chain([first], (estimate() for _ in range((samples - 1) * is_drawn)))
+
+    def in_place(self, rows: np.ndarray) -> np.ndarray:
+        """From `order` to that of the parameters."""
+        placed = np.empty_like(rows)
+        placed[..., self.order] = rows
+        return placed
+
+    def _add_network(self) -> tf.Tensor:
+        """Returns whether a run's sizes keep the rows apart."""
+        leaves, count = self.parts.leaves, tf.shape(self.parts.outputs[0])[0]
+        vector, dtype = self._by_row(self.parts.outputs), self.params.dtype
+        blocks = Blocks(vector, leaves)
+        weights = Weights(vector, leaves, blocks.entries, blocks.weights)
+        self.layers = layers_among(leaves, weights.backward(tf.ones([count], dtype)))
+        members = [index for layer in self.layers for index in layer.members]
+        others = [index for index in range(len(leaves)) if index not in members]
+        self._others = SomeRowGradients(vector, weights, others, count) if others else None
+        self.is_slow = bool(self._others and self._others.is_slow)
+        sizes = [leaf.shape.num_elements() for leaf in leaves]
+        places = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+        self.order = np.concatenate([places[index] for index in members + others])
+
+        deltas = [term.right for layer in self.layers for term in layer.terms]
+        self.deltas = self.program(deltas, self.seeds)
+
+        def beside_deltas(method: str, *given: Any) -> Program:
+            inputs = [tf.placeholder(*given)] if given else []
+            result = getattr(self._others, method)(*inputs)
+            return self.program([*deltas, result], [*self.seeds, *inputs])
+
+        def lazily(*arguments: Any) -> Any:
+            return others and self.late(functools.partial(beside_deltas, *arguments))
+
+        self.squares, self.matrix = lazily("sum_of_squares"), lazily("span", tf.int32, [2])
+        self.norms = lazily("norms", dtype, [sum(sizes[index] for index in others)])
+        self.push = self.late(self._add_push)
+        return blocks.holds(count)
+
+    def _add_head(self) -> None:
+        head, outputs, leaves = self.parts.head, self.parts.outputs, self.parts.leaves
+        moves = [tf.cast(s, z.dtype) for s, z in zip(self.seeds, outputs)]
+        bends = head.product([*moves, *[None] * len(leaves)])
+        self.head = self.program(self._like_seeds(bends), self.seeds)
+        mixed = [leaf for leaf, bend in zip(leaves, bends[len(outputs) :]) if bend is not None]
+        self._is_mixed = bool(mixed and differentiable_path(mixed, outputs))
+        self.slopes = self.late(lambda: self.program(self._like_seeds(head.gradient())))
+        is_exact = self.form.is_exact
+        self._is_exact = is_exact and self.late(lambda: self.program([is_exact()]))
+        # The loss may also read the parameters themselves, as weight decay does.
+        self.direct = None
+        if any(each is not None for each in head.gradient()[len(outputs) :]):
+            v = tf.placeholder(self.params.dtype, [self.params.size])
+            bends = head.product([*[None] * len(outputs), *self.params.unflatten(v)])
+            self.direct = self.program([join(self.params, bends[len(outputs) :])], [v])
 
     def _add_push(self) -> Program:
         """From the seeds and a vector, to its product with each row's gradient."""
@@ -108,99 +189,102 @@ class RowPrograms:
     def _like_seeds(self, tensors: Parts) -> list[tf.Tensor]:
         return [tf.cast(t, self.params.dtype) for t in or_zeros(tensors, self.parts.outputs)]
 
-    def visits(
-        self, runner: Runner, task: str, common: Feed | None = None
-    ) -> Iterator[tuple[Visit, float, list[np.ndarray]]]:
-        """Each batch that has rows, with its weight and its outputs."""
-        with progress(task, None, " rows") as bar:
-            for run, weight in runner.visits(common):
-                if self._counts and len(set(run(self._counts))) > 1:
-                    raise NotByRowsError(
-                        "Each output must have the batch's rows first. Leave out of `outputs` what "
-                        "does not read the data."
-                    )
-                gate, holds, *outputs = run(self._outputs)
-                if np.isnan(gate) or any(np.isnan(z).any() for z in outputs):
-                    raise HvpError("An output is NaN. Look at the data and the variables.")
-                if not len(outputs[0]):
-                    continue
-                if not holds:
-                    raise NotByRowsError(
-                        "The layers' rows do not follow those of the outputs. Give outputs that "
-                        "have one row for each example, before any reshape."
-                    )
-                run.feed.update(zip(self.parts.outputs, outputs))
-                yield (
-                    run,
-                    weight,
-                    [np.asarray(z, self.params.dtype.as_numpy_dtype) for z in outputs],
-                )
-                bar.update(len(outputs[0]))
 
-    def root(self, run: Visit, outputs: list[np.ndarray]) -> Root:
-        def multiply(moves: list[np.ndarray]) -> list[np.ndarray]:
-            return [finite(each) for each in run(self.head, *moves)]
+class BatchRows:
+    """One batch, after its forward pass. A row's gradient is that of Σ seed·output there."""
 
-        found = root_of(outputs, multiply, self.rounding)
-        if not found:
+    def __init__(self, programs: RowPrograms, run: Visit, weight: float) -> None:
+        self._programs, self.run, self.weight = programs, run, weight
+        if programs.counts and len(set(run(programs.counts))) > 1:
             raise NotByRowsError(
-                "The loss must add up one term for each row of the outputs. With more than "
-                f"{MOST_FACTORED} outputs in a row, that term must be a cross entropy of logits, or "
-                "a sum over the outputs. For other losses, use Inverse."
+                "Each output must have the batch's rows first. Leave out of `outputs` what does "
+                "not read the data."
             )
-        return found
+        gate, holds, *found = run(programs.forward)
+        outputs, self.count = found[: len(programs.seeds)], len(found[0])
+        self.outputs = [np.asarray(z, programs.dtype) for z in outputs]
+        if np.isnan(gate) or any(np.isnan(z).any() for z in self.outputs):
+            raise HvpError("An output is NaN. Look at the data and the variables.")
+        if self.count and not holds:
+            raise NotByRowsError(
+                "The layers' rows do not follow those of the outputs. Give outputs that have one "
+                "row for each example, before any reshape."
+            )
+        run.feed.update(zip(programs.parts.outputs, outputs))
+        pairs = zip(programs.layers if self.count else (), self._of_layers(found[len(outputs) :]))
+        self.layers = [LayerRows(*pair, self.count, programs.dtype) for pair in pairs]
+        self.root = Once(self._root)
 
-    def direct(self, run: Visit) -> tuple[np.ndarray, bool]:
+    def deltas(self, seeds: Arrays, others: Any = None, *inputs: Any) -> tuple[list[Any], Any]:
+        """Each layer with its own, and what the program `others` gives for the other variables."""
+        program = others() if others else self._programs.deltas
+        found = self.run(program, *seeds, *(inputs if others else ()))
+        return list(zip(self.layers, self._of_layers(found))), found[-1] if others else None
+
+    def squares(self, seeds: Iterable[tuple[float, Arrays]]) -> np.ndarray:
+        """Σ weight·gradient², over the rows and the seeds."""
+        totals: list[Any] = [0.0] * (len(self.layers) + 1)
+        for weight, seed in seeds:
+            layers, rest = self.deltas(seed, self._programs.squares)
+            found = [*(own.squares(d) for own, d in layers), np.zeros(0) if rest is None else rest]
+            totals = [total + weight * each for total, each in zip(totals, found)]
+        parts = [own.total(total).ravel() for own, total in zip(self.layers, totals)]
+        return finite(np.concatenate([*parts, totals[-1]]))
+
+    def norms(self, seeds: Arrays, scales: Arrays) -> np.ndarray:
+        """Each row's Σ scale·gradient². There is a scale for each layer, and one for the rest."""
+        layers, rest = self.deltas(seeds, self._programs.norms, scales[-1])
+        each = (own.norms(deltas, scale) for (own, deltas), scale in zip(layers, scales))
+        return finite(sum(each, 0 if rest is None else rest))
+
+    def gradients(self, seeds: Arrays) -> Iterator[np.ndarray]:
+        """Those of a few rows at a time, laid out as the parameters."""
+        programs, layers = self._programs, None
+        step = max(_SLICE_BYTES // (4 * programs.params.size), 1)
+        with progress("gradients", self.count, " rows") as bar:
+            for span in (np.array([i, i + step], np.int32) for i in range(0, self.count, step)):
+                if programs.matrix or not layers:
+                    layers, rest = self.deltas(seeds, programs.matrix, span)
+                parts = [own.gradients(deltas, slice(*span), Basis()) for own, deltas in layers]
+                parts = [each.reshape(len(each), -1) for each in (*parts, rest) if each is not None]
+                yield finite(programs.in_place(np.hstack(parts)))
+                bar.update(len(parts[0]))
+
+    def direct(self) -> tuple[np.ndarray, bool]:
         """The diagonal of the curvature that bypasses the outputs, and whether that is all of it.
 
         If it is not, each variable gets an estimate of its mean.
         """
-        size, dtype = self.params.size, self.params.dtype.as_numpy_dtype
-        if not self._direct:
-            return np.zeros(size), True
-        probe = powers_of_two([size], np.random.RandomState(0)).astype(dtype)
-        (diagonal,), (bent,) = (run(self._direct, v) for v in (np.ones(size, dtype), probe))
-        if is_close(diagonal * probe, finite(bent), self.rounding):
-            return diagonal, True
-        means = (s.sum() / max(s.size, 1) + 0 * s for s in self.params.unflatten(bent * probe))
-        return self.params.flatten(list(means)) / np.mean(probe**2), False
+        programs, params = self._programs, self._programs.params
+        if not programs.direct:
+            return np.zeros(1), True
+        probe = powers_of_two([params.size], np.random.RandomState(0)).astype(programs.dtype)
+        (diagonal,), (bent,) = (self.run(programs.direct, v) for v in (np.ones_like(probe), probe))
+        is_all = is_close(diagonal * probe, finite(bent), programs.rounding)
+        if not is_all:
+            means = [0 * s + s.sum() / max(s.size, 1) for s in params.unflatten(bent * probe)]
+            diagonal = params.flatten(means) / np.mean(probe**2)
+        return diagonal[programs.order], is_all
 
-    def diagonals(self, runner: Runner, passes: int, random: Any) -> Iterable[np.ndarray] | None:
-        """One that is exact, or else independent estimates. None where products serve better."""
-        if self._is_mixed or self.gradients.is_slow or self.rounding > 1e-6:
-            return None
-        samples, is_drawn = min(passes, _SAMPLES), False
+    def _root(self) -> Root:
+        def multiply(moves: Arrays) -> list[np.ndarray]:
+            return [finite(each) for each in self.run(self._programs.head, *moves)]
 
-        def estimate() -> np.ndarray:
-            nonlocal is_drawn
-            total = np.zeros(self.params.size)
-            for run, weight, outputs in self.visits(runner, "diagonal"):
-                (direct, is_all), root = self.direct(run), self.root(run, outputs)
-                is_long = self.gradients.entry and root.width > _MOST_LOOPED
-                if is_long or not is_all or (self._is_exact and not run(self._is_exact())[0]):
-                    raise NotByRowsError
-                is_drawn |= root.width > passes
-                seeds = root.seeds(passes // samples if root.width > passes else passes, random)
-                total += weight * (direct + summed(run, self._squares(), seeds))
-            return total * (self.form.scale / runner.divisor)
+        found = root_of(self.outputs, multiply, self._programs.rounding)
+        if not found:
+            raise NotByRowsError(
+                "The loss must add up one term for each row of the outputs. With more than "
+                f"{MOST_FACTORED} outputs in a row, that term must be a cross entropy of logits, "
+                "or a sum over the outputs. For other losses, use Inverse."
+            )
+        return found
 
-        try:
-            first = estimate()
-        except NotByRowsError:
-            return None
-        return itertools.chain([first], (estimate() for _ in range((samples - 1) * is_drawn)))
+    def _of_layers(self, arrays: Arrays) -> list[Arrays]:
+        each = iter(arrays)
+        return [[next(each) for _ in layer.terms] for layer in self._programs.layers]
 
 
-def summed(run: Visit, program: Program, seeds: Iterable[tuple[float, Any]]) -> Any:
-    """Σ weight·result, over the seeds."""
-    total: Any = 0.0
-    for weight, seed in seeds:
-        (result,) = run(program, *seed)
-        total += result if weight == 1 else weight * result
-    return finite(total)
-
-
-def finite(values: np.ndarray) -> np.ndarray:
+def finite(values: Any) -> np.ndarray:
     if not np.isfinite(values).all():
         raise HvpError("The curvature is not finite. hvp_tf.check(operator, feeds) tells where.")
     return values

@@ -5,32 +5,28 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 
-from hvp_tf.autodiff.factors import Basis
-from hvp_tf.compat import tf
-from hvp_tf.curvature.by_rows import NotByRowsError, RowPrograms, finite, summed
+from hvp_tf.curvature.by_rows import BatchRows, NotByRowsError, RowPrograms, finite
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.curvature.symmetric import Factored
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.settings import check_count, check_number, setting_tensor
 from hvp_tf.runtime.averaging import Averaging
-from hvp_tf.runtime.feeds import Feed, Feeds
+from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.runner import Runner, Setting
 from hvp_tf.runtime.team import Team
-from hvp_tf.solvers.layers import find_layers
+from hvp_tf.solvers.layer_rows import Basis
 from hvp_tf.solvers.solution import Solution
 
 # A wider factor's eigenvectors would take minutes, so that side keeps its own axes.
 _WIDEST = 4097
-# Of a layer's rows in one batch, for its factors. The eigenvalues come from all of them.
-_SAMPLE_ROWS = 2**15
 # Rows times backward passes. Beyond this, drawing adds little to the approximation's own error.
-_DRAWS = 4096
+_DRAWS = 2048
 # Of a batch in which each row takes a backward pass over them all.
-MOST_SLOW_ROWS = 256
+_MOST_SLOW_ROWS = 256
 
 
 class Kronecker(Operator):
@@ -44,10 +40,8 @@ class Kronecker(Operator):
     """
 
     def __new__(cls, operator: Any = None, **options: Any) -> Any:
-        if not hasattr(type(operator), "binding"):
-            return super().__new__(cls)
         if not hasattr(operator, "losses_after"):
-            raise InputTypeError(f"Kronecker takes a curvature matrix, not {operator!r}.")
+            return super().__new__(cls)
         over_tensors, setting, _ = operator.binding
         bound = cls(over_tensors, **options)._fitted(setting)
         bound.params = operator.params
@@ -57,9 +51,7 @@ class Kronecker(Operator):
         self, operator: Any, *, damping: float = 0.0, passes: int | None = None, seed: int = 0
     ) -> None:
         if not (isinstance(operator, Operator) and operator.is_curvature):
-            raise InputTypeError(
-                f"Kronecker takes an operator, such as GaussNewton; got {operator!r}."
-            )
+            raise InputTypeError(f"Kronecker takes an operator, as GaussNewton; got {operator!r}.")
         check_number(damping, "damping")
         check_count(seed, "seed")
         check_count(1 if passes is None else passes, "passes", least=1)
@@ -67,13 +59,11 @@ class Kronecker(Operator):
         super().__init__(operator.params, operator.recipe)
 
     def use(self, consumer: Callable[..., Any]) -> Any:
-        raise InputError(
-            'Kronecker has no tensors: bind it. In a graph, use preconditioner="kfac".'
-        )
+        raise InputError('Kronecker has no tensors: bind it. A graph has preconditioner="kfac".')
 
     def add_ops(self) -> None:
         if hasattr(self._operator, "linearised"):
-            self._operator.cached(KroneckerPrograms)
+            self._operator.cached(Fitting)
 
     @contextlib.contextmanager
     def on(self, session: Any, feeds: Any) -> Iterator[tuple[Any, ...]]:
@@ -87,77 +77,18 @@ class Kronecker(Operator):
 
     def _fitted(self, setting: Setting) -> BoundKronecker:
         if not setting.team.is_alone:
-            raise InputError(
-                'Kronecker works in one process. In several, use preconditioner="kfac".'
-            )
-        programs = self._operator.cached(KroneckerPrograms)
-        runner, rows = programs.runner(setting), programs.rows
-        random, blocks, count = np.random.default_rng(self._seed), [], 0
-
-        def passes() -> int:
-            return self._passes or math.ceil(_DRAWS / count)
-
-        def drawn(run: Any, outputs: Any) -> Any:  # What a loss bends downwards is left out.
-            return (pair for pair in rows.root(run, outputs).seeds(passes(), random) if pair[0] > 0)
-
-        factors: list[Any] = [0.0] * len(programs.sides)
-        for run, weight, outputs in rows.visits(runner, "Kronecker's factors"):
-            count += len(outputs[0])
-            if rows.gradients.is_slow and len(outputs[0]) > MOST_SLOW_ROWS:
-                raise NotByRowsError(
-                    "Each row takes a backward pass over its whole batch, as with a recurrent layer "
-                    "or batch statistics. Give the data in batches of about 16 rows, and at most "
-                    f"{MOST_SLOW_ROWS}."
-                )
-            for share, seed in drawn(run, outputs) if factors else ():
-                for index, factor in enumerate(run(programs.moments, *seed)):
-                    factors[index] += weight * share * factor.astype(np.float64)
-        vectors = {
-            s: np.linalg.eigh(finite(f))[1] for s, f in zip(programs.sides, factors) if count
-        }
-        for span, shape, basis in programs.layers:
-            blocks.append(_Block(span, shape, vectors.get(basis.left), vectors.get(basis.right)))
-
-        values, direct = np.zeros((2, rows.params.size))
-        for run, weight, outputs in rows.visits(runner, "Kronecker", programs.feed(blocks)):
-            values += weight * summed(run, programs.squares, drawn(run, outputs))
-            direct += weight * np.maximum(rows.direct(run)[0], 0)
-        if direct.any():
-            values += _turned(direct[None, programs.order], [b.squared() for b in blocks])[0]
-        values *= rows.form.scale / runner.divisor
-        damping = float(runner.first(programs.damping)[0]) + self.damping
-        return BoundKronecker(rows.params, programs.order, blocks, values, damping)
+            raise InputError('Kronecker works in one process. Several have preconditioner="kfac".')
+        fitting = self._operator.cached(Fitting)
+        runner = fitting.runner(setting)
+        bound = fitting.fit(fitting.rows.batches(runner), runner, self._passes, self._seed)
+        return bound.at(float(runner.first(fitting.damping)[0]) + self.damping)
 
 
-class _Block(NamedTuple):
-    """A layer's place among the eigenvalues, and the eigenvectors of its factors. None is I."""
-
-    span: slice
-    shape: tuple[int, int]
-    left: Any
-    right: Any
-
-    def changed(self, function: Callable[[np.ndarray], np.ndarray]) -> _Block:
-        return _Block(*self[:2], *(side if side is None else function(side) for side in self[2:]))
-
-    def squared(self) -> _Block:
-        return self.changed(np.square)
-
-
-def _turned(rows: np.ndarray, blocks: Sequence[_Block]) -> np.ndarray:
-    """In place."""
-    for span, shape, left, right in blocks:
-        part = rows[:, span].reshape(-1, shape[1])
-        part = (part if right is None else part @ right).reshape(-1, *shape)
-        rows[:, span] = (part if left is None else left.T @ part).reshape(len(rows), -1)
-    return rows
-
-
-class KroneckerPrograms:
-    """The eigenvalues lie in `order`, in which each bias follows its layer's weights."""
+class Fitting:
+    """What an operator over tensors needs for its approximation."""
 
     def __init__(self, operator: Any) -> None:
-        point, dtype = operator.point(), operator.dtype
+        point = operator.point()
         rows = RowPrograms.of(operator, point)
         if not rows:
             raise InputTypeError(
@@ -165,52 +96,80 @@ class KroneckerPrograms:
                 'row for each example. With Keras, pass matrix="gauss_newton".'
             )
         self.rows, self._averaging = rows, Averaging(point, [term.loss for term in operator.terms])
-        found = find_layers(rows.parts.leaves, rows.gradients.totals, [], _SAMPLE_ROWS)
-        bases, moments = {}, {}
-        for layer in found:
-            sides = [tf.placeholder(dtype, [n, n]) if n <= _WIDEST else None for n in layer.shape]
-            bases[tuple(layer.members)] = Basis(sides[0], sides[1], layer.bias is not None)
-            (a, g), mass = layer.moments(), tf.reduce_sum(tf.square(layer.deltas))
-            moments.update((s, m) for s, m in zip(sides, (a * mass, g)) if s is not None)
-        self.sides, self.moments = list(moments), rows.program([*moments.values()], rows.seeds)
-        self.turned = rows.gradients.turned(bases)
-        self.squares = rows.program([self.turned.sum_of_squares()], rows.seeds)
-        self.damping = rows.program([setting_tensor(operator.damping, dtype)])
-
-        sizes = [leaf.shape.num_elements() for leaf in rows.parts.leaves]
-        places = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-        for weights, bias in (members for members in bases if len(members) == 2):
-            places[weights], places[bias] = np.r_[places[weights], places[bias]], places[bias][:0]
-        self.order, ends = np.concatenate(places), np.cumsum([0, *map(len, places)])
-        self.layers = [
-            (slice(*ends[layer.weights : layer.weights + 2]), layer.shape, basis)
-            for layer, basis in zip(found, bases.values())
-        ]
+        self.damping = rows.program([setting_tensor(operator.damping, operator.dtype)])
 
     def runner(self, setting: Setting) -> Runner:
-        feeds, session, _, frozen = setting
-        programs, point = [self.moments, self.squares, *self.rows.programs], self.rows.point
+        (feeds, session, _, frozen), point, programs = setting, self.rows.point, self.rows.programs
         return Runner(point, feeds, session, programs, averaging=self._averaging, frozen=frozen)
 
-    def feed(self, blocks: Sequence[_Block]) -> Feed:
-        pairs = (p for (*_, basis), b in zip(self.layers, blocks) for p in zip(basis[:2], b[2:]))
-        return {t: np.asarray(v, t.dtype.as_numpy_dtype) for t, v in pairs if v is not None}
+    def fit(self, batches: Any, runner: Runner, passes: Any = None, seed: int = 0) -> Any:
+        """The bound approximation, with no damping."""
+        programs, random, count = self.rows, np.random.default_rng(seed), 0
+
+        def seeds(rows: BatchRows) -> Any:  # Where a loss bends downwards is left out.
+            found = rows.root().seeds(passes or math.ceil(_DRAWS / count), random)
+            return (pair for pair in found if pair[0] > 0)
+
+        factors: Any = [[0.0 if n <= _WIDEST else None for n in e.shape] for e in programs.layers]
+        for rows in batches("Kronecker's factors"):
+            count, masses = count + rows.count, np.zeros(len(factors))
+            if programs.is_slow and rows.count > _MOST_SLOW_ROWS:
+                raise NotByRowsError(
+                    "Each row takes a backward pass over its whole batch, as with a recurrent "
+                    "layer or batch statistics. Give the data in batches of about 16 rows, and at "
+                    f"most {_MOST_SLOW_ROWS}."
+                )
+            for share, each in seeds(rows) if factors else ():
+                for index, (layer, deltas) in enumerate(rows.deltas(each)[0]):
+                    masses[index] += share * sum(float(np.vdot(d, d)) for d in deltas)
+                    if factors[index][1] is not None:
+                        factors[index][1] += rows.weight * share * layer.moment(deltas)
+            for pair, layer, mass in zip(factors, rows.layers, masses.tolist()):
+                if pair[0] is not None:  # A batch counts as much as it has of the curvature.
+                    pair[0] += rows.weight * mass / rows.count * layer.moment()
+        bases = [Basis(*map(_eigenvectors, pair)) for pair in factors]
+
+        size, shapes = programs.params.size, [layer.shape for layer in programs.layers]
+        bound = BoundKronecker(programs.params, programs.order, list(zip(shapes, bases)))
+        direct = np.zeros(size)
+        for rows in batches("Kronecker"):
+            bound.eigenvalues += rows.weight * bound.turn(rows).squares(seeds(rows))
+            direct += rows.weight * np.maximum(rows.direct()[0], 0)
+        if direct.any():
+            bound.eigenvalues += bound.turned(direct[None], np.square)[0]
+        bound.eigenvalues *= programs.form.scale / runner.divisor
+        return bound
+
+
+def _eigenvectors(factor: Any) -> np.ndarray | None:
+    """None if it is too wide, or if there were no rows."""
+    return np.linalg.eigh(finite(factor))[1] if np.ndim(factor) else None
 
 
 class BoundKronecker(Factored):
-    """`eigenvalues` are those without the `damping`. A method's `damping` takes the place of that."""
+    """Its `eigenvalues` lack the `damping`. A method's own `damping` takes the place of that."""
 
-    def __init__(
-        self, params: Any, order: Any, blocks: Sequence[_Block], eigenvalues: Any, damping: float
-    ) -> None:
+    def __init__(self, params: Any, order: np.ndarray, blocks: Sequence[Any]) -> None:
         super().__init__(np.dtype(params.dtype.as_numpy_dtype), (params.size,) * 2)
-        self.params, self._order, self.eigenvalues, self.damping = (
-            params,
-            order,
-            eigenvalues,
-            damping,
-        )
-        self.blocks = [block.changed(lambda side: side.astype(self.dtype)) for block in blocks]
+        self.params, self._order, self._blocks = params, order, blocks
+        self._places = np.argsort(order, kind="stable")
+        self._ends = np.cumsum([np.prod(shape) for shape, _ in blocks], dtype=int)
+        self.eigenvalues, self.damping = np.zeros(params.size), 0.0
+
+    def solve(self, b: Any, *, damping: float | None = None, **options: Any) -> Solution:
+        """In closed form, for a vector or a matrix of columns."""
+        return Factored.solve(self.at(damping), b, **options)
+
+    def logdet(self, *, damping: float | None = None) -> float:
+        return -float(np.log(self.at(damping).powers(-1)).sum())
+
+    def sample(
+        self, count: int = 1, *, damping: float | None = None, seed: int | None = None
+    ) -> np.ndarray:
+        """Rows from the Gaussian with mean zero whose precision is this matrix."""
+        check_count(count, "count", least=1)
+        noise = np.random.default_rng(seed).standard_normal((count, self.shape[0]), self.dtype)
+        return self.at(damping).power_rows(noise, -0.5)
 
     def at(self, damping: float | None) -> BoundKronecker:
         other = copy.copy(self)
@@ -222,31 +181,29 @@ class BoundKronecker(Factored):
         return self.at(self.damping + extra)
 
     def power_rows(self, rows: np.ndarray, exponent: float) -> np.ndarray:
-        turned = _turned(np.take(rows, self._order, 1), self.blocks)
-        turned *= self.powers(exponent)
-        results = np.empty_like(turned)
-        results[:, self._order] = _turned(turned, [b.changed(np.transpose) for b in self.blocks])
-        return results
+        turned = self.turned(np.take(rows, self._order, 1), np.asarray)
+        turned *= self.powers(exponent).astype(self.dtype)
+        return np.take(self.turned(turned, np.transpose), self._places, 1)
 
     def powers(self, exponent: float) -> np.ndarray:
         """Of the damped eigenvalues."""
         values = self.eigenvalues + self.damping
         if exponent < 0 and values.min() <= np.finfo(self.dtype).eps ** 2 * values.max():
             raise InputError("The approximation is singular. Give it a positive damping.")
-        return (values**exponent).astype(self.dtype)
+        return values**exponent
 
-    def solve(self, b: Any, *, damping: float | None = None, **options: Any) -> Solution:
-        """In closed form, for a vector or a matrix of columns."""
-        return Factored.solve(self.at(damping), b, **options)
+    def scales(self) -> list[np.ndarray]:
+        """With these, the `norms` of rows that it has turned are gᵀ·A⁻¹·g."""
+        return np.split(self.powers(-1).astype(self.dtype), self._ends)
 
-    def logdet(self, *, damping: float | None = None) -> float:
-        self.at(damping).powers(-1)
-        return float(np.log(self.eigenvalues + self.at(damping).damping).sum())
+    def turn(self, rows: BatchRows) -> BatchRows:
+        for layer, (_, basis) in zip(rows.layers, self._blocks):
+            layer.turn(basis)
+        return rows
 
-    def sample(
-        self, count: int = 1, *, damping: float | None = None, seed: int | None = None
-    ) -> np.ndarray:
-        """Rows from the Gaussian with mean zero whose precision is this matrix."""
-        check_count(count, "count", least=1)
-        noise = np.random.default_rng(seed).standard_normal((count, self.shape[0]), self.dtype)
-        return self.at(damping).power_rows(noise, -0.5)
+    def turned(self, rows: np.ndarray, change: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """In place, by each layer's basis after a `change`."""
+        for part, (shape, basis) in zip(np.split(rows, self._ends, 1), self._blocks):
+            changed = Basis(*(side if side is None else change(side) for side in basis))
+            part[:] = changed.turn(part.reshape(-1, *shape)).reshape(part.shape)
+        return rows

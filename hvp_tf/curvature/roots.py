@@ -1,4 +1,4 @@
-"""Square roots of a loss's Hessian in its outputs, one for each row, from a few products with it."""
+"""Square roots of a loss's Hessian in its outputs, one for each row, from a few products."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ def _diagonal(sums: np.ndarray, probe: np.ndarray, bent: np.ndarray, rounding: f
 
 
 def _softmax(z: Any, top: Any, others: Any, probe: Any, bent: Any, rounding: float) -> Any:
-    """H = weight·(diag p − p·pᵀ). The product with the `others` gives the weight without cancelling."""
+    """H = weight·(diag p − p·pᵀ). H·(1 − top) is `others`, in which nothing cancels."""
 
     def total(terms: np.ndarray) -> np.ndarray:
         return np.einsum("...i->...", terms)[..., None]

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
 from hvp_tf.compat import tf
 
 
@@ -31,3 +34,17 @@ def patches(op: tf.Operation, images: tf.Tensor, filters: tf.TensorShape) -> tf.
     window = (op.get_attr(name) for name in ("strides", "dilations"))
     size = [1, *filters.as_list()[:2], 1]
     return tf.image.extract_patches(images, size, *window, op.get_attr("padding").decode())
+
+
+def patches_view(op: tf.Operation, images: np.ndarray) -> np.ndarray:
+    """The same of an array, for a filter's gradient: [image, row, column, y, x, channel]."""
+    strides, dilations = (np.array(op.get_attr(name)[1:3]) for name in ("strides", "dilations"))
+    window, sizes = np.array(op.outputs[0].shape.as_list()[:2]), np.array(images.shape[1:3])
+    reach = (window - 1) * dilations + 1
+    if op.get_attr("padding") == b"SAME":
+        totals = np.maximum((sizes - 1) // strides * strides + reach - sizes, 0)
+        images = np.pad(images, [(0, 0), *zip(totals // 2, totals - totals // 2), (0, 0)])
+    counts = np.maximum((images.shape[1:3] - reach) // strides + 1, 0)
+    first, *steps, last = images.strides
+    shape = len(images), *counts, *window, images.shape[3]
+    return as_strided(images, shape, (first, *(strides * steps), *(dilations * steps), last))

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Iterable, Iterator
 
 import numpy as np
 
-from hvp_tf.curvature.by_rows import RowPrograms
-from hvp_tf.curvature.kronecker import KroneckerPrograms
+from hvp_tf.curvature.by_rows import BatchRows
+from hvp_tf.curvature.kronecker import Fitting
 from hvp_tf.errors import InputError
 from hvp_tf.graph.settings import check_number
 from hvp_tf.graph.walk import ancestors
 from hvp_tf.keras.binding import ModelOperator, operator
 from hvp_tf.keras.data import Given, ModelData, as_data
-from hvp_tf.keras.inverted import SLOW_BATCH, Inverted, gradients
-from hvp_tf.runtime.runner import Runner, Visit
+from hvp_tf.keras.inverted import SLOW_BATCH, Inverted
+from hvp_tf.runtime.runner import Runner
 
 # The default damping, as a share of the mean eigenvalue.
 _DAMPING = 0.1
+# Each of so few queries takes a forward pass. For more, it pays to form the rows' gradients.
+_MOST_PUSHED = 8
 
 
 def influence(
@@ -45,56 +48,57 @@ def influence(
     check_number(0 if damping is None else damping, "damping")
     check_number(tolerance, "tolerance", positive=True)
     curvature = operator(model, loss=loss, matrix="gauss_newton", variables=variables)
-    training = _Rows(
-        curvature, model, Given(as_data(x, y), sample_weight, class_weight, batch_size)
-    )
-    asked = None if queries is None else _Rows(curvature, model, Given(queries))
-    inverted = Inverted(*training.setting, exact=exact)
-    default = _DAMPING * inverted.kronecker.eigenvalues.mean() or 1.0
-    inverted.damp(float(default if damping is None else damping), tolerance)
+    given = Given(as_data(x, y), sample_weight, class_weight, batch_size)
+    training = _Data(curvature, model, given)
+    asked = None if queries is None else _Data(curvature, model, Given(queries))
+    kronecker = training.fitting.fit(training.batches, training.runner)
+    damping = (_DAMPING * kronecker.eigenvalues.mean() or 1.0) if damping is None else damping
+    inverted = Inverted(kronecker, training.bind() if exact else None, float(damping), tolerance)
     if asked is None:
-        each = (inverted.norms(*pair) for pair in training.slopes(inverted.common))
-        return np.hstack(list(each)) * training.count
-
-    found, push = [], training.rows.push()
-    for slopes in (g for pair in asked.slopes() for g in gradients(asked.rows, *pair)):
-        moves = np.array(inverted.solve(slopes) * asked.count, order="C")
-        batches = [[run(push, *seeds, v)[0] for v in moves] for run, seeds in training.slopes()]
-        found.append(np.hstack(batches))
-    return np.vstack(found)
+        return np.hstack([inverted.norms(*pair) for pair in training.slopes()]) * training.count
+    slopes = (each for rows, seeds in asked.slopes() for each in rows.gradients(seeds))
+    return np.vstack([training.products(inverted.solve(each) * asked.count) for each in slopes])
 
 
-class _Rows:
+class _Data:
     """A row's own loss is `count` times its share of the loss on all these data."""
 
     def __init__(self, curvature: ModelOperator, model: Any, given: Given) -> None:
         data = ModelData(model, given)
         if data.is_weighted:
-            raise InputError(
-                "influence takes batches with no weights of their own. Use sample_weight."
-            )
+            raise InputError("influence takes no weights for whole batches. Use sample_weight.")
         self._trace(curvature, data)
-        if self.rows.gradients.is_slow and not given.batch_size:
+        if self.fitting.rows.is_slow and not given.batch_size:
             given.batch_size = SLOW_BATCH
             self._trace(curvature, data)
 
-    def slopes(self, common: Any = None) -> Iterator[tuple[Visit, list[np.ndarray]]]:
+    def slopes(self) -> Iterator[tuple[BatchRows, list[np.ndarray]]]:
         """Each batch, with the slopes of the loss on all the data at its outputs."""
-        _, feeds, session = self.setting
-        runner = Runner(self.rows.point, feeds, session, self.rows.programs)
-        for run, weight, _ in self.rows.visits(runner, "influence", common):
-            yield run, [each * float(weight / sum(feeds.weights)) for each in run(self._slopes)]
+        for rows in self.batches("influence"):
+            yield rows, [each * (rows.weight / self._total) for each in rows.run(self._slopes)]
+
+    def products(self, vectors: np.ndarray) -> np.ndarray:
+        """Of each vector with each row's gradient."""
+        push, found = self.fitting.rows.push, []
+        for rows, seeds in self.slopes():
+            if len(vectors) > _MOST_PUSHED:
+                found += [vectors @ each.T for each in rows.gradients(seeds)]
+            else:
+                found.append([rows.run(push(), *seeds, np.array(v))[0] for v in vectors])
+        return np.hstack(found)
 
     def _trace(self, curvature: ModelOperator, data: ModelData) -> None:
         with curvature.on(None, data) as (made, session, feeds):
-            self.setting, traced = (made, feeds, session), curvature.latest
-        self.count = 1 if traced.is_sum else sum(data.rows)
-        self.rows: RowPrograms = made.cached(KroneckerPrograms).rows
-        self._slopes, parts = self.rows.slopes(), self.rows.parts
-        direct = [each for each in parts.head.gradient()[len(parts.outputs) :] if each is not None]
-        if not set(ancestors(direct)).isdisjoint(tensor.op for tensor in traced.inputs):
+            self.bind, traced = functools.partial(made.bind, feeds, session), curvature.latest
+        self.fitting, self._total = made.cached(Fitting), sum(data.rows)
+        self.count, programs = 1 if traced.is_sum else self._total, self.fitting.rows
+        self.runner = Runner(programs.point, feeds, session, programs.programs)
+        self.batches, self._slopes = programs.batches(self.runner), programs.slopes()
+        slopes = programs.parts.head.gradient()[len(programs.seeds) :]
+        direct = ancestors([each for each in slopes if each is not None])
+        if not set(direct).isdisjoint(tensor.op for tensor in traced.inputs):
             raise InputError(
-                "A row's loss must depend on the variables through the model's outputs alone, which "
-                "an activity regulariser or add_loss does not. Return what the loss reads as an "
-                "output, or use hvp_tf.Jacobian and hvp_tf.Inverse."
+                "A row's loss must depend on the variables through the model's outputs alone, "
+                "which an activity regulariser or add_loss does not. Return what the loss reads as "
+                "an output, or use hvp_tf.Jacobian and hvp_tf.Inverse."
             )

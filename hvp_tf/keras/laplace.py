@@ -11,8 +11,9 @@ from scipy.optimize import brentq
 from scipy.sparse.linalg import aslinearoperator
 
 from hvp_tf import compat, spectrum
+from hvp_tf.curvature.by_rows import BatchRows
 from hvp_tf.curvature.gauss_newton import GaussNewton
-from hvp_tf.curvature.kronecker import KroneckerPrograms
+from hvp_tf.curvature.kronecker import Fitting
 from hvp_tf.curvature.prediction import Prediction
 from hvp_tf.eager.data import feed_of
 from hvp_tf.eager.stage import Stage
@@ -73,27 +74,28 @@ class Laplace:
             )
         operator, self._batch_size = self._trace(data, variables), batch_size
         feeds, session = self._feeds(data, slice(None)), self._stage.session
-        misfit, count = self._misfit(feeds)
-        self._inverted = inverted = Inverted(operator, feeds, session, exact=exact)
+        runner = Runner(self._rows.point, feeds, session, [self._fit, *self._rows.programs])
+        batches = self._rows.batches(runner)
+        misfit, count = self._misfit(batches("likelihood"))
+        kronecker = operator.cached(Fitting).fit(batches, runner)
+        bound = operator.bind(feeds, session) if exact else None
 
-        size, values = operator.shape[0], inverted.kronecker.eigenvalues
+        size, values = operator.shape[0], kronecker.eigenvalues
         if exact and size <= _MOST_DENSE:
-            values = np.maximum(np.linalg.eigvalsh(spectrum.dense(inverted.bound).astype(float)), 0)
+            values = np.maximum(np.linalg.eigvalsh(spectrum.dense(bound).astype(float)), 0)
         length = float(np.sum(operator.params.get(session).astype(float) ** 2))
         # The likelihood's scale, which for a Gaussian is 1 / noise².
         scale = 1.0 if self._likelihood.link else noise and noise**-2
         self.prior, self._scale = _by_evidence(values, length, misfit, count, prior, scale)
         self.noise = None if self._likelihood.link else self._scale**-0.5
         damping = self.prior / self._scale
-        inverted.damp(damping, tolerance)
+        self._inverted = Inverted(kronecker, bound, damping, tolerance)
 
         def evidence() -> spectrum.Estimate:
             volume = spectrum.Estimate(np.log(values + damping).sum(), 0.0)
             if exact and size > _MOST_DENSE:
-                damped = inverted.bound + aslinearoperator(damping * sparse.identity(size))
-                volume = spectrum.logdet(
-                    damped, preconditioner=inverted.kronecker.at(damping), seed=0
-                )
+                damped = bound + aslinearoperator(damping * sparse.identity(size))
+                volume = spectrum.logdet(damped, preconditioner=kronecker.at(damping), seed=0)
             fit = count * math.log(self._scale / (2 * math.pi)) / 2 - self._scale * misfit
             rest = self.prior * length + volume.value - size * math.log(damping)
             return spectrum.Estimate(float(fit - rest / 2), volume.error / 2)
@@ -112,12 +114,13 @@ class Laplace:
 
     def predict(self, x: Any) -> Prediction:
         """The mean and variance of each output, without the noise; for a classifier, each logit."""
-        data, rows = ModelData(self._model, Given(as_data(x, None))), self._rows
-        runner = Runner(rows.point, self._feeds(data, slice(1)), self._stage.session)
+        data = ModelData(self._model, Given(as_data(x, None)))
+        runner = Runner(self._rows.point, self._feeds(data, slice(1)), self._stage.session)
         means, variances = [], []
-        for run, _, (z,) in rows.visits(runner, "predicting", self._inverted.common):
+        for rows in self._rows.batches(runner)("predicting"):
+            (z,) = rows.outputs
             units = (np.arange(z[0].size).reshape(z[0].shape) == c for c in range(z[0].size))
-            columns = [self._inverted.norms(run, [np.ones_like(z) * unit]) for unit in units]
+            columns = [self._inverted.norms(rows, [np.ones_like(z) * unit]) for unit in units]
             means.append(z)
             variances.append(np.stack(columns, 1).reshape(z.shape) / self._scale)
         return Prediction(np.concatenate(means), np.concatenate(variances))
@@ -140,12 +143,13 @@ class Laplace:
         outputs = network_outputs(self._loss, self._predicted) if has_logits else self._predicted
         operator = GaussNewton(self._loss, stage.twins(weights), outputs=outputs)
         operator = operator.block(stage.twins(chosen))
-        self._rows = operator.cached(KroneckerPrograms).rows
+        self._rows = rows = operator.cached(Fitting).rows
+        self._fit = rows.late(lambda: rows.program([rows.parts.loss, self._predicted]))()
         return operator
 
     def _feeds(self, data: ModelData, parts: slice) -> Batches:
         most = cutting.most_rows(self._loss, max(data.rows), data.longest)
-        most = self._batch_size or (SLOW_BATCH if self._rows.gradients.is_slow else most)
+        most = self._batch_size or (SLOW_BATCH if self._rows.is_slow else most)
         (pieces, rows), inputs = data.pieces(most), self._stage.inputs[parts]
         feeds: Any = Mapped(lambda batch: feed_of(inputs, batch[parts]), pieces)
         feeds = list(feeds) if isinstance(pieces, list) else feeds
@@ -153,23 +157,24 @@ class Laplace:
             feeds, weights=[1] * len(rows), reduction="sum", keep_bytes=cutting.KEEP_BYTES
         )
 
-    def _misfit(self, feeds: Batches) -> tuple[float, float]:
+    def _misfit(self, batches: Iterable[BatchRows]) -> tuple[float, float]:
         """The negative log-likelihood, and how many numbers a regression has observed."""
-        rows, link, totals = self._rows, self._likelihood.link, np.zeros(2)
-        program = rows.late(lambda: rows.program([rows.parts.loss, self._predicted]))()
-        runner = Runner(rows.point, feeds, self._stage.session, [program, *rows.programs])
-        for run, _, (z, *others) in rows.visits(runner, "likelihood"):
-            loss, given = run(program)
+        programs, link, totals = self._rows, self._likelihood.link, np.zeros(2)
+        for rows in batches:
+            (z, *others), (loss, given) = rows.outputs, rows.run(self._fit)
             given = link(given) if link and self._likelihood.is_on_logits else given
             is_alike = not others and z.shape == given.shape
             if link and not (
-                is_alike and np.allclose(link(z), given, atol=1e-5 + 4 * rows.rounding)
+                is_alike and np.allclose(link(z), given, atol=1e-5 + 4 * programs.rounding)
             ):
                 raise InputError(
                     "The model's output is not the softmax or sigmoid that its loss expects. If it "
                     "gives logits, use a loss with from_logits=True."
                 )
-            totals += loss, 0 if link else run(rows.head, np.ones_like(z))[0].sum(dtype=float)
+            totals += (
+                loss,
+                0 if link else rows.run(programs.head, np.ones_like(z))[0].sum(dtype=float),
+            )
         if not np.isfinite(totals).all():
             raise InputError("The likelihood is not finite. Look for NaN in the targets.")
         return float(totals[0]), float(totals[1])
@@ -178,7 +183,7 @@ class Laplace:
 def _by_evidence(
     values: np.ndarray, length: float, misfit: float, count: float, prior: Any, scale: Any
 ) -> tuple[float, float]:
-    """The prior and the scale. The evidence is concave in their logarithms, so one ratio is best."""
+    """The prior and the scale. The evidence is concave in their logarithms, with one maximum."""
 
     def pair(log_ratio: float) -> tuple[float, float]:
         ratio = math.exp(log_ratio)

@@ -7,6 +7,7 @@ from typing import Any
 
 from scipy.special import expit, softmax
 
+from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
 from hvp_tf.keras.models import keras_of, overrides, without_cudnn
@@ -32,8 +33,8 @@ class Likelihood:
         config = loss.get_config() if hasattr(loss, "get_config") else {}
         if not self._name or config.get("axis", -1) != -1:
             raise InputError(
-                "Laplace needs one loss that is a likelihood: Keras's mean squared error, or one of "
-                'its cross entropies on the last axis. Compile with one, or give it, as loss="mse".'
+                "Laplace needs one loss that is a likelihood: Keras's mean squared error, or "
+                'a cross entropy on the last axis. Compile with one, or give it, as loss="mse".'
             )
         self._model, self._call = model, getattr(loss, "call", loss)
         self.link: Any = _LINKS[self._name]
@@ -56,7 +57,7 @@ class Likelihood:
         terms = self._call(y, output)
         if "categorical" not in self._name:  # Keras takes the mean over the last axis.
             terms *= tf.cast(tf.shape(output)[-1], terms.dtype) / (1 if self.link else 2)
-        for factor in (*tf.nest.flatten(weights), getattr(predicted, "_keras_mask", None)):
+        for factor in (*tf.nest.flatten(weights), compat.keras_mask(predicted)):
             if factor is not None:
                 factor = factor[..., 0] if factor.shape.rank > terms.shape.rank else factor
                 axes = (..., *[None] * (terms.shape.rank - factor.shape.rank))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Sequence
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.graph.convolutions import is_plain_convolution, patches
+from hvp_tf.graph.convolutions import is_plain_convolution
 from hvp_tf.graph.walk import Key, bare, key
 from hvp_tf.rules.blocks import RESHAPES
 from hvp_tf.rules.rows import outer_factors, to_result
@@ -28,9 +28,6 @@ class Term(NamedTuple):
     @property
     def is_layer(self) -> bool:
         return self.left is not None and self.left.dtype.is_floating
-
-    def patches(self, images: tf.Tensor) -> tf.Tensor:
-        return patches(self.window, images, self.window.outputs[0].shape) if self.window else images
 
     @property
     def origin(self) -> Key:
@@ -63,7 +60,7 @@ def terms_of(gradient: tf.Tensor, shape: Sequence[int]) -> list[Term] | None:
     """None unless all of the gradient, whose shape is `shape`, is understood."""
     op = bare(gradient).op
     if op.type == "AddN":
-        return _joined([terms_of(tensor, shape) for tensor in op.inputs])
+        return joined([terms_of(tensor, shape) for tensor in op.inputs])
     if op.type == "SelectV2" and op.inputs[0].shape.rank == 0 and number(op.inputs[2]) == 0:
         return terms_of(op.inputs[1], shape)  # A repair, for an empty batch.
     if only_reshapes(op):
@@ -71,8 +68,8 @@ def terms_of(gradient: tf.Tensor, shape: Sequence[int]) -> list[Term] | None:
         is_known = inner.shape.is_fully_defined() and inner.op.type != "Sum"
         return terms_of(inner, inner.shape.as_list() if is_known else shape)
     if is_flipped(op.outputs[0]) and len(shape) == 2:
-        found: Any = terms_of(op.inputs[0], shape[::-1]) or [None]
-        if all(t and t.is_layer and not t.window and t.widths[1] == shape[0] for t in found):
+        found = terms_of(op.inputs[0], shape[::-1])
+        if found and all(t.is_layer and not t.window and t.widths[1] == shape[0] for t in found):
             return [Term(t.right, t.left, t.widths[::-1]) for t in found]
     if op.type == "UnsortedSegmentSum" and shape and op.outputs[0].shape.is_compatible_with(shape):
         return _lookups(op.inputs[1], op.inputs[0], _widths(shape, 1))
@@ -85,12 +82,15 @@ def _lookups(indices: tf.Tensor, values: tf.Tensor, widths: tuple[int, int]) -> 
     maker = indices.op.inputs[0].op if indices.op.type == "Cast" else indices.op
     if maker.type == values.op.type == "ConcatV2" and len(maker.inputs) == len(values.op.inputs):
         pairs = list(zip(maker.inputs, values.op.inputs))[:-1]
-        return _joined([_lookups(*pair, widths) for pair in pairs])
+        return joined([_lookups(*pair, widths) for pair in pairs])
     return [Term(indices, values, widths)] if maker.type == values.op.type == "Reshape" else None
 
 
-def _joined(found: Sequence[Any]) -> list[Term] | None:
-    return None if None in found else [term for terms in found for term in terms]
+def joined(found: Sequence[Any]) -> Any:
+    """The lists as one, or None if any is."""
+    return (
+        None if any(each is None for each in found) else [term for terms in found for term in terms]
+    )
 
 
 def _term(op: tf.Operation, shape: Sequence[int]) -> Term | None:

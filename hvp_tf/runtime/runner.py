@@ -82,7 +82,7 @@ class Runner:
             has_draws = any(each.draws for each in programs)
             may_shuffle = is_stream and not has_draws and averaging.ignores_order(batches)
         self._batches = held(batches, self._graph, lasting=lasting, any_order=may_shuffle)
-        self._is_single = is_single(self._batches)
+        self.is_single = is_single(self._batches)
         self._only: list[tuple[Feed, float]] = []
         self._weights: list[float] = []
         self._count: int | None = None
@@ -94,7 +94,7 @@ class Runner:
             common=aligned(common or {}),
             frozen=dict(frozen or {}),
             keeps=bool(ahead) and not self.is_idle,
-            room=None if self._is_single else self._batches.keep_bytes,
+            room=None if self.is_single else self._batches.keep_bytes,
             is_stream=not isinstance(self._batches.feeds, Sequence),
         )
         self._caches: dict[int, BatchCache] = {}
@@ -157,13 +157,11 @@ class Runner:
             for index, (batch, weight) in enumerate(batches):
                 take(self._cache(index).run(batch, program, inputs(index)), weight)
 
-    def visits(self, common: Feed | None = None) -> Iterator[tuple[Visit, float]]:
+    def visits(self) -> Iterator[tuple[Visit, float]]:
         """Each batch with its weight, for many runs. What those keep is dropped afterwards."""
-        common = {**self._shared.common, **aligned(common or {})}
-        shared = dataclasses.replace(self._shared, common=common, keeps=True, ahead=(), room=None)
-        with self._lock:
-            for index, (batch, weight) in enumerate(self._each_batch()):
-                yield Visit(BatchCache(shared, index), aligned(batch)), weight
+        shared = dataclasses.replace(self._shared, keeps=True, ahead=(), room=None)
+        for index, (batch, weight) in enumerate(self._each_batch()):
+            yield Visit(BatchCache(shared, index), aligned(batch)), weight
 
     @property
     def divisor(self) -> float:
@@ -198,7 +196,7 @@ class Runner:
         return self._team.combine(result, weight, "average a result", [argument])
 
     def _own_total(self, program: Program, inputs: Sequence[Any]) -> list[np.ndarray]:
-        return self.first(program, *inputs) if self._is_single else self._sum(program, inputs)
+        return self.first(program, *inputs) if self.is_single else self._sum(program, inputs)
 
     def _sum(self, program: Program, inputs: Sequence[Any]) -> list[np.ndarray]:
         totals: list[Any] = [0.0] * len(program.outputs)
@@ -233,7 +231,7 @@ class Runner:
                 self._weights.append(weight)
             if self._weights[index : index + 1] != [weight]:
                 raise InputError(CHANGED)
-            if self._is_single:  # It is held anyway, so later runs need not check it again.
+            if self.is_single:  # It is held anyway, so later runs need not check it again.
                 self._only.append((aligned(batch), weight))
             yield self._only[0] if self._only else (batch, weight)
         if index + 1 != len(self._weights):

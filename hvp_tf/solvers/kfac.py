@@ -14,7 +14,7 @@ from hvp_tf.autodiff.heads import NetworkAndHead
 from hvp_tf.autodiff.linear_map import VectorFunction
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
-from hvp_tf.solvers.layers import Layer, find_layers
+from hvp_tf.solvers.layers import SampledLayer, find_layers
 
 # Added to a factor, as a share of its mean eigenvalue, so that it has an inverse in float32.
 _RIDGE = 1e-4
@@ -65,8 +65,15 @@ def kfac(network: NetworkAndHead, damping: tf.Tensor) -> VectorFunction:
     return precondition
 
 
-def _block_inverse(layer: Layer, damping: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:
-    a, g = layer.moments()
+def _block_inverse(layer: SampledLayer, damping: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:
+    inputs, dtype = layer.inputs, layer.inputs.dtype
+    if layer.bias is not None:
+        inputs = tf.pad(inputs, [[0, 0], [0, 1]], constant_values=1)
+    count = tf.cast(tf.maximum(tf.shape(inputs)[0], 1), dtype)
+    a = tf.matmul(inputs, inputs, transpose_a=True) / count
+    g = tf.matmul(layer.deltas, layer.deltas, transpose_a=True) * (
+        tf.cast(layer.rows, dtype) / count
+    )
     a_size, g_size = (tf.reduce_mean(tf.linalg.diag_part(factor)) for factor in (a, g))
     # Each factor, at unit size, takes the root of the damping's share of the block.
     size = _positive(a_size * g_size + _RIDGE**2 * damping)

@@ -98,14 +98,15 @@ def interleaved(x, t):
     return tf.reshape(tf.concat([u, u**2], 1), [-1])
 
 
-def image(x, t):
-    pixels = tf.reshape(tf.concat([x, t, x * t, x - t], 1), [-1, 2, 2, 1])
-    maps = tf.nn.conv2d(pixels, weights(2, 2, 1, 2), 1, "SAME") + tf.reshape(weights(2), [1, 1, 1, 2])
-    gains = tf.broadcast_to(weights(1, 1), [tf.shape(x)[0], 2])
-    return tf.reduce_sum(tf.reduce_sum(tf.tanh(maps), [1, 2]) * gains, 1)
+def gains(x, t):
+    scale, table = tf.reshape(weights(2), [1, 2]), weights(3, 2)
+    ids = tf.cast(tf.concat([x, t, x], 1) > 0, tf.int32)
+    looked_up = tf.reduce_sum(tf.sin(tf.gather(table, ids)), 1) * tf.gather(table, 2 * ids[:, 0])
+    shift = tf.broadcast_to(weights(1, 1), [tf.shape(x)[0], 2])
+    return tf.reduce_sum(tf.tanh(looked_up * scale + (weights(2) - scale) + shift), 1)
 
 
-SMALL = {"second order": second_order, "tied": tied, "image": image}
+SMALL = {"second order": second_order, "tied": tied, "gains": gains}
 APART = {
     "burgers": burgers,
     "poisson with tapes": lambda x, t: poisson(x, t, taped),

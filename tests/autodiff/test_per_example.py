@@ -115,7 +115,7 @@ def test_an_image_network_at_inference_goes_row_by_row(session, shape):
     alone = [hvp_tf.flat_gradient(losses_of(row[None])[0], variables) for row in rows]
     initialize()
     assert_close(session.run(matrix, {x: rows}), session.run(alone), 1e-5)
-    if None not in shape:  # With others, `way_of` would see the loop that stands by.
+    if None not in shape[1:]:  # `way_of` needs the sizes of a row.
         assert way_of(matrix) is ROW_BY_ROW
 
 

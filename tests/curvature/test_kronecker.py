@@ -60,7 +60,9 @@ HEADS = {
 def true_parts(session, outputs, loss, feed):
     """J, and the loss's Hessian in the outputs."""
     variables, z = tf.trainable_variables(), session.run(outputs, feed)
-    jacobian = truth.jacobian(truth.as_function(outputs, variables, feed), truth.values_of(variables))
+    jacobian = truth.jacobian(
+        truth.as_function(outputs, variables, feed), truth.values_of(variables)
+    )
 
     def head(flat):
         return session.run(loss, {**feed, outputs: flat.reshape(z.shape)})
@@ -101,7 +103,8 @@ def test_the_diagonal_is_exact(session, products, network, head):
     bound = hvp_tf.GaussNewton(loss, variables, outputs=outputs, damping=0.01).bind(feed)
     found = spectrum.diagonal(bound, products=4)
     assert_close(found.value, np.diag(jacobian.T @ hessian @ jacobian) + 0.01)
-    assert sum(products) == 1 and not found.error.any()
+    assert sum(products) == 1
+    assert not found.error.any()
 
 
 def test_batches_weight_decay_scales_and_blocks(session):
@@ -129,7 +132,9 @@ def test_both_fishers(session, products):
     initialize()
     feed, fisher = {x: normal(4, 6)}, hvp_tf.Fisher(kl, variables)
     slopes = truth.jacobian(truth.as_function(mean, variables, feed), truth.values_of(variables))
-    expected = np.tile(np.exp(-2 * session.run(log_std)), 4) @ slopes**2 / 4 + np.repeat([2, 0], [3, 33])
+    expected = np.tile(np.exp(-2 * session.run(log_std)), 4) @ slopes**2 / 4 + np.repeat(
+        [2, 0], [3, 33]
+    )
     assert_close(spectrum.diagonal(fisher.bind(feed), products=4).value, expected)
     empirical = hvp_tf.EmpiricalFisher(mean[:, 0], variables).bind(feed)
     assert_close(spectrum.diagonal(empirical, products=4).value, np.mean(slopes[::3] ** 2, 0))
@@ -148,7 +153,9 @@ NOT_BY_ROWS = {
 @pytest.mark.parametrize("name", NOT_BY_ROWS)
 def test_what_is_no_sum_over_rows_is_left_to_the_products(session, name):
     outputs, _, variables, feed = problem(rows=2)
-    operator = hvp_tf.GaussNewton(NOT_BY_ROWS[name](outputs, variables[0]), variables, outputs=outputs)
+    operator = hvp_tf.GaussNewton(
+        NOT_BY_ROWS[name](outputs, variables[0]), variables, outputs=outputs
+    )
     assert spectrum.diagonal(operator.bind(feed), products=8).error.any()
     if name in ("pairs", "batch mean"):
         with pytest.raises(hvp_tf.HvpError, match="one term for each row"):
@@ -165,7 +172,8 @@ def test_many_outputs_are_drawn_with_an_honest_error(session, products):
     expected = (np.c_[x**2, np.ones(30)].T @ (p * (1 - p))).ravel() / 30
     found = spectrum.diagonal(bound, products=40, seed=0)
     assert np.mean(np.abs(found.value - expected) < 2.1 * found.error) > 0.9
-    assert np.median(found.error / expected) < 0.05 and sum(products) == 1
+    assert np.median(found.error / expected) < 0.05
+    assert sum(products) == 1
 
 
 def ek_fac(inputs, slopes, hessians):
@@ -189,7 +197,9 @@ def test_kronecker_is_ek_fac(session, uses):
     z, inner, gains = session.run([outputs, inner, gain], feed)
     p = np.exp(z) / np.exp(z).sum(1, keepdims=True)
     hessians = (p[:, :, None] * np.eye(3) - p[:, :, None] * p[:, None]) / rows
-    slopes = np.einsum("ntj,cj->nctj", gains / np.cosh(inner.reshape(rows, uses, 3)) ** 2, np.eye(3))
+    slopes = np.einsum(
+        "ntj,cj->nctj", gains / np.cosh(inner.reshape(rows, uses, 3)) ** 2, np.eye(3)
+    )
     diagonal = np.diag(np.einsum("ncc,nc->c", hessians, (z / gains) ** 2))
     order = np.r_[6:12, :6]
     expected = block_diag(ek_fac(feed[x], slopes, hessians), diagonal)[order][:, order]
@@ -202,7 +212,9 @@ def test_kronecker_is_ek_fac(session, uses):
     bound, b = kronecker.bind(feed), normal(12, 2)
     assert_close(spectrum.dense(bound), expected)
     assert_close(bound.solve(b).x, np.linalg.solve(expected, b))
-    assert_close(bound.solve(b[:, 0], damping=1.2).x, np.linalg.solve(expected + np.eye(12), b[:, 0]))
+    assert_close(
+        bound.solve(b[:, 0], damping=1.2).x, np.linalg.solve(expected + np.eye(12), b[:, 0])
+    )
     assert_close(bound.logdet(), np.linalg.slogdet(expected)[1])
     assert_close(np.cov(bound.sample(40_000, seed=0).T), np.linalg.inv(expected), 0.03)
 
@@ -224,10 +236,11 @@ def test_kronecker_keeps_each_layers_trace_and_is_nearer_than_the_diagonal(sessi
     outputs, loss, variables, feed = problem(network, rows=60)
     operator = hvp_tf.GaussNewton(loss, variables, outputs=outputs, damping=1e-5)
     bound, near = operator.bind(feed), hvp_tf.Kronecker(operator).bind(feed)
-    assert len(near.blocks) == {convolved: 2, sequence: 3}[network]
     exact, found = spectrum.dense(bound), spectrum.dense(near)
-    for span, *_ in near.blocks:
-        assert_close(np.trace(found[span, span]), np.trace(exact[span, span]))
+    sizes = {convolved: [10, 9], sequence: [1] * 6 + [12, 8, 9]}[network]
+    blocks = block_diag(*(np.ones((size, size)) for size in sizes))
+    assert np.array_equal(found != 0, blocks)
+    assert_close(blocks @ np.diag(found), blocks @ np.diag(exact))
     assert np.linalg.norm(found - exact) < np.linalg.norm(np.diag(np.diag(exact)) - exact)
 
 

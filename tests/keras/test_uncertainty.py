@@ -55,7 +55,11 @@ def regression(keras, rows=20):
 def test_a_linear_regression_has_its_closed_form(keras, exact):
     model, x, y, covariance = regression(keras)
     laplace = hvp_tf.keras.Laplace(model, x, y, prior=2, noise=0.5, exact=exact, batch_size=7)
-    new, a, mean = normal(3, 3, seed=2), np.c_[x, np.ones(20)], np.array(model(normal(3, 3, seed=2)))
+    new, a, mean = (
+        normal(3, 3, seed=2),
+        np.c_[x, np.ones(20)],
+        np.array(model(normal(3, 3, seed=2))),
+    )
     model.set_weights([0 * each for each in model.get_weights()])
     found, b = laplace.predict(new), np.c_[new, np.ones(3)]
     assert_close(found.mean, mean)
@@ -77,7 +81,9 @@ def test_what_is_not_given_maximises_the_evidence(keras, given):
 
     laplace = hvp_tf.keras.Laplace(model, x, y, **given)
     best = optimize.minimize(minus_evidence, [0, 0], tol=1e-9).fun
-    assert_close([-laplace.log_evidence, minus_evidence(np.log([laplace.prior, laplace.noise]))], [best] * 2)
+    assert_close(
+        [-laplace.log_evidence, minus_evidence(np.log([laplace.prior, laplace.noise]))], [best] * 2
+    )
 
 
 def classifier(keras, **options):
@@ -105,7 +111,9 @@ def test_a_classifiers_posterior(keras):
     precision = np.tensordot(weights, curvatures, 1) + 0.5 * np.eye(21)
     variance = np.einsum("nci,ij,ncj->nc", jacobian, np.linalg.inv(precision), jacobian)
     assert_close(laplace.predict(x).variance, variance)
-    assert_close(laplace.probabilities(x), special.softmax(z / np.sqrt(1 + np.pi * variance / 8), 1))
+    assert_close(
+        laplace.probabilities(x), special.softmax(z / np.sqrt(1 + np.pi * variance / 8), 1)
+    )
     fit = weights @ special.log_softmax(z, 1)[np.arange(7), y]
     length = sum(np.sum(w**2) for w in model.get_weights())
     assert_close(laplace.log_evidence, fit - length / 4 - np.linalg.slogdet(2 * precision)[1] / 2)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, Callable
 
 
-def keras_layers(model: Any) -> list[Any]:
-    """At any depth."""
-    return list(model._flatten_layers())
+def keras_layers(model: Any, *, nested: bool = True) -> list[Any]:
+    """Itself and those at any depth, or else only those directly inside it."""
+    return list(model._flatten_layers(include_self=nested, recursive=nested))
 
 
 def compiled_losses(model: Any) -> dict[str, Any]:

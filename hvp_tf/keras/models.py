@@ -171,21 +171,29 @@ def without_cudnn(model: Any) -> Iterator[None]:
 
 
 class Weights(FlatParams):
-    """Each variable is named after its layer, which is one of `model.layers` or of a submodel's."""
+    """`names` go by the layers of the model and its submodels, and `layers` by the innermost."""
 
     def __init__(self, model: Any, variables: Iterable[Any] | None = None) -> None:
         super().__init__(model.trainable_variables if variables is None else variables)
-        owners: dict[int, tuple[str, str]] = {}
+        owners: dict[int, Any] = {}
         for path, layer in _layers(model):
-            for weight in layer.trainable_weights:
-                owners.setdefault(id(compat.variable_parts(weight)[0].handle), (path, layer.name))
-        self._owners = [owners.get(id(v.handle), (model.name,) * 2) for v in self]
+            for name, part in _parts(layer, path):
+                for weight in part.trainable_weights:
+                    key = id(compat.variable_parts(weight)[0].handle)
+                    owners.setdefault(key, (path, layer.name, (name, id(part))))
+        own = model.name, model.name, (model.name, id(model))
+        self._owners = [owners.get(id(v.handle), own) for v in self]
+        # The first layer of each name keeps it, before the others take numbers.
+        parts = [part for *_, part in (*owners.values(), own)]
+        order = dict.fromkeys([*dict(reversed(parts)).items(), *parts])
+        names = dict(zip(order, numbered(name for name, _ in order)))
+        self.layers = [names[part] for *_, part in self._owners]
 
     @property
     def names(self) -> list[str]:
         return numbered(
             f"{path}/{variable.name[:-2].rpartition(f'{own}/')[2].replace('/', '.')}"
-            for variable, (path, own) in zip(self, self._owners)
+            for variable, (path, own, _) in zip(self, self._owners)
         )
 
 
@@ -194,3 +202,11 @@ def _layers(model: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         if hasattr(layer, "compute_loss"):
             yield from _layers(layer, f"{prefix}{layer.name}/")
         yield f"{prefix}{layer.name}", layer
+
+
+def _parts(layer: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """The innermost first. One that holds all the weights, as a cell does, adds no name."""
+    for part in compat.keras_layers(layer, nested=False):
+        is_all = len(part.trainable_weights) == len(layer.trainable_weights)
+        yield from _parts(part, path if is_all else f"{path}/{part.name}")
+    yield path, layer

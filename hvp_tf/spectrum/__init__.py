@@ -5,7 +5,7 @@ from hvp_tf.spectrum.eigen import eigenpairs
 from hvp_tf.spectrum.hook import CurvatureHook
 from hvp_tf.spectrum.plots import plot_density, plot_layers, plot_loss
 from hvp_tf.spectrum.quadrature import Density, density, logdet
-from hvp_tf.spectrum.traces import Estimate, diagonal, trace
+from hvp_tf.spectrum.traces import Estimate, diagonal, layer_traces, trace
 
 __all__ = [  # noqa: RUF022 (grouped by purpose)
     "eigenpairs",
@@ -17,6 +17,7 @@ __all__ = [  # noqa: RUF022 (grouped by purpose)
     "Density",
     "dense",
     "layers",
+    "layer_traces",
     "loss_along",
     # Pictures and logs
     "plot_density",

@@ -22,16 +22,16 @@ from hvp_tf.spectrum.products import Products
 def layers(bound: Any, *, by_variable: bool = False) -> dict[str, LinearOperator]:
     """Returns the diagonal block of each layer, by name.
 
-    A layer consists of the variables of one innermost scope. A variable outside any scope is its
-    own layer. The blocks add no ops, and reuse the bound operator's cached passes.
+    A layer consists of the variables of one innermost scope or Keras layer. One outside any scope
+    is its own layer. The blocks add no ops, and reuse the bound operator's cached passes.
     """
     if not isinstance(bound, Symmetric) or not hasattr(bound, "params"):
-        raise InputTypeError("layers takes what an operator's bind returns.")
+        raise InputTypeError("Only what an operator's bind returns has layers.")
+    scopes = (re.sub(r"/part_\d+$", "", name) for name in bound.params.names)
+    owners = getattr(bound.params, "layers", [each.rpartition("/")[0] or each for each in scopes])
     spans, start = collections.defaultdict(list), 0
-    for name, variable in zip(bound.params.names, bound.params):
+    for name, variable in zip(bound.params.names if by_variable else owners, bound.params):
         size = variable.shape.num_elements()
-        whole = re.sub(r"/part_\d+$", "", name)
-        name = name if by_variable else whole.rpartition("/")[0] or whole
         spans[name].append(slice(start, start + size))
         start += size
     return {name: _Block(bound, each) for name, each in spans.items()}
@@ -41,16 +41,20 @@ class _Block(Symmetric):
     def __init__(self, whole: Symmetric, spans: list[slice]) -> None:
         size = sum(span.stop - span.start for span in spans)
         super().__init__(whole.dtype, (size, size))
-        self._whole, self._spans, self.team = whole, spans, whole.team
+        self._whole, self.spans, self.team = whole, spans, whole.team
 
     def multiply_rows(self, rows: np.ndarray) -> np.ndarray:
-        places = np.r_[tuple(self._spans)]
+        places = np.r_[tuple(self.spans)]
         results = np.empty_like(rows)
         for start, stop in Products(self._whole, 0).spans(len(rows)):
             padded = np.zeros((stop - start, self._whole.shape[0]), self.dtype)
             padded[:, places] = rows[start:stop]
             results[start:stop] = self._whole.multiply_rows(padded)[:, places]
         return results
+
+    def known_diagonal(self, passes: int, random: Any) -> Iterable[np.ndarray] | None:
+        known, places = self._whole.known_diagonal(passes, random), np.r_[tuple(self.spans)]
+        return None if known is None else (each[places] for each in known)
 
 
 def dense(bound: Any, *, max_bytes: int | None = None) -> np.ndarray:

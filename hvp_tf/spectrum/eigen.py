@@ -60,6 +60,27 @@ def eigenpairs(
     return values.astype(products.dtype), vectors.T
 
 
+def top_near(bound: Any, guess: Any, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The top pair, from a unit `guess`. A looser tolerance would miss one that is 1% ahead."""
+    products = Products(bound, seed)
+    with products.working("sharpness"):
+        known = np.empty((0, products.size), products.dtype)
+        return _Lanczos(products, "LA", 3e-4, 3000).converge(1, known, guess)
+
+
+def krylov(products: Products, rank: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """`rank` orthonormal rows that grow from `width` random ones, and their products."""
+    basis, images = np.empty((2, rank, products.size), products.dtype)
+    for start in range(0, rank, width):
+        for j in range(start, min(start + width, rank)):
+            row = products.random.standard_normal(products.size, products.dtype)
+            if start and images[j - width].any():  # A little noise carries on past a closed space.
+                row = images[j - width] / _length(images[j - width]) + 1e-5 / len(row) ** 0.5 * row
+            basis[j] = row / _orthogonalise(row, [basis[:j]])[1]
+        images[start : start + width] = products(basis[start : start + width])
+    return basis, images
+
+
 def _choose(values: np.ndarray, k: int, which: str) -> np.ndarray:
     """The places of the wanted values, in rising order of those."""
     order = np.argsort(values, kind="stable")
@@ -80,7 +101,7 @@ class _Lanczos:
         self._norm = 0.0
         self._explored: Sequence[np.ndarray] = ()
 
-    def converge(self, k: int, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def converge(self, k: int, known: np.ndarray, guess: Any = ()) -> tuple[np.ndarray, np.ndarray]:
         """The wanted pairs among the directions orthogonal to the rows of `known`."""
         size, dtype = self._products.size, self._products.dtype
         room, affordable = size - len(known), _BASIS_BYTES // (size * dtype.itemsize)
@@ -88,6 +109,9 @@ class _Lanczos:
         self._explored = ()
         basis, projected = np.empty((most, size), dtype), np.zeros((most, most))
         vector, j = self._fresh([known]), 0
+        if len(guess) == size:  # Its head start is small, since another may have overtaken it.
+            vector += np.copysign(4 / size**0.5, vector @ guess) * guess
+            vector /= _length(vector)
         while True:
             basis[j], j = vector, j + 1
             rest = self._multiply(vector)

@@ -55,12 +55,15 @@ class Products:
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         results = _real(self.operator.matmat(rows.astype(self.dtype, copy=False).T)).T
+        return np.array(self.counted(results), self.dtype, order="C")
+
+    def counted(self, results: np.ndarray) -> np.ndarray:
         if not np.isfinite(results).all():
             raise HvpError("A product is not finite. hvp_tf.check(operator, feeds) tells where.")
-        self.count += len(rows)
+        self.count += len(results)
         if self._bar is not None:
-            self._bar.update(len(rows))
-        return np.array(results, self.dtype, order="C")
+            self._bar.update(len(results))
+        return results
 
     @contextlib.contextmanager
     def working(self, name: str, total: int | None = None) -> Iterator[None]:

@@ -7,15 +7,18 @@ is left with random signs. Those probes are independent, so their spread is an h
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 import numpy as np
-from scipy.linalg import qr
+from scipy.linalg import norm
 
 from hvp_tf.graph.settings import check_count
+from hvp_tf.spectrum.blocks import layers
+from hvp_tf.spectrum.eigen import eigenpairs, krylov
 from hvp_tf.spectrum.products import Products
 
-_SKETCH_BYTES = 2**29
+_SKETCH_BYTES = 2**30
+_DEPTH = 12  # Of a Krylov space that also has to resolve an eigenvalue.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +36,7 @@ class Estimate:
 
 def trace(bound: Any, *, products: int = 100, seed: int | None = None) -> Estimate:
     """The sum of the eigenvalues. It is exact if there are no more parameters than `products`."""
-    found = _estimate(Products(bound, seed), products, "trace", lambda rows: rows.sum(axis=-1))
-    return Estimate(float(found.value), float(found.error))
+    return _estimate(Products(bound, seed), products, "trace", lambda rows: rows.sum(axis=-1))
 
 
 def diagonal(bound: Any, *, products: int = 100, seed: int | None = None) -> Estimate:
@@ -42,32 +44,72 @@ def diagonal(bound: Any, *, products: int = 100, seed: int | None = None) -> Est
     return _estimate(Products(bound, seed), products, "diagonal", lambda rows: rows)
 
 
-def _estimate(
-    multiply: Products, count: int, name: str, reduce: Callable[[np.ndarray], np.ndarray]
-) -> Estimate:
+def layer_traces(bound: Any, *, products: int = 100, seed: int | None = None) -> dict[str, Any]:
+    """An `Estimate` of the trace of each of the `layers`, all from one set of products."""
+    blocks = layers(bound)
+
+    def reduce(rows: np.ndarray) -> np.ndarray:
+        return np.array([sum(rows[..., s].sum(-1) for s in b.spans) for b in blocks.values()]).T
+
+    found = _estimate(Products(bound, seed), products, "traces", reduce)
+    return dict(zip(blocks, map(Estimate, found.value.tolist(), found.error.tolist())))
+
+
+def top_and_trace(bound: Any, products: int, tolerance: float, seed: int) -> tuple[float, Estimate]:
+    """A deep Krylov space holds the top eigenvector, and deflates so well that fewer probes do."""
+    multiply = Products(bound, seed)
+    rank = _rank(multiply, products)
+    if products < multiply.size and rank == products // 2 >= 2 * _DEPTH:
+        with multiply.working("trace", rank + rank // 2):
+            basis, images = krylov(multiply, rank, rank // _DEPTH)
+            values, mixes = np.linalg.eigh(basis @ images.T)
+            top, mix = float(values[-1]), mixes[:, -1]
+            is_found = norm(mix @ images - top * mix @ basis) <= tolerance * top
+            # It holds no more copies of an eigenvalue than its width, and each output may add one.
+            if is_found and values[-(rank // _DEPTH)] < 0.99 * top:
+                return top, _deflated(multiply, basis, images, rank // 2, lambda rows: rows.sum(-1))
+    top = float(eigenpairs(bound, tolerance=tolerance, seed=seed)[0][0])
+    return top, trace(bound, products=products, seed=seed)
+
+
+def _estimate(multiply: Products, count: int, name: str, reduce: Callable[..., Any]) -> Estimate:
     check_count(count, "products", least=4)
     with multiply.working(name, min(count, multiply.size)):
         if multiply.size <= count:
             parts = [np.diagonal(columns, start) for start, columns in multiply.columns()]
-            value = reduce(np.concatenate(parts).astype(np.float64))
-            return Estimate(value, np.zeros_like(value))
+            return _mean([reduce(np.concatenate(parts).astype(np.float64)[None])])
+        if hasattr(multiply.operator, "known_diagonal"):
+            known = multiply.operator.known_diagonal(count, multiply.random)
+            if known is not None:
+                return _mean(reduce(multiply.counted(each[None])) for each in known)
+        rank = _rank(multiply, count)
+        return _deflated(multiply, *krylov(multiply, rank, rank // 2), count - rank, reduce)
 
-        rank = max(min(count // 4, _SKETCH_BYTES // (multiply.size * multiply.dtype.itemsize)), 1)
-        sketch = np.concatenate([multiply(signs) for signs in multiply.signs(rank)])
-        basis = qr(sketch.T, mode="economic", overwrite_a=True)[0].T
-        images = multiply(basis)
-        # With P the projection on the basis, A = P·A + A·P − P·A·P + (I − P)·A·(I − P).
-        inner = (images @ basis.T) @ basis
-        exact = np.einsum("ij,ij->j", basis, 2 * images - inner, dtype=np.float64)
 
-        probes, first, total, squares = count - 2 * rank, None, 0.0, 0.0
-        for signs in multiply.signs(probes):
-            rest = multiply(signs - (signs @ basis.T) @ basis)
-            samples = reduce((signs * (rest - (rest @ basis.T) @ basis)).astype(np.float64))
-            first = samples[0] if first is None else first  # Taken off, to spare the variance.
-            total += (samples - first).sum(axis=0)
-            squares += np.square(samples - first).sum(axis=0)
-    mean = total / probes
-    variance = np.maximum(squares - probes * mean**2, 0) / (probes - 1) / probes
+def _rank(multiply: Products, count: int) -> int:
+    return max(min(count // 2, _SKETCH_BYTES // (multiply.size * multiply.dtype.itemsize)), 2)
+
+
+def _deflated(multiply: Products, basis: Any, images: Any, probes: int, reduce: Any) -> Estimate:
+    def probe(signs: np.ndarray) -> np.ndarray:
+        rest = multiply(signs - (signs @ basis.T) @ basis)
+        return reduce((signs * (rest - (rest @ basis.T) @ basis)).astype(np.float64))
+
+    # With P the projection on the basis, A = P·A + A·P − P·A·P + (I − P)·A·(I − P).
+    exact = np.zeros(multiply.size)
+    for row, image in zip(basis, images):
+        exact += row * (2 * image - (basis @ image) @ basis)
     rounding = 4 * multiply.epsilon * reduce(np.abs(exact))
-    return Estimate(reduce(exact) + first + mean, np.sqrt(variance + rounding**2))
+    return _mean(map(probe, multiply.signs(probes)), reduce(exact), rounding)
+
+
+def _mean(groups: Iterable[np.ndarray], offset: Any = 0, rounding: Any = 0) -> Estimate:
+    """Of independent samples, which come a few rows at a time. A single one is exact."""
+    count, first, total, squares = 0, None, 0.0, 0.0
+    for samples in groups:
+        first = samples[0].copy() if first is None else first  # Taken off, to spare the variance.
+        count, total = count + len(samples), total + (samples - first).sum(axis=0)
+        squares += np.square(samples - first).sum(axis=0)
+    variance = np.maximum(squares - total**2 / count, 0) / max(count - 1, 1) / count
+    both = offset + first + total / count, np.sqrt(variance + rounding**2)
+    return Estimate(*(each if np.ndim(each) else float(each) for each in both))

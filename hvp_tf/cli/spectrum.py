@@ -24,7 +24,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     )
     add("--variables", default="", metavar="SCOPE", help="only trainable variables named so")
     add("--top", type=int, default=5, help="how many of the largest eigenvalues (5)")
-    add("--products", type=int, default=100, help="for each trace (100)")
+    add("--products", type=int, default=100, help="for each trace; a layer often needs fewer (100)")
     add("--no_layers", action="store_true", help="skips each layer's own figures")
     add("--top_only", action="store_true", help="skips all but the largest eigenvalues")
     add("--no_check", action="store_true", help="skips the test of the products against values")

@@ -18,7 +18,7 @@ from hvp_tf.keras.binding import check_matrix, operator
 from hvp_tf.keras.comparing import reporting_data
 from hvp_tf.keras.data import Given, ModelData, as_data
 from hvp_tf.keras.models import build, check_model
-from hvp_tf.spectrum.hook import FIGURES, measure, summary_of
+from hvp_tf.spectrum.hook import Meter, summary_of
 
 # Before 2.6, Keras is part of TensorFlow. After it, tf.keras may lead to a package that is absent.
 _keras: Any = importlib.import_module("keras") if compat.HAS_KERAS_APART else tf.keras
@@ -29,7 +29,7 @@ class CurvatureCallback(_keras.callbacks.Callback):
 
     Sharpness is the largest eigenvalue. The values are measured after the first epoch and then at
     intervals of `every_epochs`, and are NaN in other epochs. With a `log_dir`, they also go to
-    TensorBoard. The other options are those of `bind`.
+    TensorBoard. `trace=False` measures the sharpness alone. The other options are those of `bind`.
     """
 
     def __init__(
@@ -45,18 +45,18 @@ class CurvatureCallback(_keras.callbacks.Callback):
         training: bool = False,
         log_dir: Any = None,
         every_epochs: int = 1,
+        trace: bool = True,
         products: int = 30,
         seed: int = 0,
     ) -> None:
         super().__init__()
         check_matrix(matrix)
         check_count(every_epochs, "every_epochs", least=1)
-        check_count(products, "products", least=4)
         self._given = Given(as_data(x, y), sample_weight, class_weight, batch_size)
         self._data: ModelData | None = None
         self._options: dict[str, Any] = {"loss": loss, "matrix": matrix, "training": training}
         self._folder = None if log_dir is None else os.fspath(log_dir)
-        self._every, self._products, self._seed = every_epochs, products, seed
+        self._every, self._meter = every_epochs, Meter(trace, products, seed)
 
     def on_train_begin(self, logs: Any = None) -> None:
         """Takes one product, so that what is wrong with the data shows before any training."""
@@ -77,9 +77,9 @@ class CurvatureCallback(_keras.callbacks.Callback):
         figures, self._epochs = {}, self._epochs + 1
         if (self._epochs - 1) % self._every == 0:
             bound = self._curvature.bind(self._data)
-            figures = measure(bound, self._products, self._seed, f"after epoch {epoch + 1}")
+            figures = self._meter.measure(bound, f"after epoch {epoch + 1}")
         if logs is not None:
-            logs.update({name: figures.get(name, math.nan) for name in FIGURES})
+            logs.update({name: figures.get(name, math.nan) for name in self._meter.names})
         if figures and self._folder:
             self._writer = self._writer or tf2.summary.create_file_writer(self._folder)
             with self._writer.as_default():

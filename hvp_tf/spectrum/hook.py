@@ -13,16 +13,14 @@ from hvp_tf.graph.settings import check_count
 from hvp_tf.graph.walk import distinct, needed
 from hvp_tf.runtime.draws import is_piped
 from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.spectrum.eigen import eigenpairs
+from hvp_tf.spectrum.eigen import top_near
 from hvp_tf.spectrum.traces import trace
 
 _logger = logging.getLogger("hvp_tf")
 
-FIGURES = ("sharpness", "trace", "trace_error")
-
 
 class CurvatureHook(tf.train.SessionRunHook):
-    """Writes curvature/sharpness, curvature/trace and curvature/trace_error to `output_dir`.
+    """Writes curvature/sharpness to `output_dir`, and with `trace` also the trace and its error.
 
     It measures after the first run and then every `every_steps`, by the global step if there is
     one. `feeds` may be a function that gives them. By default they are those of the run.
@@ -35,15 +33,15 @@ class CurvatureHook(tf.train.SessionRunHook):
         *,
         feeds: Feeds | Callable[[], Feeds] = None,
         every_steps: int = 100,
+        trace: bool = True,
         products: int = 30,
         seed: int = 0,
     ) -> None:
         if not isinstance(operator, Curvature):
             raise InputTypeError(f"Expected an operator, such as Hessian, got {operator!r}.")
         check_count(every_steps, "every_steps", least=1)
-        check_count(products, "products", least=4)
         self._operator, self._folder, self._feeds = operator, os.fspath(output_dir), feeds
-        self._every, self._products, self._seed = every_steps, products, seed
+        self._every, self._meter = every_steps, Meter(trace, products, seed)
 
     def begin(self) -> None:
         self._operator.build()
@@ -89,23 +87,35 @@ class CurvatureHook(tf.train.SessionRunHook):
 
     def _log(self, bound: Any) -> None:
         step = self._last = self._step
-        figures = measure(bound, self._products, self._seed, f"at step {step}")
+        figures = self._meter.measure(bound, f"at step {step}")
         if figures:
             self._writer.add_summary(summary_of(figures), step)
             self._writer.flush()
 
 
-def measure(bound: Any, products: int, seed: int, when: str) -> dict[str, float]:
-    """The FIGURES, or none: a diverged model is the training's to report."""
-    try:
-        (sharpness,), _ = eigenpairs(bound, tolerance=1e-2, seed=seed)
-        total = trace(bound, products=products, seed=seed)
-    except InputError:
-        raise
-    except HvpError as error:
-        _logger.warning("No curvature %s. %s", when, error)
-        return {}
-    return dict(zip(FIGURES, (float(sharpness), total.value, total.error)))
+class Meter:
+    """Measures a matrix as it changes. Each search starts from the last top eigenvector."""
+
+    def __init__(self, has_trace: bool, products: int, seed: int) -> None:
+        check_count(products, "products", least=4)
+        self.names = ("sharpness", "trace", "trace_error")[: 3 if has_trace else 1]
+        self._products, self._seed, self._last = products, seed, ()
+
+    def measure(self, bound: Any, when: str) -> dict[str, float]:
+        """A figure for each name, or none: a diverged model is the training's to report."""
+        guess = self._last if bound.team.is_alone else ()  # A restarted worker would have none.
+        try:
+            values, (self._last,) = top_near(bound, guess, self._seed)
+            figures = values.tolist()
+            if "trace" in self.names:
+                total = trace(bound, products=self._products, seed=self._seed)
+                figures += [total.value, total.error]
+        except InputError:
+            raise
+        except HvpError as error:
+            _logger.warning("No curvature %s. %s", when, error)
+            return {}
+        return dict(zip(self.names, figures))
 
 
 def summary_of(figures: dict[str, float]) -> tf.Summary:

@@ -6,7 +6,6 @@ layer's own figure. The last way gives the traces alone, from one set of product
 
 from __future__ import annotations
 
-import functools
 import time
 from typing import Any, Sequence
 
@@ -18,7 +17,8 @@ from sklearn.datasets import load_digits
 import hvp_tf
 from benchmarks.settings import print_row
 from hvp_tf import spectrum
-from hvp_tf.cli.survey import layer_table
+from hvp_tf.curvature.symmetric import Symmetric
+from hvp_tf.spectrum.traces import layer_figures
 
 FLAGS = flags.FLAGS
 flags.DEFINE_integer("seeds", 5, "Runs of each way.")
@@ -54,27 +54,34 @@ def trained_hessian(body: Any) -> Any:
     return hvp_tf.keras.bind(model, x, y)
 
 
+class ProductsOnly(Symmetric):
+    """Hides a matrix's structure."""
+
+    def __init__(self, bound: Any) -> None:
+        super().__init__(bound.dtype, bound.shape)
+        self.multiply_rows = bound.multiply_rows
+
+
 def block_by_block(bound: Any, seed: int) -> tuple[list[Any], list[float]]:
-    spectrum.trace(bound, seed=seed)  # The table's last row.
-    blocks = spectrum.layers(bound).values()
+    blocks = [ProductsOnly(block) for block in spectrum.layers(bound).values()]
+    spectrum.trace(ProductsOnly(bound), seed=seed)  # The table's last row.
     tops = [spectrum.eigenpairs(block, tolerance=1e-3, seed=seed)[0][0] for block in blocks]
     return [spectrum.trace(block, seed=seed) for block in blocks], tops
 
 
 def command(bound: Any, seed: int) -> tuple[list[Any], list[float]]:
-    rows = layer_table(bound, 100, seed)[0].values()
+    rows = layer_figures(bound, 100, seed)[0].values()
     return [row[2] for row in rows], [row[1] for row in rows]
 
 
-def shared(products: int, bound: Any, seed: int) -> tuple[list[Any], list[float]]:
-    return list(spectrum.layer_traces(bound, products=products, seed=seed).values()), []
+def shared(bound: Any, seed: int) -> tuple[list[Any], list[float]]:
+    return list(spectrum.layer_traces(bound, seed=seed).values()), []
 
 
 WAYS = {
-    "`trace` and `eigenpairs` of each block": block_by_block,
+    "Hutch++ and Lanczos on each block": block_by_block,
     "The command": command,
-    "`layer_traces`, 100": functools.partial(shared, 100),
-    "`layer_traces`, 400": functools.partial(shared, 400),
+    "`layer_traces`": shared,
 }
 
 

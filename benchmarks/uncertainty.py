@@ -52,7 +52,7 @@ flags.DEFINE_integer("limit", 15, "The seconds that one call may take.")
 FLAGS = flags.FLAGS
 
 
-def _model(case: Case) -> Any:
+def model_of(case: Case) -> Any:
     layers = [keras.Input((case.side, case.side, 1))]
     for count in case.filters:
         layers.append(keras.layers.Conv2D(count, 3, padding="same", activation="relu"))
@@ -81,12 +81,12 @@ def _trained(case: Case) -> list[np.ndarray]:
     wrong = random.choice(case.rows, round(WRONG_SHARE * case.rows), replace=False)
     y[wrong] = (y[wrong] + random.randint(1, 10, len(wrong))) % 10
     keras.utils.set_random_seed(0)
-    model = _model(case)
+    model = model_of(case)
     model.fit(x, y, batch_size=64, epochs=case.epochs, verbose=0)
     return [wrong, x, y, test, np.asarray(model(test)), *model.get_weights()]
 
 
-def _cached(name: str) -> list[np.ndarray]:
+def cached(name: str) -> list[np.ndarray]:
     """Any change to this file trains the model again."""
     version = hashlib.sha256(pathlib.Path(__file__).read_bytes()).hexdigest()[:8]
     file = ROOT / "runs" / "uncertainty" / f"{name}-{version}.npz"
@@ -98,7 +98,7 @@ def _cached(name: str) -> list[np.ndarray]:
 
 def ours(request: str, arrays: list[np.ndarray]) -> Callable[[], Any]:
     (name, job, damping, limit), (x, y, test, _, *weights) = json.loads(request), arrays
-    model = _model(CASES[name])
+    model = model_of(CASES[name])
     model.set_weights(weights)
 
     def laplace() -> np.ndarray:
@@ -123,7 +123,7 @@ def _run(contender: str, name: str, job: str, arrays: Sequence[Any]) -> tuple[np
 
 
 def compare(name: str, job: str) -> None:
-    wrong, *arrays = _cached(name)
+    wrong, *arrays = cached(name)
     own_times = own_values = None
     for contender in (each for each in JOBS[job] if each in FLAGS.contenders):
         result, peak = _run(contender, name, job, arrays)

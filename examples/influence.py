@@ -1,8 +1,4 @@
-"""The training rows that most affect one prediction, by influence functions.
-
-Removing training row i moves the fitted parameters by about H⁻¹·gᵢ / n, and so a test row's loss by
-gᵢ·H⁻¹·g_test / n. One solve and one Jacobian product give that for every row at once.
-"""
+"""Finds wrong labels among the digits, and the training rows that most affect one prediction."""
 
 from __future__ import annotations
 
@@ -10,65 +6,65 @@ import pathlib
 from typing import Sequence
 
 import digits
+import keras
 import numpy as np
-import tensorflow.compat.v1 as tf
 from absl import app, flags
 from matplotlib.figure import Figure
 
 import hvp_tf
 
-flags.DEFINE_integer("row", None, "The test row to explain. [the worst read]", lower_bound=0)
-flags.DEFINE_integer("steps", 40, "Hessian-free steps of training.", lower_bound=1)
+flags.DEFINE_integer("wrong", 30, "Training labels to spoil.", lower_bound=1, upper_bound=1000)
+flags.DEFINE_integer("epochs", 30, "Of training.", lower_bound=1)
+flags.DEFINE_bool("exact", False, "Invert the Gauss-Newton matrix, and not its approximation.")
 flags.DEFINE_string("out", "runs/influence.png", "The picture.")
 FLAGS = flags.FLAGS
-SHOWN = 5
+SHOWN = 8
 
 
-def draw(images: np.ndarray, titles: Sequence[str]) -> None:
-    figure = Figure(figsize=(1.2 * len(titles), 1.8), tight_layout=True)
-    for axes, image, title in zip(figure.subplots(1, len(titles)), images, titles):
-        axes.imshow(image[:, :, 0], cmap="gray_r")
-        axes.set_title(title, fontsize=9)
-        axes.axis("off")
+def trained(images: np.ndarray, labels: np.ndarray) -> keras.Model:
+    layers = [keras.layers.Flatten(), keras.layers.Dense(32, "relu"), keras.layers.Dense(10)]
+    model = keras.Sequential([keras.Input(images.shape[1:]), *layers])
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.Adam(3e-3), loss)
+    model.fit(images, labels, epochs=FLAGS.epochs, verbose=0)
+    return model
+
+
+def draw(images: np.ndarray, labels: np.ndarray, strips: dict[str, Sequence[int]]) -> None:
+    figure = Figure(figsize=(1.1 * SHOWN, 1.7 * len(strips)), tight_layout=True)
+    for line, (title, rows) in zip(figure.subplots(len(strips), SHOWN), strips.items()):
+        line[0].text(0, 1.35, title, transform=line[0].transAxes, in_layout=False)
+        for axes, row in zip(line, rows):
+            axes.imshow(images[row, :, :, 0], cmap="gray_r")
+            axes.set_title(f"Label {labels[row]}", fontsize=9)
+            axes.axis("off")
     pathlib.Path(FLAGS.out).parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(FLAGS.out, dpi=110)
 
 
-def explain(session: tf.Session) -> None:
-    (images, labels), count = digits.load(), digits.TRAINING_ROWS
-    if (FLAGS.row or 0) >= len(labels) - count:
-        raise app.UsageError(f"--row must be below {len(labels) - count}.")
-    model = digits.Classifier(convolutional=False, weight_decay=1e-3)
-    optimizer = hvp_tf.HessianFree(model.loss, model.params, outputs=model.logits)
-    hvp_tf.initialize_uninitialized()
-    training = model.feed(images[:count], labels[:count])
-    for _ in range(FLAGS.steps):
-        optimizer.step(training)
-
-    losses = session.run(model.losses, model.feed(images[count:], labels[count:]))
-    row = count + (int(losses.argmax()) if FLAGS.row is None else FLAGS.row)
-    # Gauss-Newton stands for the Hessian: with the weight decay, it is positive definite.
-    curvature = hvp_tf.GaussNewton(model.loss, model.params, outputs=model.logits)
-    jacobian = hvp_tf.Jacobian(model.losses, model.params)
-    slope = jacobian.bind(model.feed(images[[row]], labels[[row]])).T @ [1]
-    solved = hvp_tf.Inverse(curvature, tolerance=1e-4).bind(training) @ slope
-    influence = jacobian.bind(training) @ solved / count
-
-    order = np.argsort(-influence)
-    shown = [*order[:SHOWN], *order[: -SHOWN - 1 : -1]]
-    print(f"Test row {row - count} is a {labels[row]}, with loss {losses[row - count]:.3f}.")
-    print("Training row, label, and the change in that loss if the row were left out:")
-    for index in shown:
-        print(f"{index:6} {labels[index]:3} {influence[index]:+9.4f}")
-    titles = [f"{labels[index]}: {influence[index]:+.2g}" for index in shown]
-    draw(images[[row, *shown]], [f"Test {labels[row]}", *titles])
-    print(f"The picture is {FLAGS.out}.")
-
-
 def main(_: Sequence[str]) -> None:
-    with tf.Graph().as_default(), tf.Session() as session:
-        tf.set_random_seed(0)
-        explain(session)
+    keras.utils.set_random_seed(0)
+    (images, labels), count = digits.load(), digits.TRAINING_ROWS
+    wrong = np.random.choice(count, FLAGS.wrong, replace=False)
+    labels[wrong] = (labels[wrong] + np.random.randint(1, 10, FLAGS.wrong)) % 10
+    x, y = images[:count], labels[:count]
+    model = trained(x, y)
+
+    suspects = np.argsort(-hvp_tf.keras.influence(model, x, y, exact=FLAGS.exact))
+    found = np.isin(suspects[: FLAGS.wrong], wrong).sum()
+    print(f"Of the {FLAGS.wrong} rows with the most self-influence, {found} have a wrong label.")
+
+    logits = np.array(model(images[count:]))
+    worst = count + np.argmax(logits.max(1) - logits[np.arange(len(logits)), labels[count:]])
+    query = images[[worst]], labels[[worst]]
+    (rises,) = hvp_tf.keras.influence(model, x, y, queries=query, exact=FLAGS.exact)
+    harmful = np.argsort(rises)[: SHOWN - 1]
+    print(f"The worst test row is a {labels[worst]}. Its loss would change most without these:")
+    for row in harmful:
+        print(f"Row {row:4}, label {y[row]}: {rises[row]:+.3f}")
+    strips = {"Most self-influence": suspects, "A test row, and what harms it": [worst, *harmful]}
+    draw(images, labels, strips)
+    print(f"The picture is {FLAGS.out}.")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from hvp_tf.export.paths import AnyPath, as_path
 from hvp_tf.export.writing import check_spared, check_target, staged
 from hvp_tf.graph.settings import check_count
 from hvp_tf.spectrum.plots import new_figure
-from hvp_tf.spectrum.traces import top_and_trace
+from hvp_tf.spectrum.traces import layer_figures
 
 
 def run(options: argparse.Namespace) -> None:
@@ -83,25 +83,17 @@ def _report(options: argparse.Namespace, bound: Any, outputs: Sequence[AnyPath])
     print(f"\nWrote {' and '.join(map(str, outputs))}.{advice}")
 
 
-def layer_table(bound: Any, products: int, seed: int) -> tuple[dict[str, Any], spectrum.Estimate]:
-    """Each layer's size, top eigenvalue and trace; and the whole trace, which is their sum."""
-    blocks = spectrum.layers(bound)
-    rows = {  # Each has its own seed, so that the errors are independent.
-        name: (block.shape[0], *top_and_trace(block, products, 1e-3, seed * len(blocks) + index))
-        for index, (name, block) in enumerate(blocks.items())
-    }
-    values, errors = zip(*(dataclasses.astuple(row[2]) for row in rows.values()))
-    return rows, spectrum.Estimate(sum(values), float(np.linalg.norm(errors)))
-
-
 def _surveyed(
     options: argparse.Namespace, bound: Any, values: np.ndarray, vectors: np.ndarray
 ) -> tuple[dict[str, Any], bytes | None]:
     """Prints the density's end and the layers. Returns their figures, and a picture if it can."""
     size, seed = bound.shape[0], options.seed
     density = spectrum.density(bound, seed=seed)
-    layers, total = ({}, None) if options.no_layers else layer_table(bound, options.products, seed)
-    total = total or spectrum.trace(bound, products=options.products, seed=seed)
+    layers: dict[str, Any] = {}
+    if options.no_layers:
+        total = spectrum.trace(bound, products=options.products, seed=seed)
+    else:
+        layers, total = layer_figures(bound, options.products, seed)
     results = {
         "trace": dataclasses.asdict(total),
         "density": {"nodes": density.nodes.tolist(), "weights": density.weights.tolist()},

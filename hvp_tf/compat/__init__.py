@@ -59,7 +59,13 @@ from hvp_tf.compat.graphs import (
     set_text_attribute,
     text_attribute,
 )
-from hvp_tf.compat.keras import class_weigher, compiled_losses, keras_layers, keras_mask, repeats_for_ever
+from hvp_tf.compat.keras import (
+    class_weigher,
+    compiled_losses,
+    keras_layers,
+    keras_mask,
+    repeats_for_ever,
+)
 from hvp_tf.compat.optimizers import number_slot, rate_attribute, with_rate
 from hvp_tf.compat.release import (
     HAS_KERAS_APART,

@@ -20,8 +20,9 @@ from hvp_tf.autodiff.point import Point
 from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.compat import tf
 from hvp_tf.curvature.roots import MOST_FACTORED, Root, is_close, powers_of_two, root_of
-from hvp_tf.errors import HvpError, InputError
+from hvp_tf.errors import InputError
 from hvp_tf.graph.scopes import Lazy, Once
+from hvp_tf.graph.walk import ancestors, descendants
 from hvp_tf.rules.blocks import Blocks
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.runtime.program import Program
@@ -46,6 +47,8 @@ class Linearised(NamedTuple):
     parts: NetworkAndHead
     is_exact: Callable[[], tf.Tensor] | None = None
     scale: float = 1.0
+    # If not, only the diagonals are equal.
+    is_whole: bool = True
 
 
 class NotByRowsError(InputError):
@@ -72,8 +75,7 @@ class RowPrograms:
         holds, gate = self._add_network(), tf.ones([], self.params.dtype)
         for tensor in term.outputs or [term.loss]:
             gate = point.vouched_slope(gate, tensor, self.params)
-        inputs = [term.left for layer in self.layers for term in layer.terms]
-        self.forward = self.program([gate, holds, *outputs, *inputs])
+        self.forward = self.program([gate, holds, *outputs, *tf.nest.flatten(self.fixed)])
         self.counts = self.program([tf.shape(z)[0] for z in outputs]) if outputs[1:] else None
         self._add_head()
         # Whatever runs these must pin their draws.
@@ -142,7 +144,13 @@ class RowPrograms:
         places = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
         self.order = np.concatenate([places[index] for index in members + others])
 
-        deltas = [term.right for layer in self.layers for term in layer.terms]
+        # Each layer's left sides and right ones. Transposed weights have their deltas on the left.
+        sides = [[list(side) for side in zip(*e.terms)][:2] for e in self.layers]
+        after = descendants([seed.op for seed in self.seeds], ancestors(tf.nest.flatten(sides)))
+        moves = [not after.isdisjoint(tensor.op for tensor in lefts) for lefts, _ in sides]
+        self.fixed = [([] if m else lefts, []) for m, (lefts, _) in zip(moves, sides)]
+        self.moving = [(lefts if m else [], rights) for m, (lefts, rights) in zip(moves, sides)]
+        deltas = tf.nest.flatten(self.moving)
         self.deltas = self.program(deltas, self.seeds)
 
         def beside_deltas(method: str, *given: Any) -> Program:
@@ -204,48 +212,55 @@ class BatchRows:
         outputs, self.count = found[: len(programs.seeds)], len(found[0])
         self.outputs = [np.asarray(z, programs.dtype) for z in outputs]
         if np.isnan(gate) or any(np.isnan(z).any() for z in self.outputs):
-            raise HvpError("An output is NaN. Look at the data and the variables.")
+            raise NotByRowsError("An output is NaN. Look at the data and the variables.")
         if self.count and not holds:
             raise NotByRowsError(
                 "The layers' rows do not follow those of the outputs. Give outputs that have one "
                 "row for each example, before any reshape."
             )
         run.feed.update(zip(programs.parts.outputs, outputs))
-        pairs = zip(programs.layers if self.count else (), self._of_layers(found[len(outputs) :]))
-        self.layers = [LayerRows(*pair, self.count, programs.dtype) for pair in pairs]
+        self.layers = [LayerRows(layer, self.count, programs.dtype) for layer in programs.layers]
+        self._hand_out(programs.fixed, found[len(outputs) :])
         self.root = Once(self._root)
 
-    def deltas(self, seeds: Arrays, others: Any = None, *inputs: Any) -> tuple[list[Any], Any]:
-        """Each layer with its own, and what the program `others` gives for the other variables."""
-        program = others() if others else self._programs.deltas
-        found = self.run(program, *seeds, *(inputs if others else ()))
-        return list(zip(self.layers, self._of_layers(found))), found[-1] if others else None
+    def backward(self, seeds: Arrays, others: Any = None, *inputs: Any) -> Any:
+        """Gives the layers their deltas. Returns what the program `others` makes of the rest."""
+        found = (
+            self.run(others(), *seeds, *inputs)
+            if others
+            else self.run(self._programs.deltas, *seeds)
+        )
+        self._hand_out(self._programs.moving, found)
+        return found[-1] if others else None
 
     def squares(self, seeds: Iterable[tuple[float, Arrays]]) -> np.ndarray:
         """Σ weight·gradient², over the rows and the seeds."""
         totals: list[Any] = [0.0] * (len(self.layers) + 1)
         for weight, seed in seeds:
-            layers, rest = self.deltas(seed, self._programs.squares)
-            found = [*(own.squares(d) for own, d in layers), np.zeros(0) if rest is None else rest]
+            rest = self.backward(seed, self._programs.squares)
+            found = [
+                *(layer.squares() for layer in self.layers),
+                np.zeros(0) if rest is None else rest,
+            ]
             totals = [total + weight * each for total, each in zip(totals, found)]
         parts = [own.total(total).ravel() for own, total in zip(self.layers, totals)]
         return finite(np.concatenate([*parts, totals[-1]]))
 
     def norms(self, seeds: Arrays, scales: Arrays) -> np.ndarray:
         """Each row's Σ scale·gradient². There is a scale for each layer, and one for the rest."""
-        layers, rest = self.deltas(seeds, self._programs.norms, scales[-1])
-        each = (own.norms(deltas, scale) for (own, deltas), scale in zip(layers, scales))
+        rest = self.backward(seeds, self._programs.norms, scales[-1])
+        each = (layer.norms(scale) for layer, scale in zip(self.layers, scales))
         return finite(sum(each, 0 if rest is None else rest))
 
     def gradients(self, seeds: Arrays) -> Iterator[np.ndarray]:
         """Those of a few rows at a time, laid out as the parameters."""
-        programs, layers = self._programs, None
+        programs = self._programs
         step = max(_SLICE_BYTES // (4 * programs.params.size), 1)
         with progress("gradients", self.count, " rows") as bar:
             for span in (np.array([i, i + step], np.int32) for i in range(0, self.count, step)):
-                if programs.matrix or not layers:
-                    layers, rest = self.deltas(seeds, programs.matrix, span)
-                parts = [own.gradients(deltas, slice(*span), Basis()) for own, deltas in layers]
+                if programs.matrix or not span[0]:
+                    rest = self.backward(seeds, programs.matrix, span)
+                parts = [layer.gradients(slice(*span), Basis()) for layer in self.layers]
                 parts = [each.reshape(len(each), -1) for each in (*parts, rest) if each is not None]
                 yield finite(programs.in_place(np.hstack(parts)))
                 bar.update(len(parts[0]))
@@ -279,12 +294,15 @@ class BatchRows:
             )
         return found
 
-    def _of_layers(self, arrays: Arrays) -> list[Arrays]:
+    def _hand_out(self, sides: Any, arrays: Arrays) -> None:
         each = iter(arrays)
-        return [[next(each) for _ in layer.terms] for layer in self._programs.layers]
+        for layer, pair in zip(self.layers if self.count else (), sides):
+            lefts, rights = ([next(each) for _ in side] for side in pair)
+            if lefts or rights:
+                layer.take(lefts, rights)
 
 
 def finite(values: Any) -> np.ndarray:
     if not np.isfinite(values).all():
-        raise HvpError("The curvature is not finite. hvp_tf.check(operator, feeds) tells where.")
+        raise NotByRowsError("The curvature is not finite. hvp_tf.check tells where.")
     return values

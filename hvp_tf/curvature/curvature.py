@@ -110,7 +110,7 @@ class Curvature(Operator):
         return NetworkAndHead(point, term.loss, term.outputs, self.params, **options)
 
     def linearised(self, point: Point) -> Linearised | None:
-        """None unless this is a matrix Jᵀ·H·J."""
+        """None unless this matrix, or at least its diagonal, is that of some Jᵀ·H·J."""
         return None
 
     def kfac(self, point: Point, damping: tf.Tensor) -> VectorFunction:

@@ -10,9 +10,11 @@ from hvp_tf.autodiff.linear_map import Trace
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.compile.tuning import Tuning
+from hvp_tf.curvature.by_rows import Linearised
 from hvp_tf.curvature.curvature import Curvature, Term
 from hvp_tf.curvature.operator import takes_functions
 from hvp_tf.curvature.product import Route
+from hvp_tf.rules.paths import is_multilinear
 
 
 class Hessian(Curvature):
@@ -25,3 +27,9 @@ class Hessian(Curvature):
     def trace(self, point: Point) -> Trace:
         multiply = functools.partial(pearlmutter, point, self.loss, self.params, opens=True)
         return self._new_trace(point, multiply, tuning=Tuning.TILES, route=Route.HESSIAN)
+
+    def linearised(self, point: Point) -> Linearised | None:
+        """A relu network bends in no single variable, so only the loss adds to the diagonal."""
+        parts = self.cut(point, guesses=True)
+        is_straight = is_multilinear(parts.leaves, parts.outputs)
+        return Linearised(parts, is_whole=False) if is_straight else None

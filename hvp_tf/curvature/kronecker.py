@@ -90,7 +90,7 @@ class Fitting:
     def __init__(self, operator: Any) -> None:
         point = operator.point()
         rows = RowPrograms.of(operator, point)
-        if not rows:
+        if not (rows and rows.form.is_whole):
             raise InputTypeError(
                 "Kronecker needs one GaussNewton, Fisher or EmpiricalFisher, whose outputs have a "
                 'row for each example. With Keras, pass matrix="gauss_newton".'
@@ -110,9 +110,9 @@ class Fitting:
             found = rows.root().seeds(passes or math.ceil(_DRAWS / count), random)
             return (pair for pair in found if pair[0] > 0)
 
-        factors: Any = [[0.0 if n <= _WIDEST else None for n in e.shape] for e in programs.layers]
+        factors: Any = [[0.0, 0.0] for _ in programs.layers]
         for rows in batches("Kronecker's factors"):
-            count, masses = count + rows.count, np.zeros(len(factors))
+            count += rows.count
             if programs.is_slow and rows.count > _MOST_SLOW_ROWS:
                 raise NotByRowsError(
                     "Each row takes a backward pass over its whole batch, as with a recurrent "
@@ -120,13 +120,10 @@ class Fitting:
                     f"most {_MOST_SLOW_ROWS}."
                 )
             for share, each in seeds(rows) if factors else ():
-                for index, (layer, deltas) in enumerate(rows.deltas(each)[0]):
-                    masses[index] += share * sum(float(np.vdot(d, d)) for d in deltas)
-                    if factors[index][1] is not None:
-                        factors[index][1] += rows.weight * share * layer.moment(deltas)
-            for pair, layer, mass in zip(factors, rows.layers, masses.tolist()):
-                if pair[0] is not None:  # A batch counts as much as it has of the curvature.
-                    pair[0] += rows.weight * mass / rows.count * layer.moment()
+                rows.backward(each)
+                for pair, layer in zip(factors, rows.layers):
+                    moments = layer.moments(_WIDEST)
+                    pair[:] = [old + rows.weight * share * new for old, new in zip(pair, moments)]
         bases = [Basis(*map(_eigenvectors, pair)) for pair in factors]
 
         size, shapes = programs.params.size, [layer.shape for layer in programs.layers]

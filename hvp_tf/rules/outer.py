@@ -119,7 +119,8 @@ def _sum(op: tf.Operation, shape: Sequence[int]) -> Term | None:
     terms, rank = op.inputs[0], op.inputs[0].shape.rank
     sizes = [1] * (rank - len(shape)) + list(shape)
     # With dots, an einsum's gradient has the rows last.
-    if terms.op.type == "Einsum" or sizes[0] != 1 or len(sizes) != rank:
+    has_dots = terms.op.type == "Einsum" and b"." in terms.op.get_attr("equation")
+    if has_dots or sizes[0] != 1 or len(sizes) != rank:
         return None
     found = None
     if terms.op.type.startswith("BatchMatMul") and len(shape) == 2:

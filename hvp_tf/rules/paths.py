@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from typing import Callable, Container, Iterable, Sequence
 
+from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.walk import Key, PathNode, can_vary, downstream, key, post_order, producers
-from hvp_tf.rules.table import passes_derivatives
+from hvp_tf.rules.rule import bilinear, linear
+from hvp_tf.rules.table import passes_derivatives, rule_for
 
 # Through these a v2 loop or branch keeps a tensor for its backward pass.
 _KEEPERS = ("OptionalFromValue", "TensorListPushBack")
+# Linear between their kinks, as are the ops whose forward rule is `linear`.
+_STRAIGHT = ("AddN", "Cast", "LeakyRelu", "Max", "MaxPool", "Maximum", "Minimum", "Relu", "Relu6")
+_SCALING = ("RealDiv", (0,))
 
 
 def smooth_ancestors(
@@ -49,6 +54,23 @@ def smooth_sources(sources: Sequence[tf.Tensor], results: Sequence[tf.Tensor]) -
     path = differentiable_path(sources, results)
     reached = {*map(key, results), *(key(n.op.inputs[i]) for n in path for i in n.inputs)}
     return [key(source) for source in sources if key(source) in reached]
+
+
+def is_multilinear(sources: Sequence[tf.Tensor], results: Sequence[tf.Tensor]) -> bool:
+    """Whether, between kinks, the `results` are linear in each of the `sources` alone."""
+    moved_by = {key(source): 1 << place for place, source in enumerate(sources)}
+    for op, places, _ in differentiable_path(sources, results):
+        forward, seen = rule_for(op).forward, 0
+        is_product = forward is bilinear or op.type == "Einsum"
+        is_straight = forward is linear or op.type in _STRAIGHT or (op.type, places) == _SCALING
+        if compat.gradient_override(op) or not (is_product or is_straight):
+            return False
+        for each in (moved_by[key(op.inputs[place])] for place in places):
+            if is_product and seen & each:
+                return False
+            seen |= each
+        moved_by.update(dict.fromkeys(map(key, op.outputs), seen))
+    return True
 
 
 def is_in_variance(stop: tf.Operation) -> bool:

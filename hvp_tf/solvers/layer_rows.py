@@ -29,79 +29,94 @@ class Basis(NamedTuple):
 
 
 class LayerRows:
-    """On `count` rows. `inputs` and `deltas` have one array for each of the layer's terms."""
+    """On `count` rows, in the latest backward pass. All but the `moments` are in its `basis`."""
 
-    def __init__(self, layer: Layer, inputs: Sequence[np.ndarray], count: int, dtype: Any) -> None:
-        self._layer, self._count, self._dtype = layer, count, dtype
-        views = (patches_view(t.window, a) if t.window else a for t, a in zip(layer.terms, inputs))
-        self._inputs = [v.reshape(count, len(v) // count, *v.shape[1:]) for v in views]
+    def __init__(self, layer: Layer, count: int, dtype: Any) -> None:
+        self._layer, self._count, self._dtype, self._basis = layer, count, dtype, Basis()
         self._width, self._depth = layer.terms[0].widths
-        self._uses = sum(each[0].size for each in self._inputs) // self._width
-        self._basis = Basis()
-        # The inputs' squares in that basis; and the last scale, with its product with those.
-        self._squared: Any = None
-        self._scaled: Any = None, None
+        # What follows from the left sides and the basis alone.
+        self._known: dict[Any, Any] = {}
+
+    def take(self, lefts: Sequence[np.ndarray], rights: Sequence[np.ndarray]) -> None:
+        """A side of each term. The left ones may be left out if they have not changed."""
+        count, terms = self._count, self._layer.terms
+        if lefts:
+            views = (patches_view(t.window, a) if t.window else a for t, a in zip(terms, lefts))
+            self._lefts = [v.reshape(count, len(v) // count, *v.shape[1:]) for v in views]
+            self._uses, self._known = sum(v[0].size for v in self._lefts) // self._width, {}
+        if rights:
+            sides = [np.asarray(a, self._dtype).reshape(count, -1, self._depth) for a in rights]
+            self._right = np.concatenate(sides, 1) if sides[1:] else sides[0]
+        # Where the left sides stay, the passes' squares are added up before they meet those.
+        self._waits = self._uses == 1 and not lefts
 
     def turn(self, basis: Basis) -> None:
-        """Sets the basis of all but the `moment`."""
         if basis is not self._basis:
-            self._basis, self._squared, self._scaled = basis, None, (None, None)
+            self._basis, self._known = basis, {}
 
-    def moment(self, deltas: Sequence[np.ndarray] | None = None) -> np.ndarray:
-        """Σ input·inputᵀ, or else Σ delta·deltaᵀ, from some of the rows if they are many."""
+    def moments(self, widest: int) -> list[Any]:
+        """K-FAC's factors, each times the other's trace. A side that is too wide has none."""
         rows = slice(None, None, 1 + self._count * self._uses // _SAMPLE_ROWS)
-        side = self._left(rows) if deltas is None else self._right(deltas)[rows]
-        flat = side.reshape(-1, side.shape[2])
-        return flat.T @ flat * (self._count / len(side))
 
-    def squares(self, deltas: Sequence[np.ndarray]) -> Any:
+        def moment(side: np.ndarray) -> tuple[Any, float]:
+            flat = side.reshape(-1, side.shape[2])
+            return flat.T @ flat if flat.shape[1] <= widest else 0.0, float(np.vdot(flat, flat))
+
+        if "moment" not in self._known:
+            self._known["moment"] = moment(self._left(rows))
+        (a, a_trace), (g, g_trace) = self._known["moment"], moment(self._right[rows])
+        scale = self._count / len(self._right[rows]) ** 2
+        return [a * (scale * g_trace), g * (scale * a_trace)]
+
+    def squares(self) -> Any:
         """What `total` turns into Σ G². Several passes' may be added up first."""
-        if self._uses == 1:
-            return _times(self._right(deltas), self._basis.right)[:, 0] ** 2
-        return sum(np.einsum("nij,nij->ij", g, g) for g in self._slices(deltas))
+        if self._uses != 1:
+            return sum(np.einsum("nij,nij->ij", g, g) for g in self._slices())
+        return (
+            self._right_squares() if self._waits else self._left_squares().T @ self._right_squares()
+        )
 
     def total(self, squares: np.ndarray) -> np.ndarray:
-        return self._squared_inputs().T @ squares if self._uses == 1 else squares
+        return self._left_squares().T @ squares if self._waits else squares
 
-    def norms(self, deltas: Sequence[np.ndarray], scale: np.ndarray) -> np.ndarray:
+    def norms(self, scale: np.ndarray) -> np.ndarray:
         """Each row's Σ scale·G²."""
         if self._uses != 1:
-            return np.hstack([(g * g).reshape(len(g), -1) @ scale for g in self._slices(deltas)])
-        if self._scaled[0] is not scale:
-            self._scaled = scale, self._squared_inputs() @ scale.reshape(self._layer.shape)
-        return np.einsum("nj,nj->n", self._scaled[1], self.squares(deltas))
+            return np.hstack([(g * g).reshape(len(g), -1) @ scale for g in self._slices()])
+        if self._known.get("scale") is not scale:
+            scaled = self._left_squares() @ scale.reshape(self._layer.shape)
+            self._known.update(scale=scale, scaled=scaled)
+        return np.einsum("nj,nj->n", self._known["scaled"], self._right_squares())
 
-    def gradients(self, deltas: Sequence[np.ndarray], rows: slice, basis: Basis) -> np.ndarray:
-        left, right = self._left(rows), self._right(deltas, rows)
+    def gradients(self, rows: slice, basis: Basis) -> np.ndarray:
+        left, right = self._left(rows), self._right[rows]
         if self._uses > min(self._layer.shape):  # Then turning each use costs more than their sum.
             return basis.turn(left.swapaxes(1, 2) @ right)
         return _times(left, basis.left).swapaxes(1, 2) @ _times(right, basis.right)
 
-    def _slices(self, deltas: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+    def _slices(self) -> Iterator[np.ndarray]:
         step = max(_SLICE_SIZE // (self._width * (self._uses + self._depth)), 1)
         for start in range(0, self._count, step):
-            yield self.gradients(deltas, slice(start, start + step), self._basis)
+            yield self.gradients(slice(start, start + step), self._basis)
 
-    def _squared_inputs(self) -> np.ndarray:
-        if self._squared is None:
-            self._squared = _times(self._left(slice(None)), self._basis.left)[:, 0] ** 2
-        return self._squared
+    def _right_squares(self) -> np.ndarray:
+        return _times(self._right, self._basis.right)[:, 0] ** 2
+
+    def _left_squares(self) -> np.ndarray:
+        if "squares" not in self._known:
+            self._known["squares"] = _times(self._left(slice(None)), self._basis.left)[:, 0] ** 2
+        return self._known["squares"]
 
     def _left(self, rows: slice) -> np.ndarray:
         """[row, use, input], where the bias's input is 1."""
-        views, start = [each[rows] for each in self._inputs], 0
+        views, start = [each[rows] for each in self._lefts], 0
         left = np.empty((len(views[0]), self._uses, self._layer.shape[0]), self._dtype)
         left[..., self._width :] = 1
         for view in views:
             stop = start + view[0].size // self._width
-            part = left[:, start:stop, : self._width]
-            part.shape, start = view.shape, stop  # This raises where a reshape would copy.
-            part[...] = view
+            # This only splits axes, and so copies nothing.
+            left[:, start:stop, : self._width].reshape(view.shape)[...], start = view, stop
         return left
-
-    def _right(self, deltas: Sequence[np.ndarray], rows: slice = slice(None)) -> np.ndarray:
-        sides = [each.reshape(self._count, -1, self._depth)[rows] for each in deltas]
-        return np.asarray(np.concatenate(sides, 1) if sides[1:] else sides[0], self._dtype)
 
 
 def _times(stack: np.ndarray, matrix: np.ndarray | None) -> np.ndarray:

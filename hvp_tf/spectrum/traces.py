@@ -1,4 +1,4 @@
-"""The trace and the diagonal, by Hutch++.
+"""The trace and the diagonal: from the matrix's own backward passes, or else by Hutch++.
 
 Half of the products find the dominant directions and measure them exactly. The others probe what
 is left with random signs. Those probes are independent, so their spread is an honest error.
@@ -7,6 +7,7 @@ is left with random signs. Those probes are independent, so their spread is an h
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any, Callable, Iterable
 
 import numpy as np
@@ -19,6 +20,7 @@ from hvp_tf.spectrum.products import Products
 
 _SKETCH_BYTES = 2**30
 _DEPTH = 12  # Of a Krylov space that also has to resolve an eigenvalue.
+_TOLERANCE = 1e-3  # Of a layer's top eigenvalue.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,26 +38,48 @@ class Estimate:
 
 def trace(bound: Any, *, products: int = 100, seed: int | None = None) -> Estimate:
     """The sum of the eigenvalues. It is exact if there are no more parameters than `products`."""
-    return _estimate(Products(bound, seed), products, "trace", lambda rows: rows.sum(axis=-1))
+    return _estimate(Products(bound, seed), products, lambda rows: rows.sum(axis=-1))
 
 
 def diagonal(bound: Any, *, products: int = 100, seed: int | None = None) -> Estimate:
     """Each entry of the diagonal, with its own error."""
-    return _estimate(Products(bound, seed), products, "diagonal", lambda rows: rows)
+    return _estimate(Products(bound, seed), products, lambda rows: rows)
 
 
 def layer_traces(bound: Any, *, products: int = 100, seed: int | None = None) -> dict[str, Any]:
     """An `Estimate` of the trace of each of the `layers`, all from one set of products."""
+    return _of_layers(bound, functools.partial(_estimate, Products(bound, seed), products))
+
+
+def layer_figures(bound: Any, products: int, seed: int) -> tuple[dict[str, Any], Estimate]:
+    """Each layer's size, top eigenvalue and trace; and the whole trace."""
+    blocks, rows = layers(bound), {}
+    traces = _of_layers(bound, functools.partial(_known, Products(bound, seed), products))
+    for index, (name, block) in enumerate(blocks.items()):
+        own = seed * len(blocks) + index  # So that the errors are independent.
+        found = (_top(block, own), traces[name]) if traces else _top_and_trace(block, products, own)
+        rows[name] = block.shape[0], *found
+    values, errors = zip(*(dataclasses.astuple(row[2]) for row in rows.values()))
+    if traces and any(errors):  # The layers have shared their draws.
+        return rows, trace(bound, products=products, seed=seed)
+    return rows, Estimate(sum(values), float(norm(errors)))
+
+
+def _of_layers(bound: Any, estimate: Callable[..., Any]) -> Any:
     blocks = layers(bound)
 
     def reduce(rows: np.ndarray) -> np.ndarray:
         return np.array([sum(rows[..., s].sum(-1) for s in b.spans) for b in blocks.values()]).T
 
-    found = _estimate(Products(bound, seed), products, "traces", reduce)
-    return dict(zip(blocks, map(Estimate, found.value.tolist(), found.error.tolist())))
+    found = estimate(reduce)
+    return found and dict(zip(blocks, map(Estimate, found.value.tolist(), found.error.tolist())))
 
 
-def top_and_trace(bound: Any, products: int, tolerance: float, seed: int) -> tuple[float, Estimate]:
+def _top(bound: Any, seed: int) -> float:
+    return float(eigenpairs(bound, tolerance=_TOLERANCE, seed=seed)[0][0])
+
+
+def _top_and_trace(bound: Any, products: int, seed: int) -> tuple[float, Estimate]:
     """A deep Krylov space holds the top eigenvector, and deflates so well that fewer probes do."""
     multiply = Products(bound, seed)
     rank = _rank(multiply, products)
@@ -64,26 +88,31 @@ def top_and_trace(bound: Any, products: int, tolerance: float, seed: int) -> tup
             basis, images = krylov(multiply, rank, rank // _DEPTH)
             values, mixes = np.linalg.eigh(basis @ images.T)
             top, mix = float(values[-1]), mixes[:, -1]
-            is_found = norm(mix @ images - top * mix @ basis) <= tolerance * top
+            is_found = norm(mix @ images - top * mix @ basis) <= _TOLERANCE * top
             # It holds no more copies of an eigenvalue than its width, and each output may add one.
             if is_found and values[-(rank // _DEPTH)] < 0.99 * top:
                 return top, _deflated(multiply, basis, images, rank // 2, lambda rows: rows.sum(-1))
-    top = float(eigenpairs(bound, tolerance=tolerance, seed=seed)[0][0])
-    return top, trace(bound, products=products, seed=seed)
+    return _top(bound, seed), trace(bound, products=products, seed=seed)
 
 
-def _estimate(multiply: Products, count: int, name: str, reduce: Callable[..., Any]) -> Estimate:
+def _estimate(multiply: Products, count: int, reduce: Callable[..., Any]) -> Estimate:
     check_count(count, "products", least=4)
-    with multiply.working(name, min(count, multiply.size)):
+    known = multiply.size > count and _known(multiply, count, reduce)
+    if known:
+        return known
+    with multiply.working("diagonal", min(count, multiply.size)):
         if multiply.size <= count:
             parts = [np.diagonal(columns, start) for start, columns in multiply.columns()]
             return _mean([reduce(np.concatenate(parts).astype(np.float64)[None])])
-        if hasattr(multiply.operator, "known_diagonal"):
-            known = multiply.operator.known_diagonal(count, multiply.random)
-            if known is not None:
-                return _mean(reduce(multiply.counted(each[None])) for each in known)
         rank = _rank(multiply, count)
         return _deflated(multiply, *krylov(multiply, rank, rank // 2), count - rank, reduce)
+
+
+def _known(multiply: Products, count: int, reduce: Callable[..., Any]) -> Estimate | None:
+    """From backward passes, where the matrix has a form that allows it."""
+    diagonals = getattr(multiply.operator, "known_diagonal", lambda *_: None)
+    found = diagonals(count, multiply.random)
+    return None if found is None else _mean(reduce(multiply.counted(d[None])) for d in found)
 
 
 def _rank(multiply: Products, count: int) -> int:

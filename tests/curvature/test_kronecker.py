@@ -8,6 +8,7 @@ from scipy.linalg import block_diag
 import hvp_tf
 from hvp_tf import spectrum
 from hvp_tf.curvature.bound import BoundOperator
+from hvp_tf.graph.convolutions import patches_view
 from tests import truth
 from tests.models import dense
 from tests.truth import assert_close, initialize, normal, weights
@@ -37,6 +38,15 @@ def normalised(x):
     factor = tf.reshape(weights(3), [1, 3]) * 2
     hidden = dense(x, 3) * factor + (tf.reshape(weights(3), [1, 3]) - 0.3 * factor)
     return tf.tanh(hidden) @ tf.nn.l2_normalize(weights(3, 3), 0)
+
+
+def transposed(x):
+    """Deltas lie on the left of these weights' gradients."""
+    tied, images = weights(6, 2), tf.reshape(x, [-1, 3, 1, 2])
+    shape = [tf.shape(x)[0], 6, 1, 1]
+    grown = tf.nn.conv2d_transpose(images, weights(2, 1, 1, 2), shape, [1, 2, 1, 1], "SAME")
+    hidden = tf.matmul(tf.tanh(tf.reshape(grown, [-1, 6]) @ tied), tied, transpose_b=True)
+    return tf.matmul(tf.tanh(hidden), weights(3, 6), transpose_b=True) + weights(3)
 
 
 def labels(z):
@@ -92,7 +102,10 @@ def products(monkeypatch):
 
 CASES = [
     *(pytest.param(mlp, HEADS[name], id=name) for name in HEADS),
-    *(pytest.param(n, softmax, id=n.__name__) for n in (convolved, sequence, normalised)),
+    *(
+        pytest.param(n, softmax, id=n.__name__)
+        for n in (convolved, sequence, normalised, transposed)
+    ),
 ]
 
 
@@ -121,6 +134,35 @@ def test_batches_weight_decay_scales_and_blocks(session):
     initialize()
     block = operator.block(variables[2::-2]).bind(feed)
     assert_close(spectrum.diagonal(block, products=4).value, expected[np.r_[21:30, :18]])
+
+
+def pooled(x):
+    images = tf.nn.conv2d(tf.reshape(x, [-1, 3, 2, 1]), weights(2, 2, 1, 2), 1, "SAME")
+    images = tf.nn.max_pool(tf.nn.leaky_relu(images + weights(2)), [3, 1], 1, "VALID")
+    return dense(tf.reshape(images, [-1, 4]) / 2, 3)
+
+
+def twice(x):
+    w = weights(3, 3)
+    return tf.nn.relu(dense(x, 3) @ w) @ w
+
+
+def gated(x):
+    hidden = dense(x, 3)
+    return dense(tf.nn.relu(hidden) * hidden, 3)
+
+
+@pytest.mark.parametrize("network", [pooled, twice, gated, mlp])
+def test_a_hessians_diagonal_is_exact_where_no_variable_bends_the_network(session, network):
+    _, loss, variables, feed = problem(network)
+    bound = hvp_tf.Hessian(loss, variables).bind(feed)
+    found = spectrum.diagonal(bound, products=4)
+    assert found.error.any() == (network is not pooled)
+    if network is pooled:
+        function, theta = truth.as_function(loss, variables, feed), truth.values_of(variables)
+        assert_close(found.value, [truth.bend(function, theta, e, e, 1e-4) for e in np.eye(25)])
+        with pytest.raises(hvp_tf.HvpError, match="needs one GaussNewton"):
+            hvp_tf.Kronecker(bound)
 
 
 def test_both_fishers(session, products):
@@ -242,6 +284,18 @@ def test_kronecker_keeps_each_layers_trace_and_is_nearer_than_the_diagonal(sessi
     assert np.array_equal(found != 0, blocks)
     assert_close(blocks @ np.diag(found), blocks @ np.diag(exact))
     assert np.linalg.norm(found - exact) < np.linalg.norm(np.diag(np.diag(exact)) - exact)
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+@pytest.mark.parametrize(("strides", "dilations"), [(1, 1), (2, 1), (3, 1), (1, 2)])
+def test_patches_on_the_host_are_those_of_the_convolution(session, padding, strides, dilations):
+    images, filters = normal(2, 7, 4, 2), normal(3, 2, 2, 1)
+    window = {"strides": [1, strides, 1, 1], "dilations": [1, 1, dilations, 1], "padding": padding}
+    result = tf.raw_ops.Conv2D(input=images, filter=filters, **window)
+    op = tf.raw_ops.Conv2DBackpropFilter(
+        input=images, filter_sizes=filters.shape, out_backprop=result, **window
+    ).op
+    assert_close(np.tensordot(patches_view(op, images), filters, 3), result.eval())
 
 
 def test_what_kronecker_refuses(session):

@@ -6,10 +6,9 @@ import tensorflow.compat.v1 as tf
 
 import hvp_tf
 from hvp_tf import spectrum
-from hvp_tf.cli.survey import layer_table
 from hvp_tf.curvature.symmetric import Symmetric
 from hvp_tf.spectrum.hook import Meter
-from hvp_tf.spectrum.traces import top_and_trace
+from hvp_tf.spectrum.traces import _top_and_trace, layer_figures
 from tests.spectrum.test_estimators import SPECTRA, rotated
 from tests.truth import assert_close
 
@@ -83,7 +82,7 @@ def test_a_known_diagonal_takes_the_place_of_products():
 
 def test_the_table_takes_its_eigenvalues_from_the_traces_products():
     bound = Counted(MATRIX, **SIZES)
-    runs = [layer_table(bound, 100, seed) for seed in range(100)]
+    runs = [layer_figures(bound, 100, seed) for seed in range(100)]
     assert len(bound.rows) == 100 * (75 + 75 + 5 + 5)
     tops = [np.linalg.eigvalsh(MATRIX[np.ix_(each, each)])[-1] for each in PLACES.values()]
     np.testing.assert_allclose([[r[1] for r in rows.values()] for rows, _ in runs], [tops] * 100)
@@ -104,7 +103,7 @@ HARD = {
 def test_a_block_that_one_krylov_space_does_not_resolve(name):
     matrix, scale = rotated(HARD[name], dtype=np.float32), np.abs(HARD[name]).max()
     for products in (4, 48, 100):
-        top, found = top_and_trace(matrix, products, 1e-3, 0)
+        top, found = _top_and_trace(matrix, products, 0)
         assert top == pytest.approx(HARD[name].max(), rel=1e-3, abs=2e-5 * scale)
         assert abs(found.value - HARD[name].sum()) <= (20 if products == 4 else 4) * found.error
     assert found.error <= 2 * spectrum.trace(matrix, seed=1).error

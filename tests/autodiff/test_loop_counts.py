@@ -151,3 +151,20 @@ def test_products(session, control_flow, name):
         assert f"{LEFT[name][1]} op" in note
         assert "tests/autodiff/test_" in note
         assert note in str(report)
+
+
+def test_a_total_beside_no_rows_is_refused(session):
+    """The total needs one row of the opened loop, where the mean of no rows would spoil a state."""
+
+    def model(x):
+        def more(t, h, total):
+            return h * tf.reduce_mean(x[t]), total + tf.reduce_sum(h)
+
+        return counted(x, more, zero())[1]
+
+    x, _, loss, variables = problem(model)
+    hessian, feed = hvp_tf.Hessian(loss, variables), {x: normal(3, 2, 2)}
+    truth.assert_is_hessian_product(hessian.bind(feed).dot, loss, variables, feed, 1e-5)
+    assert hessian.traced()[0].sequences.ties
+    with pytest.raises(hvp_tf.UnsupportedOpError, match="no rows"):
+        hessian.bind({x: np.zeros((3, 0, 2))}) @ np.ones(8)

@@ -195,10 +195,18 @@ def test_known_sizes(session, shape, name):
     assert has_loop_of_ours(hessian)
 
 
-def test_no_steps_and_no_rows(session):
-    x, _, loss, variables = problem(with_one_first_row)
+@pytest.mark.parametrize(
+    ("model", "shapes"),
+    [
+        (with_one_first_row, [(0, 3, 2)]),
+        (lambda x: scanned(lambda h, z: tf.tanh(z), x), [(3, 0, 2)]),
+    ],
+)
+def test_no_steps_and_no_rows(session, model, shapes):
+    x, _, loss, variables = problem(model)
+    loss += sum(map(tf.nn.l2_loss, variables))
     hessian = hvp_tf.Hessian(loss, variables)
-    for shape in [(0, 3, 2), (3, 0, 2), (0, 0, 2)]:
+    for shape in shapes:
         feed = {x: np.zeros(shape)}
         truth.assert_is_hessian_product(hessian.bind(feed).dot, loss, variables, feed)
     assert has_loop_of_ours(hessian)

@@ -10,6 +10,7 @@ from hvp_tf.compat import tf
 from hvp_tf.compile.loops.ties import Tie, Ties
 from hvp_tf.compile.rebatch import on_rows
 from hvp_tf.graph.copier import clone
+from hvp_tf.graph.refusal import guarded
 from hvp_tf.graph.scans import NoSuchForm, Scan, Write, items_of, require
 from hvp_tf.graph.walk import Key, ancestors, can_vary, computed_from, key
 from hvp_tf.rules.batching import reduction
@@ -19,6 +20,7 @@ from hvp_tf.rules.table import rule_for
 
 _UNKNOWN = "is not known to keep the rows of a batch apart, each of a fixed size"
 _UNEVEN = "may have other rows than the rest of the loop"
+_EMPTY = "A loop with a total, or another state of one row, got a batch of no rows. Leave that out."
 
 
 class Steps:
@@ -66,7 +68,11 @@ class Steps:
         reaches = dict.fromkeys(self._reach[key(end)] for end in (*self._ends, *counted))
         given = [scan.states[i] for i in scan.states if results[i] is not None]
         self._require_even_rows(reaches, [*counted, *given, *self._ends[len(scan.states) :]])
-        ties.add(Tie(self._rows, tf.reduce_max(list(map(self._rows_of, reaches)))))
+        heights = tf.stack(list(map(self._rows_of, reaches)))
+        rows = tf.reduce_max(heights)
+        # An empty batch would need a made-up row beside such a state, and that may give NaN.
+        is_sound = tf.equal(heights > 0, rows > 0)
+        ties.add(Tie(self._rows, guarded(rows, is_sound, _EMPTY) if len(reaches) > 1 else rows))
         ties.heights.update(dict.fromkeys(map(key, self._whole.values()), key(self._rows)))
         for place, port in self._ports.items():
             source = self._whole[key(scan.states[place])]
@@ -119,11 +125,10 @@ class Steps:
             self._entries[key(tensor)] = value
         else:
             value = tf.expand_dims(value, 1)
-        # In an empty batch, a state that reads none of it may still have its one row.
-        lack = tf.maximum(tf.minimum(self._rows, 1) - tf.shape(value)[1], 0)
-        filled = tf.pad(value, [[0, 0], [0, lack]] + [[0, 0]] * len(row))
+        # No copy may know its number of rows, which is how a cycle tells those that have some.
+        value = first(value, tf.minimum(tf.shape(value)[1], self._rows), 1)
         count = self._steps if count is None else count
-        whole = tf.broadcast_to(filled, [count, self._rows, *row])
+        whole = tf.broadcast_to(value, [count, self._rows, *row])
         whole = self._whole[key(tensor)] = tf.reshape(whole, [count * self._rows, *row])
         whole.set_shape([None, *row])
         self._reach[key(tensor)] = frozenset([key(tensor)] if has_rows else [])

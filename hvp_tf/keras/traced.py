@@ -66,7 +66,8 @@ class TracedModel:
         self._weights, self._params = stage.twins(weights), stage.twins(params)
         self._evaluation = Evaluation(losses, stage, self._loss, training=options.training)
         self.inputs = inputs = one.members(tf.nest.flatten(stage.inputs, expand_composites=True))
-        self._planner = Planner(self._loss, inputs, self._weights, stage.session)
+        outputs = tf.nest.flatten(self._predicted, expand_composites=True)
+        self._planner = Planner(self._loss, inputs, self._weights, stage.session, outputs)
         self._shares = self._planner.shares
         lazy = functools.partial(Lazy, stage.session.graph, "model")
         self._each_row = lazy(lambda: self._shares().of_each_row())

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Callable, Sequence
+from typing import Callable, Container
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.likeness import Numbering
 from hvp_tf.graph.walk import Key, ancestors, key, nested_ops, post_order, producers
 from hvp_tf.rules.blocks import RESHAPES
-from hvp_tf.rules.rows import Kind, Role, Roles, from_input, to_result
+from hvp_tf.rules.rows import Kind, Role, Roles, batchings, from_input, to_result
 from hvp_tf.rules.shapes import free_axes
-from hvp_tf.rules.totals import SELECTING, Totals
+from hvp_tf.rules.totals import SELECTING, Form, Totals
 
 # From a factor for each number of a total, and the number of rows, to each row's part of their sum.
 RowParts = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+_Ops = Container[tf.Operation]
 _REORDERS = ("ConcatV2", "ReverseV2", "Roll")
+# The places of the inputs whose order these keep, whatever their sizes.
+_PASSES = {**dict.fromkeys(RESHAPES, (0,)), "SoftmaxCrossEntropyWithLogits": (0, 1)}
 
 
-def row_parts(total: tf.Tensor, batch: Sequence[tf.Tensor], totals: Totals) -> RowParts | None:
+def row_parts(total: tf.Tensor, network: _Ops, totals: Totals) -> RowParts | None:
     """If the terms lie row after row, before any mask picks some. The caller must test that."""
     op = total.op
     if op.type not in ("L2Loss", "Sum"):
@@ -26,7 +29,7 @@ def row_parts(total: tf.Tensor, batch: Sequence[tf.Tensor], totals: Totals) -> R
     if total.shape.rank != 0 and not (way and way.axis is None and free_axes(terms) == [0]):
         return None
     choices = _choices(terms) if totals.selects_rows else []
-    if not (_follows_one_mask(terms, choices, batch) if choices else _seem_in_order(terms, totals)):
+    if not (_follows_one_mask if choices else _are_in_order)(terms, network, totals):
         return None
 
     def parts(factor: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
@@ -43,20 +46,29 @@ def row_parts(total: tf.Tensor, batch: Sequence[tf.Tensor], totals: Totals) -> R
     return parts
 
 
-def _seem_in_order(terms: tf.Tensor, totals: Totals) -> bool:
-    """Whether no op is seen to move the rows. A test on a few misses terms that are mostly zero."""
+def _are_in_order(terms: tf.Tensor, network: _Ops, totals: Totals) -> bool:
+    """A test on a few rows misses terms that are mostly zero, so each op must have a rule.
+
+    Only those of the `network` need none, since its outputs have the batch's rows.
+    """
 
     def sources(name: Key) -> list[Key]:
         op, way = name[0], to_result(name[0].outputs[name[1]])
-        places = way.inputs if way and way.is_leading else [0] if op.type in RESHAPES else []
+        places = way.inputs if way and way.is_leading else _PASSES.get(op.type, ())
         return [key(op.inputs[place]) for place in places]
 
     def is_moved(op: tf.Operation, index: int) -> bool:
-        tensor = op.outputs[index]
-        if op.type in _REORDERS and not sources((op, index)):
-            return any(totals[each].axis == 0 for each in op.inputs)
-        axis = totals[tensor].axis
-        return bool(axis and tensor.shape[:axis].num_elements() != 1)
+        tensor, passed = op.outputs[index], sources((op, index))
+        axis, rows = totals[tensor].axis, [t for t in op.inputs if totals[t].form is Form.ROWS]
+        if axis and tensor.shape[:axis].num_elements() != 1:
+            return True
+        if op.type == "ScatterNd" and op.inputs[0].op.type == "Where":
+            return not all(_follows_one_mask(t, network, totals) for t in list(op.inputs)[:2])
+        if op.type == "Tile" and rows and passed:
+            return any(way.adds_rows for way in batchings(op) if way.axis == 0)
+        if op in network and not passed:
+            return op.type in _REORDERS and any(totals[each].axis == 0 for each in rows)
+        return any(key(each) not in passed for each in rows)
 
     return not any(is_moved(*name) for name in post_order([key(terms)], sources))
 
@@ -73,16 +85,13 @@ def _choices(terms: tf.Tensor) -> list[tf.Operation]:
     return [op for op in ops if any(each.type in SELECTING for each in nested_ops([op]))]
 
 
-def _follows_one_mask(
-    terms: tf.Tensor, choices: Sequence[tf.Operation], batch: Sequence[tf.Tensor]
-) -> bool:
+def _follows_one_mask(terms: tf.Tensor, network: _Ops, totals: Totals) -> bool:
     """Whether they have a row for each place at which the mask is true, and in that order."""
-    if any(op.type != "Where" for op in choices):
+    choices = _choices(terms)
+    if {op.type for op in choices} != {"Where"}:
         return False
     places, numbers, picked = [op.outputs[0] for op in choices], Numbering(), Role(Kind.ROWS)
     numbers.add(ancestors(places))
     is_one = len({numbers[tensor] for tensor in places}) == 1
-    # A few rows would not show the mask's order, if it is seldom true.
-    mask = Roles(dict.fromkeys(map(key, batch), picked))[choices[0].inputs[0]]
-    is_by_rows = mask._replace(span=picked.span) == picked
-    return is_one and is_by_rows and Roles(dict.fromkeys(map(key, places), picked))[terms] == picked
+    is_picked = is_one and Roles(dict.fromkeys(map(key, places), picked))[terms] == picked
+    return is_picked and _are_in_order(choices[0].inputs[0], network, totals)

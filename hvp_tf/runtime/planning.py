@@ -12,7 +12,7 @@ from hvp_tf.graph.scopes import Once
 from hvp_tf.runtime.agreement import nudged
 from hvp_tf.runtime.feeds import Feed
 from hvp_tf.runtime.params import FlatParams
-from hvp_tf.runtime.shares import Shares
+from hvp_tf.runtime.shares import Shares, Tensors
 
 
 class Cut(NamedTuple):
@@ -33,10 +33,10 @@ class Planner:
     """For a `loss` whose `inputs` hold the rows. The session is ours, so it may write `params`."""
 
     def __init__(
-        self, loss: tf.Tensor, inputs: Sequence[tf.Tensor], params: FlatParams, session: Any
+        self, loss: tf.Tensor, inputs: Tensors, params: FlatParams, session: Any, outputs: Any = ()
     ) -> None:
         self._params, self._session = params, session
-        self.shares = Once(lambda: Shares(loss, inputs, params))
+        self.shares = Once(lambda: Shares(loss, inputs, params, outputs))
         self._passed: set[int] = set()
 
     def plan(

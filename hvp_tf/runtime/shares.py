@@ -29,13 +29,14 @@ from hvp_tf.runtime.agreement import Shake, agrees, rounding_of
 from hvp_tf.runtime.draws import can_pin
 from hvp_tf.runtime.feeds import Feed
 
+Tensors = Sequence[tf.Tensor]
 _CONTROL = (*constructs.ENTER, *constructs.MERGE, *constructs.SWITCH)
 
 
 class Shares:
     """`loss` is the new one, which needs `extras` fed. `obstacle` says why it may be wrong."""
 
-    def __init__(self, loss: tf.Tensor, rows: Sequence[tf.Tensor], layout: Layout) -> None:
+    def __init__(self, loss: tf.Tensor, rows: Tensors, layout: Layout, outputs: Tensors) -> None:
         self._original, self._graph = loss, layout.graph
         self.totals = totals = Totals([loss], rows, sources(layout))
         self.obstacle = totals.obstacle and describe(totals.obstacle)
@@ -45,7 +46,8 @@ class Shares:
         self._counts: dict[int, list[tuple[tf.Tensor, tf.Tensor]]] = {}
         # The sums that move.
         self._sums: list[tf.Tensor] = []
-        self._row_parts = Once(lambda: [row_parts(each, rows, totals) for each in self._sums])
+        network = set(ancestors([*rows, *outputs]))
+        self._row_parts = Once(lambda: [row_parts(each, network, totals) for each in self._sums])
         with hoisted(self._graph, "shares"):
             # All the rows, and this batch's.
             self._all, self._own = (tf.placeholder(tf.float64, []) for _ in "ab")
@@ -73,7 +75,7 @@ class Shares:
     def of_each_row(self) -> tf.Tensor:
         """Each row's loss. Their mean is the loss, or their sum if it has nothing but sums.
 
-        On several rows it takes the sums' terms to lie row after row, which `is_true_to` tests.
+        On several rows it is right only if it `has_plain_rows`.
         """
         rows, sums = tf.cast(self._own, tf.int32), self._sums
         zeros = [tf.zeros(total.shape, total.dtype) for total in sums]

@@ -63,6 +63,13 @@ MOVES = {
     "stacked": lambda terms: tf.stack([terms, terms]),
     "joined": lambda terms: tf.concat([terms, terms], 0),
     "transposed": lambda terms: tf.reshape(tf.transpose(terms), [-1]),
+    "tiled": lambda terms: tf.tile(terms, [2, 1]),
+    "gathered": lambda terms: tf.gather(
+        terms, tf.range(2 * tf.shape(terms)[0]) % tf.shape(terms)[0]
+    ),
+    "by an op with no rule": lambda terms: tf.pad(
+        terms, [[0, tf.shape(terms)[0]], [0, 0]], "SYMMETRIC"
+    ),
 }
 
 

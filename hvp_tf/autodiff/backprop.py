@@ -114,7 +114,8 @@ def _repaired(results: Parts, version: int, order: int) -> list[tf.Tensor | None
     wanted, copier = [result for result in results if result is not None], _Repairing(order)
 
     def newer(tensors: Sequence[tf.Tensor]) -> list[tf.Operation]:
-        return [tensor.op for tensor in tensors if compat.is_newer(tensor.op, version)]
+        ops = (tensor.op for tensor in tensors if tensor.graph is tf.get_default_graph())
+        return [op for op in ops if compat.birth(op) > version]
 
     ops = post_order(newer(wanted), lambda op: newer(op.inputs))
     if not any(map(copier.must_copy, ops)):

@@ -47,10 +47,10 @@ from hvp_tf.compat.gradients import (
     with_gradient_functions,
 )
 from hvp_tf.compat.graphs import (
+    birth,
     creation_stack,
     enclosing_graphs,
     is_colocated,
-    is_newer,
     is_stateful,
     make_wait,
     reopened,

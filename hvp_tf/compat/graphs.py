@@ -44,9 +44,9 @@ def reopened(graph: tf.Graph) -> Iterator[None]:
             graph._finalized = before
 
 
-def is_newer(op: tf.Operation, version: int) -> bool:
-    """Whether `op` was added to the default graph after that had this `version`."""
-    return bool(op._id > version and op.graph is tf.get_default_graph())
+def birth(op: tf.Operation) -> int:
+    """Its graph's version, just after the op was added."""
+    return int(op._id)
 
 
 def creation_stack(op: tf.Operation) -> list[tuple[str, int, str]]:

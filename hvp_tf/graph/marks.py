@@ -44,6 +44,10 @@ def cut(tensor: tf.Tensor) -> tf.Tensor:
     return marked(tf.raw_ops.StopGradient(input=tensor), Mark.CUT)
 
 
+def is_leaf(op: tf.Operation) -> bool:
+    return op.type == "Identity" and has_mark(op, Mark.LEAF)
+
+
 def own_ops(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
     """Those that follow from a leaf. They are copies, so no user can feed them."""
-    return descendants([op for op in ops if op.type == "Identity" and has_mark(op, Mark.LEAF)], ops)
+    return descendants(list(filter(is_leaf, ops)), ops)

@@ -12,7 +12,7 @@ import numpy as np
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
-from hvp_tf.graph.marks import own_ops
+from hvp_tf.graph.marks import is_leaf, own_ops
 from hvp_tf.graph.walk import Key, key, post_order
 from hvp_tf.rules.batching import Effect
 from hvp_tf.rules.rows import batchings
@@ -54,11 +54,15 @@ class Sizes:
     """Gives each tensor a `Shape`, or None where even its rank is not known.
 
     A size that no rule explains gets a new name, and so equals no other. So does that of a result
-    which the user could feed, among those of the `fixed` ops.
+    which the user could feed, among those of the `fixed` ops. A size that the user could feed, such
+    as `tf.shape(x)[0]`, is read only if there is a list of the `trusted`, for the caller to test.
     """
 
-    def __init__(self, fixed: Sequence[tf.Operation]) -> None:
+    def __init__(self, fixed: Sequence[tf.Operation], trusted: list[Any] | None = None) -> None:
+        self._trusted = trusted
         self.feedable = {op for op in fixed if not compat.was_traced(op.graph)} - own_ops(fixed)
+        # What is newer than a leaf, such as a shape that a gradient takes, is not the user's.
+        self._start = max(map(compat.birth, filter(is_leaf, fixed)), default=np.inf)
         self._shapes: dict[Key, Shape | None] = {}
         self._entries: dict[Key, Any] = {}
         self._count = 0
@@ -178,11 +182,16 @@ class Sizes:
 
     def _evaluated(self, tensor: tf.Tensor) -> list[Any] | None:
         op = tensor.op
+        if op.type == "Const":
+            return list(np.ravel(tf.get_static_value(tensor)).tolist())
+        is_users = op in self.feedable and compat.birth(op) < self._start
+        if is_users and (op.type in _MEASURES or op.type in _ARITHMETIC):
+            if self._trusted is None:
+                return None
+            self._trusted.append(tensor)
         if op.type in _MEASURES:
             shape = self[op.inputs[tensor.value_index]]
             return None if shape is None else _MEASURES[op.type](shape)
-        if op.type == "Const":
-            return list(np.ravel(tf.get_static_value(tensor)).tolist())
         inputs = [self._entries.get(key(each)) for each in op.inputs]
         if op.type not in _ARITHMETIC or None in inputs:
             return None

@@ -198,3 +198,17 @@ def test_a_count_can_be_fed(is_cast, session):
     divisor = tf.cast(count, tf.float64)
     loss = tf.reduce_sum(tf.sin(weights(2) / divisor))
     assert_hessian(loss, {divisor if is_cast else count: 5})
+
+
+@pytest.mark.parametrize("fed", ["shape", "rows", "default"])
+def test_a_size_that_is_fed_against_its_tensor(fed, session):
+    x = tf.placeholder(tf.float64, [None, 2])
+    shape = tf.shape(x)
+    rows = tf.placeholder_with_default(shape[0], []) if fed == "default" else shape[0]
+    groups = tf.reshape(tf.tanh(x @ weights(2, 2)), [rows, -1])
+    loss, data = tf.reduce_sum(tf.sin(tf.reduce_sum(groups, 1))), {x: normal(4, 2)}
+    feed = {**data, **({shape: [1, 2]} if fed == "shape" else {rows: 1})}
+    operator = assert_hessian(loss, feed if fed == "default" else data)
+    if fed != "default":
+        with pytest.raises(hvp_tf.UnsupportedOpError, match="placeholder_with_default"):
+            operator.bind(feed) @ np.ones(4)

@@ -14,7 +14,9 @@ from hvp_tf.compile.tuning.arrays import Arrays, reduced
 from hvp_tf.compile.tuning.einsums import as_matmul
 from hvp_tf.compile.tuning.rewrite import Rewrite, Tensors
 from hvp_tf.compile.tuning.terms import Algebra, Term, Terms, scaled, tensor_of
+from hvp_tf.graph.copier import clone
 from hvp_tf.graph.marks import own_ops
+from hvp_tf.graph.refusal import gate
 from hvp_tf.graph.walk import Key, key
 from hvp_tf.rules.linear import RESHAPES, SLOPES, Linear, as_linear, operand
 from hvp_tf.rules.sizes import Shape, Sizes
@@ -27,6 +29,7 @@ _MOST_AXES = 5
 _MOST_TURNED = 2**16
 # In half precision, a product of coefficients could leave the range.
 _EXACT_ENOUGH = (tf.float32, tf.float64)
+_FED_SIZE = "A size was fed that differs from its tensor's. Use tf.placeholder_with_default for it."
 
 _View = Callable[[tf.Tensor, Any], tf.Tensor]
 
@@ -43,7 +46,9 @@ class Simplifying(Rewrite[Terms]):
         # None of these waits for an assertion, so their inputs may stand in for them.
         own = own_ops(self.split.ops)
         self._own = {op for op in own if op in self.split.moving or not op.control_inputs}
-        self._sizes = Sizes([op for op in self.split.ops if op not in self.split.moving])
+        self._trusted: list[tf.Tensor] = []
+        fixed = [op for op in self.split.ops if op not in self.split.moving]
+        self._sizes = Sizes(fixed, self._trusted)
         self._arrays = Arrays(self._sizes)
         self._algebra = Algebra(self._arrays)
         self.release_fixed()
@@ -57,6 +62,13 @@ class Simplifying(Rewrite[Terms]):
                 entries = self._sizes.entries(tensor) if is_shape else None
                 self._arrays.witness(self.value(tensor), entries or ())
         self._plan(results)
+
+    def run(self) -> list[tf.Tensor]:
+        results, sizes = super().run(), self._trusted
+        # A copy of an op gives what it would if its result were not fed.
+        pairs = [(t, clone(t.op, list(t.op.inputs))[t.value_index]) for t in sizes]
+        tests = [tf.reduce_all(tf.equal(*pair)) for pair in pairs]
+        return [t * gate(tests, _FED_SIZE, t.dtype) if tests else t for t in results]
 
     def visit(self, op: tf.Operation) -> None:
         if op in self._linear:

@@ -6,13 +6,13 @@ their derivatives, would be half of a second backward pass.
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Callable
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.walk import PathNode
-from hvp_tf.rules.sizes import Shape, Sizes, product
+from hvp_tf.rules.precision import EXACT_ENOUGH
+from hvp_tf.rules.sizes import Sizes, broadcast_axes, for_reshape, product
 
 _Part = Callable[[tf.Tensor], tf.Tensor]
 
@@ -21,7 +21,7 @@ def short_gradient(node: PathNode, sizes: Sizes) -> Callable[..., list[Any]] | N
     """A gradient function that leaves out the inputs which are off the path, or else None."""
     op = node.op
     make = _PARTS.get(op.type)
-    if not make or op.outputs[0].dtype not in (tf.float32, tf.float64):
+    if not make or op.outputs[0].dtype not in EXACT_ENOUGH:
         return None
     if compat.gradient_override(op) or None in (sizes[t] for t in (op.outputs[0], *op.inputs)):
         return None
@@ -38,15 +38,14 @@ def short_gradient(node: PathNode, sizes: Sizes) -> Callable[..., list[Any]] | N
 
 def _of_broadcast(op: tf.Operation, place: int, sizes: Sizes) -> _Part | None:
     own, whole = sizes[op.inputs[place]], sizes[op.outputs[0]]
-    padded = (1,) * (len(whole) - len(own)) + own
-    axes = [axis for axis, size in enumerate(padded) if size != whole[axis]]
-    restore = _reshaping(own) if len(own) < len(whole) else lambda total: total
-    if restore is None or any(padded[axis] != 1 for axis in axes):
+    axes, shape = broadcast_axes(own, whole), for_reshape(own)
+    if axes is None or (shape is None and len(own) < len(whole)):
         return None
 
     def part(seed: tf.Tensor) -> tf.Tensor:
         seed = seed * op.inputs[1 - place] if op.type == "Mul" else seed
-        total = restore(tf.reduce_sum(seed, axes, keepdims=True) if axes else seed)
+        total = tf.reduce_sum(seed, [len(whole) + a for a in axes], keepdims=True) if axes else seed
+        total = tf.reshape(total, shape) if len(own) < len(whole) else total
         return -total if op.type == "Sub" and place else total
 
     return part
@@ -61,12 +60,6 @@ def _of_reduction(op: tf.Operation, place: int, sizes: Sizes) -> _Part | None:
     if not (isinstance(count, int) and count):
         return None
     return lambda seed: tf.broadcast_to(seed / count if count > 1 else seed, tf.shape(op.inputs[0]))
-
-
-def _reshaping(shape: Shape) -> _Part | None:
-    known = [size if isinstance(size, int) else -1 for size in shape]
-    is_clear = known.count(-1) <= 1 and 0 not in known
-    return functools.partial(tf.reshape, shape=known) if is_clear else None
 
 
 _PARTS = {

@@ -16,8 +16,8 @@ from hvp_tf.graph.walk import PathNode, distinct, key
 from hvp_tf.rules.batching import Effect
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.rules.rows import is_elementwise, to_result
+from hvp_tf.rules.shapes import RESHAPES, has_one_row
 
-RESHAPES = ("EnsureShape", "ExpandDims", "Reshape", "Squeeze")
 # Along an axis whose size they keep, these move nothing. So do elementwise ops.
 _RESIZES = ("BroadcastTo", "Pad", "Slice", "Tile")
 
@@ -70,8 +70,8 @@ class Blocks:
             return None
         if way and not way.adds_rows:
             places = [place for place in way.inputs if place in node.inputs]
-            if way.effect is Effect.REPEATS and not _has_one_row(tensor):  # A bias may be [1, n].
-                places = [place for place in places if not _has_one_row(op.inputs[place])]
+            if way.effect is Effect.REPEATS and not has_one_row(tensor):  # A bias may be [1, n].
+                places = [place for place in places if not has_one_row(op.inputs[place])]
             repeated = places if way.effect is Effect.REPEATS else ()
             self._pairs += [(tensor, op.inputs[place]) for place in repeated] or [(tensor, tensor)]
             return places
@@ -85,10 +85,6 @@ class Blocks:
         else:
             return None
         return node.inputs
-
-
-def _has_one_row(tensor: tf.Tensor) -> bool:
-    return bool(tensor.shape.as_list()[0] == 1)
 
 
 def _before_sum(terms: tf.Tensor, axes: tf.Tensor) -> tf.Tensor:

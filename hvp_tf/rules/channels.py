@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from hvp_tf.compat import tf
 from hvp_tf.graph.convolutions import same_padding
+from hvp_tf.rules.precision import EXACT_ENOUGH
 from hvp_tf.rules.shapes import has_full_rows
 
 # By type, the places where the images may be.
@@ -102,7 +103,7 @@ def _is_channels_last(op: tf.Operation) -> bool:
 
 def _is_by_channel(vector: tf.Tensor, images: tf.Tensor) -> bool:
     # In half precision, another order of factors could leave the range.
-    if images.dtype not in (tf.float32, tf.float64) or images.shape.rank not in (3, 4, 5):
+    if images.dtype not in EXACT_ENOUGH or images.shape.rank not in (3, 4, 5):
         return False
     count, shape = images.shape.as_list()[-1], vector.shape
     fits = count and shape.num_elements() == count and 0 < shape.rank <= images.shape.rank

@@ -11,11 +11,11 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.rules.broadcasts import Broadcast, broadcast_at
 from hvp_tf.rules.rule import number
-from hvp_tf.rules.sizes import Shape, Sizes, product
+from hvp_tf.rules.shapes import RESHAPES
+from hvp_tf.rules.sizes import Shape, Sizes, broadcast_axes, product
 
 # Each multiplies the input in this place by a function of the other.
 SLOPES = {"SigmoidGrad": 1, "SoftplusGrad": 0, "TanhGrad": 1}
-RESHAPES = ("ExpandDims", "Reshape", "Squeeze")
 _SUMS = ("Add", "AddN", "AddV2", "BiasAdd", "Identity", "Neg", "Sub")
 
 
@@ -78,12 +78,8 @@ def _of_broadcast(found: Broadcast, sizes: Sizes) -> Linear | None:
     # A stack of matrices is broadcast by its leading sizes alone.
     tail = list(source[max(len(own), len(other) if found.is_undone else 0) :])
     own, whole = own + tail, sizes.broadcast(own + tail, other + tail)
-    if not found.is_undone:
-        return Linear([(1.0, found.source)], whole)
-    own = [1] * (len(whole) - len(own)) + own
-    axes = tuple(axis for axis in range(-len(whole), 0) if own[axis] != whole[axis])
-    is_sure = all(own[axis] == 1 for axis in axes)
-    return Linear([(1.0, found.source)], whole, axes=axes) if is_sure else None
+    axes = broadcast_axes(own, whole) if found.is_undone else ()
+    return None if axes is None else Linear([(1.0, found.source)], whole, axes=axes)
 
 
 def _of_reduction(op: tf.Operation, sizes: Sizes) -> Linear | None:

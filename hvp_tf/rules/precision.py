@@ -17,6 +17,8 @@ from hvp_tf.graph.refusal import describe
 from hvp_tf.graph.walk import PathNode
 from hvp_tf.rules.rule import epsilon, is_inexact
 
+# In half precision, a regrouped product could leave the range.
+EXACT_ENOUGH = (tf.float32, tf.float64)
 _HALVES = (tf.bfloat16, tf.float16)
 # From the number of a dtype to that of a wider one.
 WIDER = {

@@ -12,7 +12,7 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.walk import Key, key, post_order
 from hvp_tf.rules.batching import Batching, Effect, NotStatic, aligned, broadcasting
-from hvp_tf.rules.shapes import free_axes
+from hvp_tf.rules.shapes import free_axes, has_one_row
 from hvp_tf.rules.table import rule_for
 
 # Linear in the first input.
@@ -196,7 +196,7 @@ def _of_rows(tensor: tf.Tensor, inputs: Sequence[Role]) -> Role | None:
             is_apart &= role.is_apart
         elif way.effect is not Effect.REPEATS:
             is_apart = False
-        elif _has_one_row(op.inputs[index], way.inputs[index]):
+        elif has_one_row(op.inputs[index], way.inputs[index]):
             is_apart &= role == FIXED
         else:
             return None
@@ -221,12 +221,8 @@ def _spread(tensor: tf.Tensor, inputs: Sequence[Role]) -> Role | None:
     if place is None or inputs[place].kind is not Kind.SHAPE or op.type == "Slice":
         return None
     shape, way = inputs[place], to_result(tensor, inputs[place].axis)
-    repeats = way and way.effect is Effect.REPEATS and _has_one_row(op.inputs[0], way.inputs[0])
+    repeats = way and way.effect is Effect.REPEATS and has_one_row(op.inputs[0], way.inputs[0])
     if op.type == "Tile" and not repeats:  # Its sizes are multiples.
         return None
     is_apart = repeats and inputs[0] == FIXED and free_axes(tensor) == [shape.axis]
     return shape._replace(kind=Kind.ROWS, is_apart=bool(is_apart))
-
-
-def _has_one_row(tensor: tf.Tensor, axis: int) -> bool:
-    return bool(tensor.shape.rank and tensor.shape.as_list()[axis] == 1)

@@ -8,6 +8,16 @@ import numpy as np
 
 from hvp_tf.compat import tf
 
+RESHAPES = ("EnsureShape", "ExpandDims", "Reshape", "Squeeze")
+
+
+def is_static(tensor: tf.Tensor) -> bool:
+    return bool(tensor.shape.is_fully_defined())
+
+
+def has_one_row(tensor: tf.Tensor, axis: int = 0) -> bool:
+    return bool(tensor.shape.rank and tensor.shape.as_list()[axis] == 1)
+
 
 def free_axes(tensor: tf.Tensor) -> list[int]:
     sizes = tensor.shape.as_list() if tensor.shape.rank else []

@@ -16,6 +16,7 @@ from hvp_tf.graph.marks import is_leaf, own_ops
 from hvp_tf.graph.walk import Key, key, post_order
 from hvp_tf.rules.batching import Effect
 from hvp_tf.rules.rows import batchings
+from hvp_tf.rules.shapes import is_static
 from hvp_tf.rules.table import rule_for
 
 
@@ -48,6 +49,19 @@ def product(sizes: Sequence[Any], over: Sequence[Any] = ()) -> Any:
     if +names and scale:
         return Unknown(scale, tuple(sorted(names.elements())))
     return int(scale) if scale.denominator == 1 else None
+
+
+def broadcast_axes(own: Sequence[Size], whole: Sequence[Size]) -> tuple[int, ...] | None:
+    """Those along which `own` is repeated, from the end. None if that depends on what is fed."""
+    padded = [1] * (len(whole) - len(own)) + list(own)
+    axes = tuple(axis for axis in range(-len(whole), 0) if padded[axis] != whole[axis])
+    return axes if all(padded[axis] == 1 for axis in axes) else None
+
+
+def for_reshape(shape: Shape) -> list[int] | None:
+    """Constant sizes that give this shape, if there are any."""
+    known = [size if isinstance(size, int) else -1 for size in shape]
+    return known if known.count(-1) <= 1 and 0 not in known else None
 
 
 class Sizes:
@@ -96,10 +110,8 @@ class Sizes:
 
         for op, index in post_order([key(tensor)] if _is_short(tensor) else [], parents):
             if (op, index) not in self._entries:
-                found, count = (
-                    self._evaluated(op.outputs[index]),
-                    op.outputs[index].shape.num_elements(),
-                )
+                result = op.outputs[index]
+                found, count = self._evaluated(result), result.shape.num_elements()
                 self._entries[op, index] = [None] * count if found is None and count else found
         return self._entries.get(key(tensor))
 
@@ -127,13 +139,13 @@ class Sizes:
 
     def _parents(self, name: Key) -> list[Key]:
         tensor = name[0].outputs[name[1]]
-        is_done = name in self._shapes or (_is_known(tensor) and not _is_short(tensor))
+        is_done = name in self._shapes or (is_static(tensor) and not _is_short(tensor))
         # A loop's or a branch's ops may not be read from outside it.
         return [] if is_done or name[0].type in _BORDERS else list(map(key, name[0].inputs))
 
     def _add(self, tensor: tf.Tensor) -> None:
         known = None if tensor.shape.rank is None else tensor.shape.as_list()
-        found = known if _is_known(tensor) or tensor.op in self.feedable else self._inferred(tensor)
+        found = known if is_static(tensor) or tensor.op in self.feedable else self._inferred(tensor)
         if known is not None:
             found = found if found is not None and len(found) == len(known) else known
             found = [guess if size is None else size for size, guess in zip(known, found)]
@@ -212,10 +224,6 @@ def _restores_shape(tile: tf.Operation) -> bool:
     kept, floor = reshape.inputs[1], times.inputs[1].op
     is_kept = kept.op.type == "DynamicStitch" and kept.op.inputs[-2] is times.inputs[0]
     return is_kept and floor.type == "Maximum" and floor.inputs[0] is kept
-
-
-def _is_known(tensor: tf.Tensor) -> bool:
-    return bool(tensor.shape.is_fully_defined())
 
 
 def _is_short(tensor: tf.Tensor) -> bool:

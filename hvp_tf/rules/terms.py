@@ -7,9 +7,8 @@ from typing import Callable, Container
 from hvp_tf.compat import tf
 from hvp_tf.graph.likeness import Numbering
 from hvp_tf.graph.walk import Key, ancestors, key, nested_ops, post_order, producers
-from hvp_tf.rules.blocks import RESHAPES
 from hvp_tf.rules.rows import Kind, Role, Roles, batchings, from_input, to_result
-from hvp_tf.rules.shapes import free_axes
+from hvp_tf.rules.shapes import RESHAPES, free_axes
 from hvp_tf.rules.totals import SELECTING, Form, Totals
 
 # From a factor for each number of a total, and the number of rows, to each row's part of their sum.

@@ -18,7 +18,7 @@ from hvp_tf.graph.stand_ins import is_flow
 from hvp_tf.graph.walk import Key, ancestors, can_vary, key, post_order
 from hvp_tf.rules.batching import Effect, reduction
 from hvp_tf.rules.rows import from_input, presumed_axis
-from hvp_tf.rules.shapes import constant, free_axes, leaves_out
+from hvp_tf.rules.shapes import constant, free_axes, is_static, leaves_out
 from hvp_tf.rules.table import rule_for
 
 _ADD_UP = ("Sum", "L2Loss", "MatMul", "Einsum", "BiasAddGrad", "Conv2DBackpropFilter")
@@ -84,7 +84,7 @@ class Totals:
         self._depth = 0
         self._before_variances: set[tf.Operation] = set()
         self._statistics: list[Key] = []
-        self._fixed_rows = {t.shape.as_list()[0] for t in rows if t.shape.rank and _is_static(t)}
+        self._fixed_rows = {t.shape.as_list()[0] for t in rows if t.shape.rank and is_static(t)}
         given = {key(t): Growth(moves=True) for t in sources}
         for tensor in rows:
             axis = 0 if 0 in free_axes(tensor) else None
@@ -189,7 +189,7 @@ class Totals:
         self.selects_rows |= op.type in SELECTING
         if op.type in ("Rank", "Shape", "ShapeN", "Size"):
             source = inputs[tensor.value_index]
-            is_free = source.form is Form.ROWS and not _is_static(op.inputs[tensor.value_index])
+            is_free = source.form is Form.ROWS and not is_static(op.inputs[tensor.value_index])
             shape = Growth(Form.SHAPE, powers=frozenset([1]), axis=source.axis)
             return shape if is_free and op.type != "Rank" else Growth()
         if op.type in ("OnesLike", "ZerosLike"):
@@ -198,7 +198,7 @@ class Totals:
             return inputs[tensor.value_index]
         if forms <= {Form.SHAPE, Form.FIXED} and leaves_out(tensor, inputs[0].axis or 0):
             return Growth()
-        is_spread = not _is_static(tensor) and op.type not in (*_REARRANGE, *_PICK)
+        is_spread = not is_static(tensor) and op.type not in (*_REARRANGE, *_PICK)
         if Form.ROWS in forms or (Form.SHAPE in forms and is_spread) or _is_list(tensor):
             growth = self._of_rows(tensor, inputs)
         elif Form.TOTAL in forms or _is_number(tensor):
@@ -237,7 +237,7 @@ class Totals:
         if not self._reduces(tensor, rows, axis):
             return growth._replace(axis=presumed_axis(tensor, [each.axis for each in inputs]))
         adds_up = op.type in (*_ADD_UP, "UnsortedSegmentSum")
-        shape = rows[0].shape if rows and rows[0].shape.rank and _is_static(rows[0]) else None
+        shape = rows[0].shape if rows and rows[0].shape.rank and is_static(rows[0]) else None
         growth = growth._replace(
             form=Form.TOTAL,
             powers=frozenset(power + adds_up for power in growth.powers),
@@ -271,7 +271,7 @@ class Totals:
         op = tensor.op
         if tensor.shape.rank == 0 or _reduces_axis(op, axis):
             return not _is_list(tensor)
-        if all(map(_is_static, rows)):
+        if all(map(is_static, rows)):
             leading = rows[0].shape.as_list()[:1] if rows else []
             return not self._fixed_rows.isdisjoint(leading) and _reduces_axis(op, 0)
         may_reduce = (
@@ -282,7 +282,7 @@ class Totals:
             and tensor.shape.rank
             and tensor.shape.as_list()[0] in self._fixed_rows
         )
-        return bool(may_reduce and _is_static(tensor) and not has_rows)
+        return bool(may_reduce and is_static(tensor) and not has_rows)
 
     def _count(self, tensor: tf.Tensor, growth: Growth) -> Growth:
         """Notes a count. One inside a call or a branch cannot be fetched, and so is an obstacle."""
@@ -365,7 +365,7 @@ def _moving_totals(inputs: Sequence[Growth]) -> list[int]:
 def _is_deviation(op: tf.Operation) -> bool:
     """Whether it is the root of a variance plus a small number, as batch norm has it."""
     is_root = op.type in ("Rsqrt", "Sqrt") and op.inputs[0].op.type in ("Add", "AddV2")
-    return is_root and bool(op.outputs[0].shape.rank) and _is_static(op.outputs[0])
+    return is_root and bool(op.outputs[0].shape.rank) and is_static(op.outputs[0])
 
 
 def _divides_by(op: tf.Operation, sizes: Container[int]) -> bool:
@@ -375,10 +375,6 @@ def _divides_by(op: tf.Operation, sizes: Container[int]) -> bool:
     factors = [float(np.ravel(each)[0]) for each in values if np.size(each) == 1 and each]
     divisors = factors if op.type in _DIVIDE else [1 / each for each in factors if each != 1]
     return any(np.isclose(each, round(each)) and round(each) in sizes for each in divisors)
-
-
-def _is_static(tensor: tf.Tensor) -> bool:
-    return bool(tensor.shape.is_fully_defined())
 
 
 def _is_number(tensor: tf.Tensor) -> bool:

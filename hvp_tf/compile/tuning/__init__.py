@@ -22,10 +22,9 @@ class Tuning(enum.IntEnum):
     """How much to rewrite. Each level includes those before."""
 
     NONE = 0
-    KERNELS = 1
-    TILES = 2
+    TILES = 1
     # The result is right only under a condition, which the caller must test in each run.
-    ASSUMING = 3
+    ASSUMING = 2
 
 
 def tuned(
@@ -53,5 +52,5 @@ def tuned(
         ties.update((port.op, Tie(port, source)) for port, source in zip(probes[1:], found[1:]))
         found = Summing(found, probes, ops_on_cycles(found[0], ties)).run()
     if not compat.has_gpu():  # The rest suits a CPU's kernels.
-        found = Tiling(found, probes, cuts=level >= Tuning.TILES and len(probes) == 1).run()
+        found = Tiling(found, probes, cuts=len(probes) == 1).run()
     return found, assumptions

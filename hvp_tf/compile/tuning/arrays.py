@@ -10,7 +10,7 @@ from hvp_tf.compat import tf
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.walk import Key, key
 from hvp_tf.rules.linear import SLOPES
-from hvp_tf.rules.sizes import Shape, Size, Sizes, Unknown, product
+from hvp_tf.rules.sizes import Shape, Size, Sizes, Unknown, for_reshape, product
 
 # From this width on, a sum of rows is quicker as a bias's gradient.
 _WIDE = 16
@@ -182,9 +182,8 @@ class Arrays:
         for same in (x, source):
             if self.sizes[same] == shape:
                 return same
-        known = [size if isinstance(size, int) else -1 for size in shape]
-        is_clear = known.count(-1) <= 1 and 0 not in known
-        found = tf.reshape(source, self.constant(known) if is_clear else self._vector(shape))
+        known = for_reshape(shape)
+        found = tf.reshape(source, self._vector(shape) if known is None else self.constant(known))
         self._reshaped[key(found)] = source
         return self.sizes.note(found, shape)
 

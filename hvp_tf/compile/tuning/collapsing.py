@@ -11,6 +11,7 @@ from hvp_tf.compile.tuning.rewrite import Rewrite, Tensors
 from hvp_tf.graph.copier import clone
 from hvp_tf.graph.walk import Key, distinct, key, post_order
 from hvp_tf.rules.broadcasts import Broadcast, broadcast_at
+from hvp_tf.rules.precision import EXACT_ENOUGH
 from hvp_tf.rules.rows import Roles
 from hvp_tf.rules.rule import number
 
@@ -18,8 +19,6 @@ from hvp_tf.rules.rule import number
 _Terms = Dict[Key, Optional[tf.Tensor]]
 
 _MOST_TERMS = 3
-# In half precision, a product of coefficients could leave the range.
-_EXACT_ENOUGH = (tf.float32, tf.float64)
 _SLOPES = ("SigmoidGrad", "TanhGrad")
 _SUMS = ("Add", "AddN", "AddV2", "Sub")
 
@@ -68,7 +67,7 @@ class Collapsing(Rewrite[_Terms]):
 
     def visit(self, op: tf.Operation) -> None:
         is_plain = len(op.outputs) == 1 and not compat.gradient_override(op)
-        found = self._collapse(op) if is_plain and op.outputs[0].dtype in _EXACT_ENOUGH else None
+        found = self._collapse(op) if is_plain and op.outputs[0].dtype in EXACT_ENOUGH else None
         if found is None:
             self.copy(op)
         elif isinstance(found, dict):
@@ -117,7 +116,7 @@ class Collapsing(Rewrite[_Terms]):
         return [tf.constant([0] * rank), tf.where_v2(self._fits, tf.int32.max, ones), ones]
 
     def _shortcut(self, op: tf.Operation) -> list[Broadcast]:
-        found = broadcast_at(op) if op.outputs and op.outputs[0].dtype in _EXACT_ENOUGH else None
+        found = broadcast_at(op) if op.outputs and op.outputs[0].dtype in EXACT_ENOUGH else None
         if found is None or self.moves(found.own) or self.moves(found.other):
             return []
         if found.is_idle or found.is_idle_by(self._roles):

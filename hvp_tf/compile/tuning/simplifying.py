@@ -18,7 +18,9 @@ from hvp_tf.graph.copier import clone
 from hvp_tf.graph.marks import own_ops
 from hvp_tf.graph.refusal import gate
 from hvp_tf.graph.walk import Key, key
-from hvp_tf.rules.linear import RESHAPES, SLOPES, Linear, as_linear, operand
+from hvp_tf.rules.linear import SLOPES, Linear, as_linear, operand
+from hvp_tf.rules.precision import EXACT_ENOUGH
+from hvp_tf.rules.shapes import RESHAPES
 from hvp_tf.rules.sizes import Shape, Sizes
 
 # These keep the work on a long chain of ops in proportion to its length.
@@ -27,8 +29,6 @@ _MOST_TERMS, _MOST_FACTORS, _MOST_DEPTH = 8, 8, 6
 _MOST_AXES = 5
 # Of the numbers in a matrix that is kept a second time, transposed.
 _MOST_TURNED = 2**16
-# In half precision, a product of coefficients could leave the range.
-_EXACT_ENOUGH = (tf.float32, tf.float64)
 _FED_SIZE = "A size was fed that differs from its tensor's. Use tf.placeholder_with_default for it."
 
 _View = Callable[[tf.Tensor, Any], tf.Tensor]
@@ -75,7 +75,7 @@ class Simplifying(Rewrite[Terms]):
             self._combine(op.outputs[0], self._linear[op])
             return
         for tensor in op.inputs:
-            if tensor.dtype in _EXACT_ENOUGH and not self.moves(tensor):
+            if tensor.dtype in EXACT_ENOUGH and not self.moves(tensor):
                 self._share(tensor)
         if not (_is_plain(op) and (self._rearrange(op) or self._turn_weights(op))):
             self.copy(op)
@@ -228,4 +228,4 @@ class Simplifying(Rewrite[Terms]):
 
 
 def _is_plain(op: tf.Operation) -> bool:
-    return op.outputs[0].dtype in _EXACT_ENOUGH and not compat.gradient_override(op)
+    return op.outputs[0].dtype in EXACT_ENOUGH and not compat.gradient_override(op)

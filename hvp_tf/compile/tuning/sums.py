@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Container
 
 from hvp_tf.compat import tf
+from hvp_tf.compile.tuning.kernels import add
 from hvp_tf.compile.tuning.rewrite import Rewrite, Tensors
 from hvp_tf.graph.walk import key, post_order
 
@@ -39,8 +40,8 @@ class Summing(Rewrite[None]):
         values = [*([self._joined(thin)] if thin else []), *map(self.value, others)]
         biases = [self.value(op.inputs[1]) for op in sums if op.type == "BiasAdd"]
         if biases:
-            values[0] = tf.nn.bias_add(values[0], _total(biases))
-        return _total(values)
+            values[0] = tf.nn.bias_add(values[0], add(biases))
+        return add(values)
 
     def _is_spent(self, tensor: tf.Tensor) -> bool:
         """Whether nothing else needs the tensor that an op reads."""
@@ -75,7 +76,3 @@ def _adds(op: tf.Operation, has_even_rows: bool) -> bool:
 
 def _terms(op: tf.Operation) -> list[tf.Tensor]:
     return list(op.inputs)[: 1 if op.type == "BiasAdd" else None]
-
-
-def _total(terms: Tensors) -> tf.Tensor:
-    return tf.add_n(terms) if terms[1:] else terms[0]

@@ -32,8 +32,8 @@ from hvp_tf.rules.rule import (
     seam_at,
     zero,
 )
+from hvp_tf.rules.shapes import RESHAPES
 
-_RESHAPES = ("ExpandDims", "Identity", "Reshape", "Squeeze")
 # For a comparison of a with b: the side that a tie joins, and whether it is true on the right.
 _COMPARISONS = {
     "Greater": (-1, True),
@@ -169,7 +169,7 @@ def is_never_negative(x: tf.Tensor, depth: int = 8) -> bool:
         return True
     if op.type in ("Add", "AddN", "AddV2", "Mul"):
         return all(is_never_negative(each, depth - 1) for each in op.inputs)
-    if op.type in ("Mean", "Sum", *_RESHAPES):
+    if op.type in ("Mean", "Sum", "Identity", *RESHAPES):
         return is_never_negative(op.inputs[0], depth - 1)
     return op.type == "Const" and bool(np.all(tf.get_static_value(x) >= 0))
 
@@ -192,7 +192,7 @@ def square_without_root(x: tf.Tensor) -> tf.Tensor | None:
         if is_never_negative(radicand):
             return radicand
         return radicand + tf.where_v2(radicand < 0, zero(x) + np.nan, zero(x))
-    if op.type in _RESHAPES:
+    if op.type in ("Identity", *RESHAPES):
         inner = square_without_root(op.inputs[0])
         return None if inner is None else clone(op, [inner, *list(op.inputs)[1:]])[0]
     for index in {"Mul": (0, 1), "RealDiv": (0,)}.get(op.type, ()):

@@ -159,6 +159,7 @@ class BoundOperator(Symmetric):
             team=team,
             averaging=programs.averaging,
             lasting=frozen is None,
+            measures=self._is_draft and frozen is None,
             frozen=frozen,
         )
 

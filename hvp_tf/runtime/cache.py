@@ -34,6 +34,8 @@ class Shared:
     room: int | None
     # A stream may shuffle its rows, and use its arrays again.
     is_stream: bool
+    # Whether anybody reads the bytes of what is stored.
+    measures: bool
     # By the batch's number.
     draws: dict[int, Feed] = dataclasses.field(default_factory=dict)
 
@@ -172,7 +174,8 @@ class BatchCache:
             keeping += shared.ahead if shared.room is None else ()
         new, entries = self._missing(batch, keeping, tests)
         # A tensor that is fed and stored counts once.
-        shapes = {t: s for each in entries for t, s in each.store.shapes.items() if t not in feed}
+        stores = [each.store for each in entries if shared.measures]
+        shapes = {t: s for store in stores for t, s in store.shapes.items() if t not in feed}
         wanted, fed = (fetches, draws, new, [*shapes.values()]), {**feed, **given}
         outputs, drawn, values, sizes = sessions.call(
             shared.session, lambda inner: _run_and_fill(inner, wanted, fed, entries)

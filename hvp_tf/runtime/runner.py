@@ -66,6 +66,7 @@ class Runner:
         common: Feed | None = None,
         averaging: Averaging | None = None,
         lasting: bool = False,
+        measures: bool = False,
         frozen: Mapping[tf.Operation, np.ndarray] | None = None,
     ) -> None:
         self._point, self._graph = point, point.layout.graph
@@ -96,6 +97,7 @@ class Runner:
             keeps=bool(ahead) and not self.is_idle,
             room=None if self.is_single else self._batches.keep_bytes,
             is_stream=not isinstance(self._batches.feeds, Sequence),
+            measures=measures or not self._is_single,
         )
         self._caches: dict[int, BatchCache] = {}
         self._repeated: set[Program] = set()
@@ -111,7 +113,7 @@ class Runner:
 
     @property
     def kept_bytes(self) -> int:
-        """Of the first batch and its residuals."""
+        """Of the first batch and its residuals, if the runner `measures` them."""
         return self._cache(0).bytes
 
     def given(self, values: Feed) -> Runner:

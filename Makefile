@@ -40,7 +40,7 @@ releases: .venv-releases/uv.done
 	.venv-releases/uv/bin/python -m tests.releases $(ARGS)
 
 THOROUGH = -m pytest --thorough $(PARALLEL)
-SWEEP = $(THOROUGH) tests/sweep/test_sweep.py tests/checking/test_blame.py
+SWEEP = $(THOROUGH) tests/sweep/test_sweep.py tests/checking/test_blame.py $(ARGS)
 
 # oneDNN replaces some float32 kernels on TensorFlow 2. Its AVX2 ones have faults of their own.
 sweep: .venv/test.done .venv-tf1/test.done
@@ -48,7 +48,7 @@ sweep: .venv/test.done .venv-tf1/test.done
 	TF_ENABLE_ONEDNN_OPTS=0 .venv/bin/python $(SWEEP) tests/keras/test_trained.py -k 'not tf_keras'
 	TF_ENABLE_ONEDNN_OPTS=1 ONEDNN_MAX_CPU_ISA=AVX2 .venv/bin/python $(SWEEP) \
 		tests/rules/test_kernels.py tests/autodiff/test_per_example.py \
-		-k 'not blame or Conv or Pool'
+		-k 'not (blame or their_squares) or Conv or Pool'
 
 sweep-rows: .venv/test.done .venv-tf1/test.done
 	.venv-tf1/bin/python $(THOROUGH) tests/sweep/test_rows.py

@@ -44,6 +44,12 @@ def metrics(folder, *options, **how):
 
 
 @pytest.mark.thorough(IS_TF1)
+def test_a_cluster_improves_and_its_export_plays(tmp_path):
+    rows = metrics(tmp_path, "--num_envs=8", "--steps=200", "--iterations=6", script=CLUSTER)
+    assert min(rows[-1]["mean_return"], played(tmp_path)) > 2 * rows[0]["mean_return"]
+
+
+@pytest.mark.thorough
 def test_a_cluster_learns_cartpole_and_its_export_plays(tmp_path):
     rows = metrics(tmp_path, "--iterations=15", script=CLUSTER)
     assert rows[0]["mean_return"] < 50

@@ -191,16 +191,18 @@ def can_run(name):
 
 # The others run in `make sweep`.
 QUICK = ("Cholesky", "MaxPool", "Square")
+NAMES = [pytest.param(n, marks=pytest.mark.thorough(n not in QUICK)) for n in CASES if can_run(n)]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=pytest.mark.thorough(n not in QUICK)) for n in CASES if can_run(n)],
-)
+@pytest.mark.parametrize("name", NAMES)
+def test_a_repaired_op_passes(name, session):
+    report = checked(CASES[name])
+    assert report.ok, str(report)
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_check_names_the_op_whose_repair_is_off(name, session, monkeypatch):
     case = CASES[name]
-    report = checked(case)
-    assert report.ok, str(report)
     for kind in [name, *case.also.split()]:
         rule = dataclasses.replace(RULES[kind], repairs=(), rewrite=None, is_flat=False)
         monkeypatch.setitem(RULES, kind, rule)

@@ -150,7 +150,11 @@ def assert_stopped(tasks, number=signal.SIGTERM):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("victims", "number"),
-    [([0], signal.SIGTERM), ([2], signal.SIGINT), ([0, 1, 2], signal.SIGTERM)],
+    [
+        ([2], signal.SIGINT),
+        ([0], signal.SIGTERM),
+        pytest.param([0, 1, 2], signal.SIGTERM, marks=pytest.mark.thorough),
+    ],
 )
 def test_a_cluster_stops_after_a_whole_step(tmp_path, victims, number):
     with Job(1, 2) as job:

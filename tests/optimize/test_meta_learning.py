@@ -123,7 +123,7 @@ def test_a_second_step_on_the_exact_route_prepares_nothing(is_subsampled, sessio
     assert session.graph.version == size
 
 
-@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("is_large", [True, False])
 def test_a_large_step_skips_grappler_where_it_can(is_large, session, monkeypatch):
     monkeypatch.setattr(direction, "_MOST_OPTIMISED_OPS", 0 if is_large else 10**6)
     x, w = tf.placeholder(tf.float64, []), variable(1.0)

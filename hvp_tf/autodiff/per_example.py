@@ -46,9 +46,11 @@ def per_example_gradients(example_losses: tf.Tensor, params: Iterable[Any]) -> t
         return matrix
 
 
-def example_gradients(losses: tf.Tensor, layout: Layout) -> list[RowGradients]:
+def example_gradients(
+    losses: tf.Tensor, layout: Layout, point: Point | None = None
+) -> list[RowGradients]:
     """Of each of the vectors that were joined into the losses, or else of them all."""
-    point = Point(layout, once=[losses])
+    point = point or Point(layout, once=[losses])
     own = point.vouched_slope(point[losses], losses, layout)
     return [RowGradients(each, point.leaves, seed) for each, seed in _pieces(own, point.leaves)]
 

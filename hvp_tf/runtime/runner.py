@@ -170,6 +170,17 @@ class Runner:
         """Of the batches' weighted sum, once all have been read."""
         return sum(self._weights) if self._batches.reduction == "mean" else 1.0
 
+    def in_slices(
+        self, program: Program, inputs: Sequence[Sequence[Any]], values: Feed
+    ) -> Iterator[tuple[list[Any], float]]:
+        """The outputs for each of a batch's `inputs`, and its weight. Only one batch is kept."""
+        common = aligned({**self._shared.common, **values})
+        shared = dataclasses.replace(self._shared, common=common, ahead=(), room=None)
+        for index, (batch, weight) in enumerate(self._each_batch()):
+            cache = BatchCache(dataclasses.replace(shared, keeps=len(inputs[index]) > 1), index)
+            for each in inputs[index]:
+                yield cache.run(batch, program, [each]), weight
+
     def total(self, program: Program, *inputs: Any, name: str = "") -> list[np.ndarray]:
         """The weighted mean or sum of each output, over every batch of every process."""
         if self.is_idle:

@@ -219,8 +219,8 @@ def find_direction(
     team: Team,
     multiply: ArrayFunction | None,
     memory: tuple[float, np.ndarray] | None,
-) -> tuple[Direction, Runner]:
-    """The direction, and the runner on `feeds`, which the line search goes on with.
+) -> tuple[Direction, Callable[..., Any]]:
+    """The direction, and the function that evaluates a candidate on `feeds`.
 
     A problem without a curvature needs `multiply`. One without a damping needs `memory`: the
     damping, and where the solve starts.
@@ -270,7 +270,8 @@ def find_direction(
 
     direction = along(gradient, loss, bound, solved[0] if solved else guess)
     cost = along(cost_gradients[0], costs[0], max_cost, None) if costs else None
-    return dataclasses.replace(direction, cost=cost), data
+    evaluate = functools.partial(data.total, programs.candidate, name="a candidate")
+    return dataclasses.replace(direction, cost=cost), evaluate
 
 
 def _choose_solver(

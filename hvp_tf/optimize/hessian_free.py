@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 from typing import Any, Iterable
 
 import numpy as np
@@ -16,19 +14,15 @@ from hvp_tf.curvature.solving import check_preconditioner
 from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.optimize.direction import Direction, Problem
 from hvp_tf.optimize.report import Reason, StepReport
-from hvp_tf.optimize.step import LineSearch, Optimizer, Step
-from hvp_tf.runtime.feeds import Feeds
+from hvp_tf.optimize.step import Damped, LineSearch, Step
 from hvp_tf.runtime.params import FlatParams, as_params
-from hvp_tf.runtime.team import Memo, Team
 from hvp_tf.solvers.cg import dot
 from hvp_tf.solvers.solution import Stopping
 
-# The share of the last solution that the next solve starts from.
-_WARMTH = 0.95
 _DAMPING_RANGE = (1e-12, 1e12)
 
 
-class HessianFree(Optimizer):
+class HessianFree(Damped):
     """Lowers `loss` by Newton steps: each solves (A + damping·I)·x = ∇loss, and searches along −x.
 
     A is the Gauss-Newton matrix through `outputs`, or without them the Hessian. The solve stops
@@ -52,7 +46,6 @@ class HessianFree(Optimizer):
         preconditioner: Any = None,
     ) -> None:
         params = as_params(params, loss)
-        check_number(damping, "damping", positive=True)
         check_number(tolerance, "tolerance")
         check_count(cg_iterations, "cg_iterations", least=1)
         check_preconditioner(preconditioner)
@@ -67,55 +60,11 @@ class HessianFree(Optimizer):
             hooks: Any = {"recall": self._recall, "learn": self._learn}
             return Step("HessianFree", problem, self._scale, search, **hooks)
 
-        is_eager = operator.recipe is not None
-        # A damping that the user has set goes before a saved one.
-        self._damping, self._is_set_by_user, self._has_stepped = float(damping), False, False
-        self._last_solution = np.zeros(params.size, params.dtype.as_numpy_dtype)
-        self._memo: Any = None if is_eager else Memo("HessianFree", params, params.size + 1)
-        super().__init__(
-            new_step, params, is_eager, curvature=operator, preconditioner=preconditioner
-        )
+        given = {"curvature": operator, "preconditioner": preconditioner, "damping": damping}
+        super().__init__("HessianFree", new_step, params, bool(operator.recipe), **given)
 
-    @property
-    def damping(self) -> float:
-        return self._damping
-
-    @damping.setter
-    def damping(self, value: float) -> None:
-        self._damping, self._is_set_by_user = value, True
-
-    def step(
-        self, feeds: Feeds = None, session: Any = None, *, curvature_feeds: Feeds = None
-    ) -> StepReport:
-        """Takes one step. If the search fails, the variables stay and the damping rises.
-
-        `curvature_feeds`, such as a subsample, take the place of `feeds` in the products.
-        """
-        check_number(self.damping, "damping", positive=True)
-        _, report = self._take(feeds, session, curvature_feeds)
-        return dataclasses.replace(report, constraint=math.nan)
-
-    def _recall(self, team: Team, session: Any) -> tuple[float, np.ndarray]:
-        state = np.append(self._last_solution, np.float64(self._damping))
-        saved = self._memo.values.get(session) if self._is_saved_by(team) else None
-        if saved is not None and saved[-1]:
-            state = np.append(saved[:-1], self._damping) if self._is_set_by_user else saved
-        # The workers must agree. Where nothing is saved, one that was restarted takes the others'.
-        state = team.combine(state, 1.0 if self._has_stepped else 1e-100, "share a damping")
-        self._damping = float(state[-1])
-        return self._damping, _WARMTH * state[:-1].astype(self._last_solution.dtype)
-
-    def _learn(self, direction: Direction, report: StepReport, team: Team, session: Any) -> None:
-        self._last_solution = direction.solution.x * (report.accepted and not report.backtracks)
-        damping = self._damping * _damping_factor(direction, report)
-        self._damping = float(np.clip(damping, *_DAMPING_RANGE))
-        self._has_stepped, self._is_set_by_user = True, False
-        if self._is_saved_by(team):
-            state = np.append(self._last_solution, np.float64(self._damping))
-            team.write(lambda: self._memo.values.set(state, session))
-
-    def _is_saved_by(self, team: Team) -> bool:
-        return bool(team.is_cluster and self._memo and self._memo.variable is not None)
+    def _next_damping(self, direction: Direction, report: StepReport) -> float:
+        return float(np.clip(self.damping * _damping_factor(direction, report), *_DAMPING_RANGE))
 
     def _scale(self, direction: Direction) -> np.ndarray | Reason:
         if direction.obstacle is Reason.NEGATIVE_CURVATURE:  # The gradient is still a way down.

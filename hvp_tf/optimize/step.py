@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 import threading
 import weakref
 from typing import Any, Callable, Sequence, TypeVar
@@ -24,10 +25,12 @@ from hvp_tf.optimize.report import Reason, StepReport
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.feeds import Feeds
 from hvp_tf.runtime.params import FlatParams
-from hvp_tf.runtime.team import Team, team_for
+from hvp_tf.runtime.team import Memo, Team, team_for
 from hvp_tf.solvers.cg import ArrayFunction, dot
 
 _Self = TypeVar("_Self", bound="Optimizer")
+# The share of the last solution that the next solve starts from.
+_WARMTH = 0.95
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,13 +92,17 @@ class Step:
     problem: Problem
     # From a direction to the vector that a full step subtracts, or to why there is none.
     scale: Callable[[Direction], np.ndarray | Reason]
-    search: LineSearch
+    # A `LineSearch`, or another object with its `along`.
+    search: Any
     # In the place of `params.set`.
     write: Callable[[np.ndarray], Any] | None = None
     all_reduce: Any = None
     # For a problem without a damping: what gives one and a guess at x, and what sees the outcome.
     recall: Callable[[Team, Any], tuple[float, np.ndarray]] | None = None
     learn: Callable[[Direction, StepReport, Team, Any], None] | None = None
+    new_programs: Callable[[Problem], Any] = StepPrograms
+    # Gives the direction, and the function that the search calls for each candidate.
+    find: Callable[..., tuple[Direction, Callable[..., Any]]] = find_direction
 
     def __post_init__(self) -> None:
         self._programs = Lazy(self.problem.params.graph, self.name, self._build_programs)
@@ -121,13 +128,12 @@ class Step:
 
         def attempt() -> tuple[Direction, StepReport]:
             memory = self.recall(team, session) if self.recall else None
-            direction, data = find_direction(
+            direction, evaluate = self.find(
                 programs, feeds, curvature_feeds, session, team, multiply, memory
             )
             move = self.scale(direction) if moves else Reason.NO_IMPROVEMENT
             if isinstance(move, Reason):
                 return direction, direction.refusal(move)
-            evaluate = functools.partial(data.total, programs.candidate, name="a candidate")
             report, parameters = self.search.along(direction, move, evaluate)
             if report.accepted:
                 team.write(lambda: write(parameters))
@@ -139,10 +145,10 @@ class Step:
         with self._locks.setdefault(session if self.all_reduce else self, threading.RLock()):
             return team.retry_after_faults(attempt)
 
-    def _build_programs(self) -> StepPrograms:
+    def _build_programs(self) -> Any:
         if not self.write:
             self.problem.params.build()
-        return StepPrograms(self.problem)
+        return self.new_programs(self.problem)
 
 
 class Optimizer:
@@ -155,7 +161,7 @@ class Optimizer:
             return dataclasses.replace(build(twins, **tensors), write=params.set)
 
         self.params, self._count = params, itertools.count()
-        for name in ("curvature", "preconditioner") if is_eager else ():
+        for name in {"curvature", "preconditioner"} & set(arguments) if is_eager else ():
             arguments[name] = _matrix(arguments[name], name, params)
         self._step = (
             Recipe(on_twins, params, **arguments) if is_eager else build(params, **arguments)
@@ -175,6 +181,61 @@ class Optimizer:
         staged = self._step.on(session, feeds, sample, step=next(self._count))
         with staged as (step, session, feeds, sample):
             return step.take(feeds, session, sample, moves=moves)
+
+
+class Damped(Optimizer):
+    """Its `damping` adapts. A subclass gives `_recall` and `_learn` to its step."""
+
+    _next_damping: Callable[..., float]
+
+    def __init__(self, name: str, build: Any, params: Any, is_eager: bool, **given: Any) -> None:
+        damping = given.pop("damping")
+        check_number(damping, "damping", positive=True)
+        # A damping that the user has set goes before a saved one.
+        self._damping, self._is_set_by_user, self._has_stepped = float(damping), False, False
+        self._last_solution = np.zeros(params.size, params.dtype.as_numpy_dtype)
+        self._memo: Any = None if is_eager else Memo(name, params, params.size + 1)
+        super().__init__(build, params, is_eager, **given)
+
+    @property
+    def damping(self) -> float:
+        return self._damping
+
+    @damping.setter
+    def damping(self, value: float) -> None:
+        self._damping, self._is_set_by_user = value, True
+
+    def step(
+        self, feeds: Feeds = None, session: Any = None, *, curvature_feeds: Feeds = None
+    ) -> StepReport:
+        """Takes one step. If it is rejected, no variable changes, and the report says why.
+
+        `curvature_feeds`, such as a subsample, take the place of `feeds` in the products.
+        """
+        check_number(self.damping, "damping", positive=True)
+        _, report = self._take(feeds, session, curvature_feeds)
+        return dataclasses.replace(report, constraint=math.nan)
+
+    def _recall(self, team: Team, session: Any) -> tuple[float, np.ndarray]:
+        state = np.append(self._last_solution, np.float64(self._damping))
+        saved = self._memo.values.get(session) if self._is_saved_by(team) else None
+        if saved is not None and saved[-1]:
+            state = np.append(saved[:-1], self._damping) if self._is_set_by_user else saved
+        # The workers must agree. Where nothing is saved, one that was restarted takes the others'.
+        state = team.combine(state, 1.0 if self._has_stepped else 1e-100, "share a damping")
+        self._damping = float(state[-1])
+        return self._damping, _WARMTH * state[:-1].astype(self._last_solution.dtype)
+
+    def _learn(self, direction: Direction, report: StepReport, team: Team, session: Any) -> None:
+        self._last_solution = direction.solution.x * (report.accepted and not report.backtracks)
+        self._damping = self._next_damping(direction, report)
+        self._has_stepped, self._is_set_by_user = True, False
+        if self._is_saved_by(team):
+            state = np.append(self._last_solution, np.float64(self._damping))
+            team.write(lambda: self._memo.values.set(state, session))
+
+    def _is_saved_by(self, team: Team) -> bool:
+        return bool(team.is_cluster and self._memo and self._memo.variable is not None)
 
 
 def _matrix(given: Any, name: str, params: FlatParams) -> Any:

@@ -38,6 +38,7 @@ __all__ = [  # noqa: RUF022 (grouped by purpose)
     "Status",
     "TrustRegion",
     "HessianFree",
+    "LevenbergMarquardt",
     "StepReport",
     "CostCase",
     "Reason",

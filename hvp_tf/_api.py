@@ -15,6 +15,7 @@ from hvp_tf.curvature.product import Route
 from hvp_tf.curvature.solving import Inverse, cg
 from hvp_tf.errors import HvpError, UnsupportedOpError
 from hvp_tf.optimize.hessian_free import HessianFree
+from hvp_tf.optimize.levenberg_marquardt import LevenbergMarquardt
 from hvp_tf.optimize.report import CostCase, Reason, StepReport
 from hvp_tf.optimize.trust_region import TrustRegion
 from hvp_tf.runtime.feeds import Batches

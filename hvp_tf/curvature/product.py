@@ -11,3 +11,6 @@ class Route(enum.IntEnum):
     FINITE_DIFFERENCE = 2
     # By an `hvp_approach` object of a drop-in optimizer.
     CALLBACK = 3
+    # With no products: `LevenbergMarquardt` has factored JᵀJ, or JJᵀ.
+    NORMAL_EQUATIONS = 4
+    DUAL = 5

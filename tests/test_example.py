@@ -149,3 +149,13 @@ def test_a_cost_stays_near_the_bound_that_plain_steps_break():
     assert limited[:, 1].max() < 1.1
     # The best is a gain of √½, with no noise.
     assert limited[-1, 0] < 1.3 * 2 * (1 - 0.5**0.5) ** 2 < limited[0, 0] / 5
+
+
+@needs_eager
+@pytest.mark.thorough
+def test_a_network_solves_burgers_equation(tmp_path):
+    options = "--viscosity=0.1", "--points=300", "--steps=30"
+    result = python(EXAMPLES / "burgers.py", f"--out={tmp_path}/u.png", *options)
+    assert result.returncode == 0, result.stderr
+    assert float(re.search(r"Relative error (\S+)", result.stdout)[1]) < 0.02
+    assert (tmp_path / "u.png").read_bytes().startswith(b"\x89PNG")

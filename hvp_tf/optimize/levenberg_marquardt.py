@@ -12,6 +12,7 @@ from scipy.linalg import blas, lapack
 
 from hvp_tf import compat
 from hvp_tf.autodiff.per_example import example_gradients
+from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.curvature.product import Route
@@ -132,7 +133,8 @@ class _Programs:
         self._point = point = matrix.point(once=[problem.loss, *columns])
         self.start = Program(point, [params.flatten(point.leaves)])
         x = tf.placeholder(params.dtype, [params.size], name="candidate")
-        self.candidate = Program(point, point.moved(params, x, [point[t] for t in terms]), [x])
+        plain = Point(params, values=terms, beside=point)  # Without the repairs of derivatives.
+        self.candidate = Program(plain, plain.moved(params, x, [plain[t] for t in terms]), [x])
         self._averaging = Averaging(point, [problem.loss])
         self._height = max(_SLICE_SIZE // params.size, 1)
         late = functools.partial(Lazy, params.graph, "step", late=True)

@@ -194,6 +194,7 @@ def test_a_nest_with_derivatives_columns_and_unused_variables(
     assert not looped
 
 
+@pytest.mark.slow
 def test_rows_that_interact_joined_terms_and_a_prior(session, uncorrected, looped, monkeypatch):
     monkeypatch.setattr(lm, "_SLICE_SIZE", 3 * 4)
     x, w = tf.placeholder(tf.float64, [None, 2]), weights(2, 2)
@@ -218,6 +219,22 @@ def test_a_step_sees_one_dropout_mask(session, monkeypatch, most):
         kept = 20 * found / (1 - 2 * found)  # From w = 2·kept / (4·kept + 40).
         assert kept == pytest.approx(round(kept))
         assert 2 * report.loss_after == pytest.approx(kept * (2 * found - 1) ** 2 + 40 - kept)
+
+
+def test_draws_in_a_loop_repeat_or_are_refused(session):
+    def noisy(_, y):
+        return [False, y * tf.random_uniform([9], dtype=tf.float64)]
+
+    w = variable(0.0)
+    _, y = tf.while_loop(lambda goes, _: goes, noisy, [True, w * np.ones(9)])
+    optimizer = hvp_tf.LevenbergMarquardt(y - 1, [w], damping=1e-12)
+    initialize()
+    report = optimizer.step()
+    # Linear residuals fall as predicted only if the candidates have the Jacobian's draws.
+    assert report.loss_before - report.loss_after == pytest.approx(report.expected_improvement / 2)
+    drawn = tf.py_func(lambda w: w + np.random.rand(), [w], tf.float64)
+    with pytest.raises(hvp_tf.UnsupportedOpError, match="Two runs"):
+        hvp_tf.LevenbergMarquardt(w + tf.stop_gradient(drawn), [w]).step()
 
 
 def test_bad_arguments(session):

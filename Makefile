@@ -65,10 +65,14 @@ lint: .venv/lint.done
 	.venv/bin/mypy
 
 # BENCHMARK is update, first_step, curvature, keras_rebinding, respellings, cliffs, physics, methods,
-# cluster, resnet or uncertainty.
+# cluster, resnet, solves, structure, layer_table, uncertainty or least_squares.
 BENCHMARK ?= update
 
-benchmark: .venv/test.done .venv-peers/peers.done peers
+.venv/least_squares.done: | .venv/bin/python
+	.venv/bin/python -m pip install --quiet --no-deps tf-levenberg-marquardt==1.0.3
+	touch $@
+
+benchmark: .venv/test.done .venv/least_squares.done .venv-peers/peers.done peers
 	.venv/bin/python -m benchmarks.$(BENCHMARK) $(ARGS)
 
 benchmark-tf1: .venv-tf1/test.done .venv-peers/peers.done peers

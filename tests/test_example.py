@@ -109,13 +109,12 @@ def test_training_sharpens_the_spectrum(tmp_path):
     assert (tmp_path / "spectrum.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.thorough(IS_TF1)
-def test_the_most_helpful_rows_have_the_test_rows_label(tmp_path):
-    result = python(EXAMPLES / "influence.py", f"--out={tmp_path}/rows.png", "--steps=15")
+@needs_eager
+def test_self_influence_ranks_wrong_labels_first(tmp_path):
+    result = python(EXAMPLES / "influence.py", f"--out={tmp_path}/rows.png", "--epochs=10")
     assert result.returncode == 0, result.stderr
-    label = re.search(r"is a (\d)", result.stdout)[1]
-    helpful, harmful = (re.findall(rf"(\d) +\{sign}\d", result.stdout) for sign in "+-")
-    assert helpful[0] == label != harmful[0]
+    assert int(re.search(r"30 rows .*, (\d+) have", result.stdout)[1]) > 20
+    assert len(re.findall(r": -\d", result.stdout)) == 7
 
 
 @needs_eager

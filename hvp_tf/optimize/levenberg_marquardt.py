@@ -170,10 +170,14 @@ class _Programs:
     def slices(self, data: Runner, counts: list[list[int]]) -> Iterator[np.ndarray]:
         """Jᵀ's columns in the order of the `values`, laid out as BLAS reads them."""
         for program, width, own in zip(self._slices(), self._widths, counts):
-            starts = [[np.array(i, np.int32) for i in range(0, n, self._height)] for n in own]
-            for column in np.arange(width, dtype=np.int32):
-                for (rows,), weight in data.in_slices(program, starts, {self._column: column}):
-                    yield np.asarray(rows.T if weight == 1 else rows.T * weight**0.5, np.float64)
+            for column in range(width):
+                for (run, weight), count in zip(data.visits(keeps=max(own) > self._height), own):
+                    run.feed[self._column] = np.array(column, np.int32)
+                    for start in range(0, count, self._height):
+                        (rows,) = run(program, np.array(start, np.int32))
+                        yield np.asarray(
+                            (rows if weight == 1 else rows * weight**0.5).T, np.float64
+                        )
 
     def _slice_of(self, column: tf.Tensor) -> Program:
         first = start = tf.placeholder(tf.int32, [], name="start")

@@ -97,7 +97,7 @@ class Runner:
             keeps=bool(ahead) and not self.is_idle,
             room=None if self.is_single else self._batches.keep_bytes,
             is_stream=not isinstance(self._batches.feeds, Sequence),
-            measures=measures or not self._is_single,
+            measures=measures or not self.is_single,
         )
         self._caches: dict[int, BatchCache] = {}
         self._repeated: set[Program] = set()
@@ -159,9 +159,9 @@ class Runner:
             for index, (batch, weight) in enumerate(batches):
                 take(self._cache(index).run(batch, program, inputs(index)), weight)
 
-    def visits(self) -> Iterator[tuple[Visit, float]]:
-        """Each batch with its weight, for many runs. What those keep is dropped afterwards."""
-        shared = dataclasses.replace(self._shared, keeps=True, ahead=(), room=None)
+    def visits(self, *, keeps: bool = True) -> Iterator[tuple[Visit, float]]:
+        """Each batch with its weight, for several runs. Their residuals are dropped afterwards."""
+        shared = dataclasses.replace(self._shared, keeps=keeps, ahead=(), room=None)
         for index, (batch, weight) in enumerate(self._each_batch()):
             yield Visit(BatchCache(shared, index), aligned(batch)), weight
 
@@ -169,17 +169,6 @@ class Runner:
     def divisor(self) -> float:
         """Of the batches' weighted sum, once all have been read."""
         return sum(self._weights) if self._batches.reduction == "mean" else 1.0
-
-    def in_slices(
-        self, program: Program, inputs: Sequence[Sequence[Any]], values: Feed
-    ) -> Iterator[tuple[list[Any], float]]:
-        """The outputs for each of a batch's `inputs`, and its weight. Only one batch is kept."""
-        common = aligned({**self._shared.common, **values})
-        shared = dataclasses.replace(self._shared, common=common, ahead=(), room=None)
-        for index, (batch, weight) in enumerate(self._each_batch()):
-            cache = BatchCache(dataclasses.replace(shared, keeps=len(inputs[index]) > 1), index)
-            for each in inputs[index]:
-                yield cache.run(batch, program, [each]), weight
 
     def total(self, program: Program, *inputs: Any, name: str = "") -> list[np.ndarray]:
         """The weighted mean or sum of each output, over every batch of every process."""

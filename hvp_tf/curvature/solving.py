@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
@@ -16,7 +17,7 @@ from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import Binding
 from hvp_tf.curvature.curvature import Curvature
 from hvp_tf.curvature.operator import Operator
-from hvp_tf.curvature.symmetric import Symmetric
+from hvp_tf.curvature.symmetric import Factored, FactoredInverse, Symmetric
 from hvp_tf.eager.recipe import Recipe
 from hvp_tf.errors import HvpError, InputError, InputTypeError
 from hvp_tf.graph.layout import as_tensor
@@ -27,6 +28,7 @@ from hvp_tf.rules.rule import one
 from hvp_tf.solvers.cg import dot, functions_for, loop, solve
 from hvp_tf.solvers.kfac import is_kfac
 from hvp_tf.solvers.solution import Solution, Status, Stopping
+from hvp_tf.solvers.subspace import Subspace
 
 _WAY_OUT = (
     "Raise the damping or max_iterations. A Hessian may be indefinite; GaussNewton and Fisher are "
@@ -63,15 +65,19 @@ def cg(
     with building(graph, "cg"):
         b = as_tensor(b, "b", shape, dtype)
         stopping = Stopping(max_iterations, tolerance)
-        if is_kfac(preconditioner):
-            if not isinstance(operator, Curvature):
-                raise InputTypeError('"kfac" needs an operator, such as Fisher, not a function.')
-            point, _, damping = operator.traced()
-            preconditioner = operator.kfac(point, damping)
-        precondition = as_preconditioner(preconditioner, b)
+        precondition = as_preconditioner(_with_kfac(preconditioner, operator), b)
         if isinstance(operator, Operator):
             return operator.use(lambda multiply: solve(multiply, b, stopping, precondition)[0])
         return solve(_traced(operator, "operator", b), b, stopping, precondition)[0]
+
+
+def _with_kfac(preconditioner: Any, operator: Any, extra_damping: float = 0.0) -> Any:
+    if not is_kfac(preconditioner):
+        return preconditioner
+    if not isinstance(operator, Curvature):
+        raise InputTypeError('"kfac" needs an operator, such as Fisher, not a function.')
+    point, _, damping = operator.traced()
+    return operator.kfac(point, damping + float(extra_damping))
 
 
 def as_preconditioner(preconditioner: Any, b: tf.Tensor) -> Any:
@@ -129,11 +135,14 @@ class _Solver:
     damping: float = 0.0
     max_iterations: int = 1000
     tolerance: float = 1e-6
+    preconditioner: Any = None
 
     def __post_init__(self) -> None:
         check_number(self.damping, "damping")
         check_count(self.max_iterations, "max_iterations", least=1)
         check_number(self.tolerance, "tolerance", positive=True)
+        if not is_kfac(self.preconditioner) and not hasattr(self.preconditioner, "__matmul__"):
+            check_preconditioner(self.preconditioner)
 
     def enough(self, operator: Any) -> float:
         """The tolerance, or the relative error to expect of a product if that is more."""
@@ -145,8 +154,8 @@ class _Solver:
             errors.append(32 * rounding ** (2 / 3) if differenced else exact)
         return float(max(errors))
 
-    def solve(self, multiply: Callable[[Any], Any], enough: float, b: Any) -> Any:
-        """For a tensor or an array. It restarts from the true residual while that halves it."""
+    def solve(self, multiply: Any, enough: float, precondition: Any, b: Any) -> Any:
+        """x and the iterations, for a tensor or an array. It restarts while the residual halves."""
         ops = functions_for(b)
         largest = ops.reduce_max(abs(b))
 
@@ -159,9 +168,8 @@ class _Solver:
 
         def restart(state: _Progress) -> _Progress:
             spent, tolerance = state.iterations, self.tolerance / error_of(state.residual)
-            more, _ = solve(
-                damped, state.residual, Stopping(self.max_iterations - spent, tolerance)
-            )
+            stopping = Stopping(self.max_iterations - spent, tolerance)
+            more, _ = solve(damped, state.residual, stopping, precondition)
             x, spent = state.x + more.x, spent + more.iterations
             residual = b - damped(x)
             return _Progress(x, residual, more.status, spent, error_of(residual), state.error)
@@ -176,14 +184,14 @@ class _Solver:
         x, _, status, iterations, error, _ = loop(proceed, restart, start)
         if ops is tf:
             words = f"Inverse did not converge. {_WAY_OUT} Its hvp_tf.Status and residual:"
-            return x * checked_one(error <= enough, [words, status, error], x.dtype)
+            return x * checked_one(error <= enough, [words, status, error], x.dtype), iterations
         if not error <= enough:
             cause = "rounding" if status is Status.CONVERGED else status.name
             raise HvpError(
                 f"Inverse did not converge: {cause} after {iterations} iterations, with a relative "
                 f"residual of {error:.1e}. {_WAY_OUT}"
             )
-        return x
+        return x, iterations
 
 
 class Inverse(Operator):
@@ -192,10 +200,13 @@ class Inverse(Operator):
     A solve raises unless the true residual b − A·x, measured by one more product, is at most
     tolerance·‖b‖. A tolerance below the rounding error of A's products is raised to that error.
 
-    Given a bound operator, this returns a bound inverse, which multiplies arrays.
+    Given a bound operator, this returns a bound inverse, which multiplies arrays, and keeps search
+    directions for later solves. `preconditioner` is as for `cg`, or once bound as for `solve`.
     """
 
     def __new__(cls, operator: Any = None, *_: Any, **options: Any) -> Any:
+        if isinstance(operator, Factored):
+            return FactoredInverse(operator, _Solver(**options).damping)
         if hasattr(type(operator), "binding"):
             return _BoundInverse(operator, _Solver(**options))
         return super().__new__(cls)
@@ -207,26 +218,40 @@ class Inverse(Operator):
         damping: float = 0.0,
         max_iterations: int = 1000,
         tolerance: float = 1e-6,
+        preconditioner: Any = None,
     ) -> None:
         if not (isinstance(operator, Operator) and operator.is_curvature):
             raise InputTypeError(
                 f"Inverse takes an operator, such as Hessian, bound or not; got {operator!r}."
             )
-        self._operator, self._solver = operator, _Solver(damping, max_iterations, tolerance)
+        self._operator = operator
+        self._solver = _Solver(damping, max_iterations, tolerance, preconditioner)
         # A step may take it as a preconditioner.
-        recipe = operator.recipe and Recipe(Inverse, operator.recipe, **vars(self._solver))
+        inner = getattr(preconditioner, "recipe", None) or preconditioner
+        options = dict(vars(self._solver), preconditioner=inner)
+        recipe = operator.recipe and Recipe(Inverse, operator.recipe, **options)
         super().__init__(operator.params, recipe)
 
     def add_ops(self) -> None:
         self._operator.build()
+        if isinstance(self._solver.preconditioner, Operator):
+            self._solver.preconditioner.build()
 
     def use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
-        solve, enough = self._solver.solve, self._solver.enough(self._operator)
-        return self._operator.use(lambda product: consumer(partial(solve, product, enough)))
+        solver, like = self._solver, tf.TensorSpec(self.shape[:1], self.dtype)
+        given = _with_kfac(solver.preconditioner, self._operator, solver.damping)
+        if isinstance(given, np.ndarray) or compat.is_tensor(given):
+            matrix = as_tensor(given, "The preconditioner", self.shape, self.dtype)
+            given = partial(tf.linalg.matvec, matrix)
+        check_preconditioner(given)
+        settings = solver.enough(self._operator), as_preconditioner(given, like)
+        return self._operator.use(lambda a: consumer(lambda b: solver.solve(a, *settings, b)[0]))
 
     def bind(self, *arguments: Any, **options: Any) -> LinearOperator:
-        """Binds the operator with these arguments, and returns the inverse of that matrix."""
-        return _BoundInverse(self._operator.bind(*arguments, **options), self._solver)
+        """Binds the operator, and a preconditioner that is one, and returns the inverse."""
+        bound, given = self._operator.bind(*arguments, **options), self._solver.preconditioner
+        given = given.bind(*arguments, **options) if isinstance(given, Operator) else given
+        return Inverse(bound, **dict(vars(self._solver), preconditioner=given))
 
 
 class _BoundInverse(Symmetric):
@@ -243,7 +268,20 @@ class _BoundInverse(Symmetric):
             )
         super().__init__(np.dtype(operator.dtype.as_numpy_dtype), operator.shape)
         self.params, self.team = getattr(bound, "params", operator.params), setting.team
-        self._solve = partial(solver.solve, multiply, solver.enough(operator))
+        self._solver, self._enough, given = solver, solver.enough(operator), solver.preconditioner
+        if isinstance(given, Factored) and solver.damping:
+            given = given.damped(solver.damping)
+        owner = bound if isinstance(bound, Symmetric) else self
+        precondition = None if given is None else owner._preconditioning(given)
+        self._solve = partial(solver.solve, multiply, self._enough, precondition)
+        each = getattr(bound, "multiply_rows", lambda rows: [*map(multiply, rows)])
+
+        def damped(rows: np.ndarray) -> np.ndarray:
+            return np.asarray(each(rows), rows.dtype) + float(solver.damping) * rows
+
+        self._space = Subspace(damped, self.shape[0], self.dtype, precondition)
+        # What one vector has cost, in products: at most without the subspace, and lately with it.
+        self._plain_cost, self._shared_cost, self._lock = 0, 0.0, threading.Lock()
 
     @property
     def binding(self) -> Binding:
@@ -251,4 +289,16 @@ class _BoundInverse(Symmetric):
         return self._bound.binding
 
     def multiply_rows(self, rows: np.ndarray) -> np.ndarray:
-        return np.array([self._solve(row) for row in rows], self.dtype)
+        space, most, aim = self._space, self._solver.max_iterations, self._solver.tolerance
+        with self._lock:
+            found, errors = np.empty_like(rows), np.full(len(rows), np.nan)
+            if len(rows) > 1 or self._shared_cost < self._plain_cost:
+                found, errors, steps = space.solve(rows, most, aim, self._enough)
+                # One vector reads all the directions at each step, so many of them must repay it.
+                if len(rows) == 1 and space.count >= min(space.room, 128 + 2 * self._plain_cost):
+                    cost = steps[0] * (1.25 + space.count / 1024)
+                    self._shared_cost = (self._shared_cost + cost) / 2
+            for index in np.flatnonzero([not error <= self._enough for error in errors]):
+                found[index], iterations = self._solve(rows[index])
+                self._plain_cost = max(self._plain_cost, iterations)
+        return found

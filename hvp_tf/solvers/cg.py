@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import math
+import threading
 import types
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple
 
 import numpy as np
+import threadpoolctl
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
@@ -17,6 +21,9 @@ from hvp_tf.solvers.solution import Solution, Status, Stopping
 
 ArrayFunction = Callable[[np.ndarray], np.ndarray]
 
+_thread_pools = functools.lru_cache(None)(threadpoolctl.ThreadpoolController)  # Slow to find.
+_LIMITS: list[Any] = []
+_LIMITS_LOCK = threading.Lock()
 # TensorFlow's functions, for arrays. Scalars stay Python's, so that they widen no vector.
 _HOST = types.SimpleNamespace(
     cast=lambda value, _: int(value),
@@ -50,6 +57,18 @@ def dot(a: Any, b: Any) -> Any:
     if isinstance(a, np.ndarray):
         return float(np.multiply(a, b, dtype=np.float64).sum())
     return tf.reduce_sum(a * b)
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Idle ones spin against TensorFlow's. Only the last thread to leave lifts the limit."""
+    with _LIMITS_LOCK:
+        _LIMITS.append(_thread_pools().limit(limits=1, user_api="blas"))
+    try:
+        yield
+    finally:
+        with _LIMITS_LOCK:
+            _LIMITS.pop().restore_original_limits()
 
 
 def loop(proceed: Callable[[Any], Any], advance: Callable[[Any], Any], state: Any) -> Any:

@@ -27,6 +27,7 @@ class Solution:
 
     `x` is the last finite iterate, `status` is a `Status`, and `iterations` counts the updates of
     x. `residual_norm` is the solver's running estimate of ‖b − A·x‖, which rounding can make low.
+    For many columns, these are the worst status, the most iterations, and each one's true norm.
     """
 
     x: Any

@@ -70,6 +70,10 @@ def test_all_reduce_gives_the_matrix_of_all_the_rows():
         bound = hessian.bind({x: X[rank::2]}, session, all_reduce=average)
         assert_close(spectrum.dense(bound), MATRIX)
         assert_close(bound.solve(B, preconditioner="kfac").x, np.linalg.solve(MATRIX, B))
+        inverse = hvp_tf.Inverse(bound, tolerance=1e-10, preconditioner="kfac")
+        for b in (B, B[::-1], X[:3].T):
+            assert_close(inverse @ b, np.linalg.solve(MATRIX, b))
+        assert_close(bound.solve(X[:3].T, tolerance=1e-10).x, np.linalg.solve(MATRIX, X[:3].T))
         with pytest.raises(hvp_tf.HvpError, match="at different points"):
             bound @ (B + rank)
         assert hvp_tf.check(hessian, {x: X[rank::2]}, session, all_reduce=average).ok

@@ -53,7 +53,7 @@ class Subspace:
             if not is_open.all():
                 found[going[~is_open]] = x[~is_open]
                 x, r, going, levels = (each[is_open] for each in (x, r, going, levels))
-            elif (30 * sizes < levels).any():
+            elif (10 * sizes < levels).any():
                 # The best x in the span takes no product. Rounding leaves more to gain later on.
                 shares, levels = r @ kept.T, sizes
                 x += shares @ kept

@@ -7,7 +7,6 @@ import functools
 from typing import Any, Iterator
 
 import numpy as np
-import threadpoolctl
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 from tqdm import tqdm
@@ -15,6 +14,7 @@ from tqdm import tqdm
 from hvp_tf.curvature.symmetric import Symmetric
 from hvp_tf.errors import HvpError, InputError, InputTypeError
 from hvp_tf.graph.settings import check_count
+from hvp_tf.solvers.cg import one_blas_thread
 
 # Of the random vectors that are held at once.
 _PROBE_BYTES = 2**27
@@ -68,7 +68,7 @@ class Products:
     @contextlib.contextmanager
     def working(self, name: str, total: int | None = None) -> Iterator[None]:
         """A bar for long runs. BLAS gets one thread: idle ones spin against TensorFlow's."""
-        with _thread_pools().limit(limits=1, user_api="blas"), tqdm(
+        with one_blas_thread(), tqdm(
             desc=name, total=total, unit=" products", delay=2, leave=False, disable=None
         ) as self._bar:
             yield
@@ -108,8 +108,3 @@ def _is_symmetric(matrix: Any, operator: LinearOperator) -> bool:
     # Both sides of u·Av = v·Au are about ‖Av‖ in size, for these vectors.
     pairs = np.dot(probes.T, products)
     return not abs(pairs[0, 1] - pairs[1, 0]) > 1e-2 * np.linalg.norm(products)
-
-
-@functools.lru_cache(maxsize=None)
-def _thread_pools() -> threadpoolctl.ThreadpoolController:
-    return threadpoolctl.ThreadpoolController()  # Finding the libraries is slow.

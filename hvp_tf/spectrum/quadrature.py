@@ -6,10 +6,12 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-from scipy.linalg import eigh_tridiagonal
+from scipy.linalg import eigh_tridiagonal, qr
 
-from hvp_tf.errors import InputError
+from hvp_tf.curvature.symmetric import Factored
+from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.settings import check_count, check_number
+from hvp_tf.solvers.subspace import Subspace
 from hvp_tf.spectrum.blocks import dense
 from hvp_tf.spectrum.products import Products
 from hvp_tf.spectrum.traces import Estimate
@@ -68,9 +70,17 @@ def density(bound: Any, *, steps: int = 60, probes: int = 8, seed: int | None = 
     return Density(nodes, weights)
 
 
-def logdet(bound: Any, *, steps: int = 100, probes: int = 16, seed: int | None = None) -> Estimate:
+def logdet(
+    bound: Any,
+    *,
+    steps: int = 100,
+    probes: int = 16,
+    seed: int | None = None,
+    preconditioner: Any = None,
+) -> Estimate:
     """Estimates the logarithm of the determinant of a positive definite matrix.
 
+    Dominant directions are measured exactly, after a `preconditioner` (a bound `Kronecker`) if any.
     The error is the probes' standard error, plus bounds on rounding and on the bias from too few
     `steps`. The result is exact up to rounding if the number of parameters is at most steps ×
     probes and at most 2,048.
@@ -78,25 +88,65 @@ def logdet(bound: Any, *, steps: int = 100, probes: int = 16, seed: int | None =
     products = Products(bound, seed)
     check_count(steps, "steps", least=1)
     check_count(probes, "probes", least=2)
-    size = products.size
+    size, epsilon, given = products.size, products.epsilon, preconditioner
+    if not (given is None or (isinstance(given, Factored) and given.shape[0] == size)):
+        raise InputTypeError(f"preconditioner must be a bound Kronecker of {size} rows: {given!r}.")
     if size <= min(steps * probes, _MOST_DENSE):
         values = np.linalg.eigvalsh(dense(bound).astype(np.float64))
-        return Estimate(*_log_sum(values, np.ones(size), products.epsilon))
-    # Where conjugate gradient's squared residual is r, a probe's sum is at most r·reach too large.
-    reach = -size * np.log(products.epsilon)
-    with products.working("logdet", steps * probes):
-        rules = [
-            r for s in products.signs(probes) for r in _rules(products, s, steps, 0.01 / reach)
-        ]
-    sums, roundings = np.transpose([_log_sum(v, size * w, products.epsilon) for v, w, _ in rules])
-    bias = reach * np.mean([residual for *_, residual in rules])
-    error = sums.std(ddof=1) / np.sqrt(probes) + roundings.mean() + bias
-    return Estimate(float(sums.mean()), float(error))
+        return Estimate(*_log_sum(values, np.ones(size), epsilon * np.abs(values).max()))
+
+    def whitened(rows: np.ndarray) -> np.ndarray:
+        return preconditioner.power_rows(products(preconditioner.power_rows(rows, -0.5)), -0.5)
+
+    multiply, known = (products, 0.0) if given is None else (whitened, given.logdet())
+    with products.working("logdet", 3 * steps * probes // 2):
+        # Scaling a vector changes nothing but the rounding, and so measures that.
+        v = products.random.standard_normal((1, size)) / np.sqrt(size)
+        noise = float(np.linalg.norm(multiply(v) - multiply(0.7 * v) / 0.7))
+        multiply, exact, reach = _deflated(products, multiply, v, min(steps * probes, size) // 2)
+        # A squared residual of conjugate gradient that biases the sum by at most 0.01.
+        enough, batches = 0.01 / (-size * np.log(epsilon)), products.signs(probes)
+        rules = [r for signs in batches for r in _rules(products, signs, steps, enough, multiply)]
+    noise += (epsilon + 1e-14) * max(np.abs(values).max() for values, *_ in rules)
+    sums, roundings = np.transpose([_log_sum(v, size * w, noise) for v, w, _ in rules])
+    bias = np.mean(sums - [size * _least_log_mean(*rule, noise) for rule in rules])
+    error = sums.std(ddof=1) / np.sqrt(probes) + roundings.mean() + noise * reach + abs(bias)
+    return Estimate(float(known + exact + sums.mean()), float(error))
 
 
-def _log_sum(values: np.ndarray, counts: np.ndarray, epsilon: float) -> tuple[float, float]:
-    """Σ count·log(value), and what rounding may have done to it."""
-    noise = epsilon * np.abs(values).max()
+def _deflated(products: Products, multiply: Any, v: np.ndarray, most: int) -> tuple[Any, ...]:
+    """The Schur complement outside some directions, what logdet A loses, and their Σ 1/λ."""
+    space, dtype = Subspace(multiply, products.size, products.dtype), products.dtype
+    start = next(products.signs(min(8, most)))
+    limits = np.full(len(start), min(most, space.room) // len(start))
+    space.search(start, limits, np.full(len(start), 1e-4 * np.sqrt(products.size)))
+    directions, images = space.pairs[:, : space.count]
+    if not (space.count and np.allclose(directions @ images.T, np.eye(space.count), atol=1e-2)):
+        return multiply, 0.0, 0.0
+    basis, triangle = qr(directions.T, overwrite_a=True, mode="economic")
+
+    def deflated(rows: np.ndarray, level: float = 0.0) -> np.ndarray:
+        inside = rows.astype(dtype) @ basis
+        rest = rows.astype(dtype) - inside @ basis.T
+        found = multiply(rest) - rest @ images.T @ images
+        return found + (level * inside - found @ basis) @ basis.T
+
+    # Inside, it is a multiple of I. One near the other eigenvalues adds little to the spread.
+    level = abs(float(np.vdot(v, deflated(v)) / (np.sum(v**2) - np.sum((v @ basis) ** 2))))
+    pivots = np.diag(triangle).astype(np.float64) ** -2
+    return lambda rows: deflated(rows, level), np.log(pivots / level).sum(), np.sum(triangle**2)
+
+
+def _least_log_mean(values: Any, weights: Any, links: Any, floor: float) -> float:
+    """The Gauss-Radau rule with a node at `floor`: a lower bound, if no eigenvalue is below it."""
+    matrix = np.diag([*values, floor + np.sum(links**2 / (values - floor))])
+    matrix[-1, :-1] = links
+    nodes, mixes = np.linalg.eigh(matrix)
+    return (np.sqrt(weights) @ mixes[:-1]) ** 2 @ np.log(np.maximum(nodes, floor))
+
+
+def _log_sum(values: np.ndarray, counts: np.ndarray, noise: float) -> tuple[float, float]:
+    """Σ count·log(value), and what an error of `noise` in each value may have done to it."""
     if values.min() <= 4 * noise:
         raise InputError(
             f"The matrix is not positive definite beyond rounding: it has an eigenvalue of "
@@ -106,11 +156,12 @@ def _log_sum(values: np.ndarray, counts: np.ndarray, epsilon: float) -> tuple[fl
 
 
 def _rules(
-    products: Products, signs: np.ndarray, steps: int, enough: float | None = None
-) -> list[tuple[np.ndarray, np.ndarray, float]]:
-    """Each probe's nodes and weights, and the squared residual of conjugate gradient on it.
+    products: Products, signs: np.ndarray, steps: int, enough: Any = None, multiply: Any = None
+) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Each probe's nodes and weights, and each node's coupling to the next Lanczos vector.
 
-    They advance together, until that is small `enough`. Quadrature needs no reorthogonalisation.
+    They advance together, until conjugate gradient's squared residual would be small `enough`.
+    Quadrature needs no reorthogonalisation. `multiply` stands in for `products`.
     """
     pivots, residuals = np.full(len(signs), np.inf), np.ones(len(signs))
     vectors = signs.astype(np.float64) / np.sqrt(products.size)
@@ -118,7 +169,7 @@ def _rules(
     centres, couplings = np.zeros((2, steps + 1, len(signs)))
     lengths, going = np.zeros(len(signs), int), np.arange(len(signs))
     for step in range(steps):
-        rest = products(vectors) - couplings[step, going, None] * previous
+        rest = (multiply or products)(vectors) - couplings[step, going, None] * previous
         centres[step, going] = np.einsum("ij,ij->i", rest, vectors)
         rest -= centres[step, going, None] * vectors
         couplings[step + 1, going] = norms = np.sqrt(np.einsum("ij,ij->i", rest, rest))
@@ -140,5 +191,6 @@ def _rules(
         if length > 1:
             tridiagonal = centres[:length, probe], couplings[1:length, probe]
             values, mixes = eigh_tridiagonal(*tridiagonal, lapack_driver="stev")
-        rules.append((values, mixes[0] ** 2, residuals[probe]))
+        links = couplings[length, probe] * mixes[-1] * np.copysign(1, mixes[0])
+        rules.append((values, mixes[0] ** 2, links))
     return rules

@@ -7,6 +7,7 @@ from scipy import stats
 
 import hvp_tf
 from hvp_tf import spectrum
+from tests.matrices import Counted, Known
 from tests.truth import assert_close, initialize, normal, variable
 
 TURN = np.linalg.qr(normal(300, 300))[0]
@@ -24,9 +25,50 @@ def test_the_error_covers_the_truth(name):
     scores = np.array([(each.value - expected) / each.error for each in found])
     assert np.abs(scores).max() < 3.5
     # Too few steps bias the hard one by more than its spread, and its error is only a bound.
-    assert scores.mean() > 0 if name == "hard" else scores.std() > 0.3
+    assert scores.mean() > 0 or name != "hard"
+    assert scores.std() > 0.3 or name != "spread"
+    assert max(each.error for each in found) < 1e-6 or name != "damped"
     whole = spectrum.logdet(matrix)
     assert abs(whole.value - expected) <= whole.error < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("values", "most"),
+    [
+        (np.arange(1.0, 301) ** -4 + 1e-6, 3),
+        (SPECTRA["damped"], 1),
+        (np.r_[np.logspace(-5, -2, 20), np.ones(280)], 1),
+    ],
+)
+def test_outlying_eigenvalues_leave_a_small_and_honest_error(values, most, dtype):
+    matrix = dtype(TURN * values @ TURN.T)
+    expected = np.linalg.slogdet(np.float64(matrix))[1]
+    for seed in range(8):
+        found = spectrum.logdet(matrix, steps=18, probes=16, seed=seed)
+        assert abs(found.value - expected) < 3.5 * found.error
+        assert found.error < most * (5 if dtype is np.float32 else 1)
+
+
+def test_a_preconditioner_leaves_less_to_estimate():
+    values = SPECTRA["hard"]
+    bound, near = Counted(TURN * values @ TURN.T), values * np.exp(0.3 * normal(300))
+    for seed in range(8):
+        options = {"steps": 35, "probes": 8, "seed": seed}
+        found = spectrum.logdet(bound, preconditioner=Known(TURN * near @ TURN.T), **options)
+        assert abs(found.value - np.log(values).sum()) < 3.5 * found.error < 12
+    assert spectrum.logdet(bound, **options).error > 50
+    for wrong in (np.eye(300), Known(np.eye(3))):
+        with pytest.raises(hvp_tf.HvpError, match="bound Kronecker of 300 rows"):
+            spectrum.logdet(bound, preconditioner=wrong)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_low_rank_has_no_logarithm(dtype):
+    matrix = dtype(TURN[:, :20] @ TURN[:, :20].T)
+    for seed in range(4):
+        with pytest.raises(hvp_tf.HvpError, match="not positive definite"):
+            spectrum.logdet(matrix, steps=35, probes=8, seed=seed)
 
 
 def test_the_identity_and_what_has_no_logarithm():

@@ -148,7 +148,7 @@ class RowPrograms:
         sides = [[list(side) for side in zip(*e.terms)][:2] for e in self.layers]
         after = descendants([seed.op for seed in self.seeds], ancestors(tf.nest.flatten(sides)))
         moves = [not after.isdisjoint(tensor.op for tensor in lefts) for lefts, _ in sides]
-        self.fixed = [([] if m else lefts, []) for m, (lefts, _) in zip(moves, sides)]
+        self.fixed: Any = [([] if m else lefts, []) for m, (lefts, _) in zip(moves, sides)]
         self.moving = [(lefts if m else [], rights) for m, (lefts, rights) in zip(moves, sides)]
         deltas = tf.nest.flatten(self.moving)
         self.deltas = self.program(deltas, self.seeds)

@@ -9,6 +9,7 @@ from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 
+from hvp_tf.curvature.bound import BoundOperator
 from hvp_tf.curvature.by_rows import BatchRows, NotByRowsError, RowPrograms, finite
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.curvature.symmetric import Factored
@@ -40,12 +41,9 @@ class Kronecker(Operator):
     """
 
     def __new__(cls, operator: Any = None, **options: Any) -> Any:
-        if not hasattr(operator, "losses_after"):
-            return super().__new__(cls)
-        over_tensors, setting, _ = operator.binding
-        bound = cls(over_tensors, **options)._fitted(setting)
-        bound.params = operator.params
-        return bound
+        if isinstance(operator, BoundOperator):
+            return cls(operator.binding.operator, **options).beside(operator)
+        return super().__new__(cls)
 
     def __init__(
         self, operator: Any, *, damping: float = 0.0, passes: int | None = None, seed: int = 0
@@ -55,30 +53,42 @@ class Kronecker(Operator):
         check_number(damping, "damping")
         check_count(seed, "seed")
         check_count(1 if passes is None else passes, "passes", least=1)
-        self._operator, self.damping, self._passes, self._seed = operator, damping, passes, seed
-        super().__init__(operator.params, operator.recipe)
+        self.operator, self.damping, self._passes, self._seed = operator, damping, passes, seed
+        super().__init__(operator.params)
 
     def use(self, consumer: Callable[..., Any]) -> Any:
         raise InputError('Kronecker has no tensors: bind it. A graph has preconditioner="kfac".')
 
     def add_ops(self) -> None:
-        if hasattr(self._operator, "linearised"):
-            self._operator.cached(Fitting)
+        if hasattr(self.operator, "terms"):  # It has tensors.
+            self.operator.cached(Fitting)
 
     @contextlib.contextmanager
     def on(self, session: Any, feeds: Any) -> Iterator[tuple[Any, ...]]:
-        with self._operator.on(session, feeds) as (operator, *rest):
-            self.params, made = self._operator.params, copy.copy(self)
-            made._operator = operator
+        with self.operator.on(session, feeds) as (operator, *rest):
+            self.params, made = self.operator.params, copy.copy(self)
+            made.operator = operator
             yield (made, *rest)
 
-    def bound(self, feeds: Feeds, session: Any, team: Team) -> BoundKronecker:
-        return self._fitted(Setting(feeds, session, team))
+    def bind(self, *arguments: Any, **options: Any) -> Any:
+        """The approximation on these data, with the arguments of the operator's own `bind`."""
+        if options.keys() - {"feeds", "session"}:
+            return self.beside(self.operator.bind(*arguments, **options))
+        return super().bind(*arguments, **options)
 
-    def _fitted(self, setting: Setting) -> BoundKronecker:
+    def beside(self, bound: Any) -> BoundKronecker:
+        """On the data and the weights of the operator once it is `bound`."""
+        found = self._fitted(*bound.binding[:2])
+        found.params = bound.params
+        return found
+
+    def bound(self, feeds: Feeds, session: Any, team: Team) -> BoundKronecker:
+        return self._fitted(self.operator, Setting(feeds, session, team))
+
+    def _fitted(self, operator: Any, setting: Setting) -> BoundKronecker:
         if not setting.team.is_alone:
             raise InputError('Kronecker works in one process. Several have preconditioner="kfac".')
-        fitting = self._operator.cached(Fitting)
+        fitting = operator.cached(Fitting)
         runner = fitting.runner(setting)
         bound = fitting.fit(fitting.rows.batches(runner), runner, self._passes, self._seed)
         return bound.at(float(runner.first(fitting.damping)[0]) + self.damping)

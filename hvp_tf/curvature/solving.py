@@ -16,6 +16,7 @@ from hvp_tf.autodiff.survey import Need
 from hvp_tf.compat import tf
 from hvp_tf.curvature.bound import Binding
 from hvp_tf.curvature.curvature import Curvature
+from hvp_tf.curvature.kronecker import Kronecker
 from hvp_tf.curvature.operator import Operator
 from hvp_tf.curvature.symmetric import Factored, FactoredInverse, Symmetric
 from hvp_tf.eager.recipe import Recipe
@@ -220,7 +221,8 @@ class Inverse(Operator):
         tolerance: float = 1e-6,
         preconditioner: Any = None,
     ) -> None:
-        if not (isinstance(operator, Operator) and operator.is_curvature):
+        is_curvature = isinstance(operator, Operator) and operator.is_curvature
+        if not (is_curvature or isinstance(operator, Kronecker)):
             raise InputTypeError(
                 f"Inverse takes an operator, such as Hessian, bound or not; got {operator!r}."
             )
@@ -238,6 +240,8 @@ class Inverse(Operator):
             self._solver.preconditioner.build()
 
     def use(self, consumer: Callable[[VectorFunction], Result]) -> Result:
+        if isinstance(self._operator, Kronecker):
+            return self._operator.use(consumer)  # That raises.
         solver, like = self._solver, tf.TensorSpec(self.shape[:1], self.dtype)
         given = _with_kfac(solver.preconditioner, self._operator, solver.damping)
         if isinstance(given, np.ndarray) or compat.is_tensor(given):
@@ -250,7 +254,10 @@ class Inverse(Operator):
     def bind(self, *arguments: Any, **options: Any) -> LinearOperator:
         """Binds the operator, and a preconditioner that is one, and returns the inverse."""
         bound, given = self._operator.bind(*arguments, **options), self._solver.preconditioner
-        given = given.bind(*arguments, **options) if isinstance(given, Operator) else given
+        if isinstance(given, Kronecker) and given.operator is self._operator:
+            given = given.beside(bound)
+        elif isinstance(given, Operator):
+            given = given.bind(*arguments, **options)
         return Inverse(bound, **dict(vars(self._solver), preconditioner=given))
 
 

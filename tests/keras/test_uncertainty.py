@@ -154,18 +154,29 @@ def test_influence_predicts_a_refit(keras, reduction):
     assert_close(found[:, 0], after - before, 0.04)
 
 
-@SLOW
-def test_masks_and_recurrent_layers(keras):
+@pytest.mark.parametrize("is_recurrent", [False, pytest.param(True, marks=SLOW)])
+def test_masks_and_recurrent_layers(keras, is_recurrent):
     layers = keras.layers
-    stack = [layers.Embedding(3, 1, mask_zero=True), layers.SimpleRNN(1, return_sequences=True)]
-    model = sequential(keras, (2,), [*stack, layers.Dense(2)], "mse")
+    middle = layers.SimpleRNN(1, return_sequences=True) if is_recurrent else layers.Dense(1, "tanh")
+    stack = [layers.Embedding(3, 1, mask_zero=not is_recurrent), middle, layers.Dense(2)]
+    model = sequential(keras, (2,), stack, "mse")
     x, y = np.array([[1, 2], [2, 0], [1, 1]] * 6), normal(18, 2, 2)
     jacobian, _ = jacobian_of(model, x)
-    seen = jacobian.reshape(18, 2, 2, -1)[x > 0].reshape(-1, 10)
+    seen = jacobian.reshape(18, 2, 2, -1)[(x > 0) | is_recurrent].reshape(-1, 9 + is_recurrent)
     laplace = hvp_tf.keras.Laplace(model, x, y, prior=1, noise=1, exact=True, tolerance=1e-10)
-    inverse = np.linalg.inv(seen.T @ seen + np.eye(10))
+    inverse = np.linalg.inv(seen.T @ seen + np.eye(9 + is_recurrent))
     expected = np.einsum("nci,ij,ncj->nc", jacobian, inverse, jacobian)
     assert_close(laplace.predict(x[:3]).variance.reshape(3, 4), expected[:3])
+
+
+def test_kronecker_takes_the_options_of_bind_and_preconditions_a_generator(keras):
+    model, x, y, _ = regression(keras)
+    operator, a = hvp_tf.keras.operator(model, matrix="gauss_newton"), np.c_[x, np.ones(20)]
+    near, expected = hvp_tf.Kronecker(operator), np.linalg.inv(a.T @ a / 10)
+    assert_close(hvp_tf.Inverse(near).bind((x, y), batch_size=7) @ np.eye(4), expected)
+    inverse = hvp_tf.Inverse(operator, preconditioner=near, max_iterations=1)
+    batches = ((x[i::2], y[i::2]) for i in (0, 1))
+    assert_close(inverse.bind(batches) @ np.ones(4), expected.sum(1))
 
 
 def test_what_is_refused(keras):

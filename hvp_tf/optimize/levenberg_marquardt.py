@@ -25,7 +25,8 @@ from hvp_tf.optimize.report import Reason, StepReport
 from hvp_tf.optimize.step import Damped, Step
 from hvp_tf.runtime.averaging import Averaging
 from hvp_tf.runtime.draws import require_repeated
-from hvp_tf.runtime.feeds import Batches, Feeds, listed
+from hvp_tf.runtime.feeds import Feeds, listed
+from hvp_tf.runtime.holding import held
 from hvp_tf.runtime.params import FlatParams, as_params
 from hvp_tf.runtime.program import Program, build_fallbacks, products
 from hvp_tf.runtime.runner import Runner
@@ -100,8 +101,9 @@ class _DampingSearch:
             for damping in (factor * model.damping for factor in factors):
                 found = first if damping == model.damping else model.direction(damping)
                 x, before = found.solution.x, fall
-                fall = dot(x, found.gradient + found.residual + damping * x) / 2
+                fall = dot(x, found.gradient + found.residual + damping * x) / 2  # As predicted.
                 is_lost = 0 <= fall <= 1e-16 * first.loss or np.all(model.moved(x) == start)
+                # Rises end once rounding swallows x, and falls once they promise no more.
                 if (is_lost and x.any()) if factors is _RISES else not fall > 1.01 * before:
                     break
                 if is_lost or not fall > 0:
@@ -147,10 +149,9 @@ class _Programs:
 
     def find(self, feeds: Feeds, sample: Feeds, session: Any, team: Any, *rest: Any) -> Any:
         """As `find_direction`. Workers take conjugate gradient, which rounds alike everywhere."""
-        options: Any = {"programs": [self.candidate], "team": team, "averaging": self._averaging}
         team.meet_over(self._point.layout)
-        data = Runner(self._point, _summed(feeds), session, **options)
-        other = None if sample is None else Runner(self._point, _summed(sample), session, **options)
+        data = self._runner(feeds, session, team)
+        other = None if sample is None else self._runner(sample, session, team)
         model = _Linearised(self, data, other if team.is_alone else other or data, rest[-1])
         return model.direction(model.damping), model
 
@@ -175,9 +176,8 @@ class _Programs:
                     run.feed[self._column] = np.array(column, np.int32)
                     for start in range(0, count, self._height):
                         (rows,) = run(program, np.array(start, np.int32))
-                        yield np.asarray(
-                            (rows if weight == 1 else rows * weight**0.5).T, np.float64
-                        )
+                        weighted = rows if weight == 1 else rows * weight**0.5
+                        yield np.asarray(weighted.T, np.float64)
 
     def _slice_of(self, column: tf.Tensor) -> Program:
         first = start = tf.placeholder(tf.int32, [], name="start")
@@ -187,13 +187,14 @@ class _Programs:
             start -= piece.count
         return Program(self._point, [tf.concat(parts, 0)], [first])
 
-
-def _summed(feeds: Feeds) -> Batches:
-    batches = copy.copy(listed(feeds))
-    if batches.weights is not None and batches.reduction != "sum":
-        raise InputError('Squares add up. With weights, give Batches reduction="sum" too.')
-    batches.reduction = "sum"
-    return batches
+    def _runner(self, feeds: Feeds, session: Any, team: Any) -> Runner:
+        given, point = copy.copy(listed(feeds)), self._point
+        if given.weights is not None and given.reduction != "sum":
+            raise InputError('Squares add up. With weights, give Batches reduction="sum" too.')
+        given.reduction = "sum"
+        # The residuals and J's rows come from different passes, and are paired by their places.
+        fixed = held(given, point.layout.graph, lasting=False, any_order=False)
+        return Runner(point, fixed, session, [self.candidate], team=team, averaging=self._averaging)
 
 
 class _Linearised:
@@ -224,10 +225,10 @@ class _Linearised:
             self._gradient += blas.dgemv(1, block, self._residuals[part])
             if self._jacobian.size:
                 self._jacobian[:, part] = block
-            if count >= size:
+            else:
                 self._matrix = blas.dsyrk(1, block, 1, self._matrix, lower=1, overwrite_c=1)
-        if 0 < count < size:
-            self._matrix = blas.dsyrk(1, self._jacobian, trans=1, lower=1)
+        if self._jacobian.size:  # All at once, since each thin slice would rewrite the matrix.
+            self._matrix = blas.dsyrk(1, self._jacobian, trans=count < size, lower=1)
 
     def direction(self, damping: float) -> Direction:
         """Its x is zero if the damping is too small to make up for rounding."""
@@ -253,7 +254,9 @@ class _Linearised:
     def corrected(self, x: np.ndarray) -> tuple[np.ndarray, float]:
         """The last direction's x, solved again with the bend that it meets; and the loss there."""
         (residuals, loss, _), length = self._values(self.moved(x)), dot(x, x)
-        for _ in range(_CORRECTIONS if self._jacobian.size else 0):
+        for _ in range(_CORRECTIONS):
+            if self._jacobian.shape[1:] != residuals.shape:  # J is not kept, or a mask has changed.
+                break
             bent = residuals + blas.dgemv(1, self._jacobian, x, trans=1)
             other = self._fit(bent, blas.dgemv(1, self._jacobian, bent))
             if not 1e-8 * length < dot(other - x, other - x) < length / 2:

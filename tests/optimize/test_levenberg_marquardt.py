@@ -120,6 +120,30 @@ def test_weighted_batches_and_a_sample(session, monkeypatch):
     assert_close(w, np.linalg.solve(x[2:].T @ x[2:] + 9 * np.eye(5), x.T @ y))
 
 
+@pytest.mark.parametrize("rows", [4, 12])
+def test_a_stream_must_keep_its_order(session, rows):
+    line, x, y, order = Line(), normal(12, 5), normal(12, seed=1), np.arange(12)
+
+    class Stream:
+        shuffles = False
+
+        def __iter__(self):
+            order[:] = np.roll(order, int(self.shuffles))
+            return iter([line.feed(x[part], y[part]) for part in order.reshape(-1, rows)])
+
+    assert_close(line.step(Stream())[1], ridge(x, y))
+    Stream.shuffles = True
+    with pytest.raises(hvp_tf.HvpError, match="Turn shuffling off"):
+        line.step(Stream())
+
+
+def test_a_mask_may_change_the_number_of_residuals(session):
+    w = variable(0.0)
+    gaps = np.array([1.0, 2.0, 9.0]) - w
+    assert_takes_the_dense_step(tf.boolean_mask(gaps, gaps > 0), {}, Route.NORMAL_EQUATIONS, 1.0)
+    assert_close(session.run(w), 3)
+
+
 def test_why_it_stops(session):
     line, x, y = Line(), normal(8, 5), normal(8, seed=1)
     for rows, targets, reason in [

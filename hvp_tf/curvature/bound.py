@@ -44,8 +44,8 @@ class BoundPrograms:
     """
 
     def __init__(self, operator: Any) -> None:
-        def preconditioned() -> Program:
-            inverse = linear_map(operator.kfac(point, damping), layout.dtype, [layout.size])
+        def preconditioned(extra: float) -> Program:
+            inverse = linear_map(operator.kfac(point, damping + extra), layout.dtype, [layout.size])
             return products(point, inverse, frozen=True)
 
         def tuned(single: Program | None = None) -> Program:
@@ -58,7 +58,7 @@ class BoundPrograms:
         self._draft = late("draft", lambda: products(point, trace.draft(), frozen=True))
         self._product = late("tuned", tuned)
         self.by_rows = late("matmat", lambda: tuned(self.product))
-        self.kfac = late("kfac", preconditioned)
+        self.kfac = functools.lru_cache(None)(lambda e: late("kfac", lambda: preconditioned(e)))
         self.rows = late("rows", lambda: RowPrograms.of(operator, point))
         self.loss = Program(point, [point.scalar(operator.loss)], leaves, frozen=True)
         self.leaves, self.damping = Program(point, leaves), Program(point, [damping])
@@ -173,9 +173,9 @@ class BoundOperator(Symmetric):
     def _total(self, program: Program, *inputs: np.ndarray) -> np.ndarray:
         return self.team.attempt(lambda: self._runner.total(program, *inputs, name="a product")[0])
 
-    def _preconditioning(self, given: Any) -> ArrayFunction:
+    def _preconditioning(self, given: Any, damping: float = 0.0) -> ArrayFunction:
         def kfac(v: np.ndarray) -> np.ndarray:
-            return self._runner.first(self._programs.kfac(), v)[0]
+            return self._runner.first(self._programs.kfac(float(damping))(), v)[0]
 
-        own = kfac if is_kfac(given) else super()._preconditioning(given)
+        own = kfac if is_kfac(given) else super()._preconditioning(given, damping)
         return lambda v: self.team.attempt(lambda: self._runner.consensus(own, v))

@@ -29,7 +29,7 @@ from hvp_tf.rules.rule import one
 from hvp_tf.solvers.cg import dot, functions_for, loop, solve
 from hvp_tf.solvers.kfac import is_kfac
 from hvp_tf.solvers.solution import Solution, Status, Stopping
-from hvp_tf.solvers.subspace import Subspace
+from hvp_tf.solvers.subspace import WIDEST, Subspace
 
 _WAY_OUT = (
     "Raise the damping or max_iterations. A Hessian may be indefinite; GaussNewton and Fisher are "
@@ -276,10 +276,8 @@ class _BoundInverse(Symmetric):
         super().__init__(np.dtype(operator.dtype.as_numpy_dtype), operator.shape)
         self.params, self.team = getattr(bound, "params", operator.params), setting.team
         self._solver, self._enough, given = solver, solver.enough(operator), solver.preconditioner
-        if isinstance(given, Factored) and solver.damping:
-            given = given.damped(solver.damping)
         owner = bound if isinstance(bound, Symmetric) else self
-        precondition = None if given is None else owner._preconditioning(given)
+        precondition = None if given is None else owner._preconditioning(given, solver.damping)
         self._solve = partial(solver.solve, multiply, self._enough, precondition)
         each = getattr(bound, "multiply_rows", lambda rows: [*map(multiply, rows)])
 
@@ -296,10 +294,13 @@ class _BoundInverse(Symmetric):
         return self._bound.binding
 
     def multiply_rows(self, rows: np.ndarray) -> np.ndarray:
+        if len(rows) > WIDEST:  # A failure then shows before the other rows are tried.
+            runs = np.split(rows, range(WIDEST, len(rows), WIDEST))
+            return np.concatenate([self.multiply_rows(run) for run in runs])
         space, most, aim = self._space, self._solver.max_iterations, self._solver.tolerance
         with self._lock:
             found, errors = np.empty_like(rows), np.full(len(rows), np.nan)
-            if len(rows) > 1 or self._shared_cost < self._plain_cost:
+            if self.team.is_alone and (len(rows) > 1 or self._shared_cost < self._plain_cost):
                 found, errors, steps = space.solve(rows, most, aim, self._enough)
                 # One vector reads all the directions at each step, so many of them must repay it.
                 if len(rows) == 1 and space.count >= min(space.room, 128 + 2 * self._plain_cost):

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
 from hvp_tf.compat import tf
-from hvp_tf.errors import InputError, InputTypeError
+from hvp_tf.errors import HvpError, InputError, InputTypeError
 from hvp_tf.graph.layout import as_array
 from hvp_tf.graph.settings import check_count, check_number
 from hvp_tf.runtime.team import Team
@@ -59,22 +59,27 @@ class Symmetric(LinearOperator):
             return alone(self._vector(b, "b"))
         rows, enough = self._rows(b, "b"), max(tolerance, 512 * np.finfo(self.dtype).eps)
         x, errors, steps = np.zeros_like(rows), np.full(len(rows), np.nan), np.zeros(len(rows), int)
-        if not isinstance(self, Factored):
+        # BLAS rounds differently on each kind of CPU, and a team must agree on every vector.
+        if self.team.is_alone and not isinstance(self, Factored):
             space = Subspace(self.multiply_rows, self.shape[0], self.dtype, precondition)
             x, errors, steps = space.solve(rows, max_iterations, tolerance, enough)
         worst = Status.MAX_ITERATIONS if any(e > enough for e in errors) else Status.CONVERGED
         sizes = errors * norms(rows)
         for i in np.flatnonzero(np.isnan(errors)):  # Alone, a column gets the status that says why.
             x[i], status, steps[i], sizes[i] = dataclasses.astuple(alone(rows[i]))
+            if steps[i]:  # The recurrence's residual may be far below the true one.
+                sizes[i], whole = norms(np.array([rows[i] - self._matvec(x[i]), rows[i]]))
+                status = max(status, Status(not sizes[i] <= enough * whole))
             worst = max(worst, status)
         return Solution(x.T, worst, int(steps.max(initial=0)), sizes)
 
     def _solve_one(self, stopping: Stopping, precondition: Any, b: np.ndarray) -> Solution:
         return solve(self._matvec, b, stopping, precondition)[0]
 
-    def _preconditioning(self, given: Any) -> ArrayFunction:
+    def _preconditioning(self, given: Any, damping: float = 0.0) -> ArrayFunction:
+        """For this matrix plus damping·I."""
         if isinstance(given, Factored):
-            given = FactoredInverse(given)
+            given = FactoredInverse(given, damping)
         if is_kfac(given) or not (callable(given) or hasattr(given, "__matmul__")):
             raise InputTypeError(
                 f"The preconditioner must be a function of an array, or a matrix; got {given!r}. "
@@ -140,4 +145,8 @@ class FactoredInverse(Symmetric):
         self.params, self.team = getattr(matrix, "params", None), matrix.team
 
     def multiply_rows(self, rows: np.ndarray) -> np.ndarray:
-        return self._matrix.power_rows(rows, -1)
+        with np.errstate(all="ignore"):
+            found = self._matrix.power_rows(rows, -1)
+        if not np.isfinite(found).all():
+            raise HvpError("Inverse is NOT_FINITE. Pass finite vectors, or raise the damping.")
+        return found

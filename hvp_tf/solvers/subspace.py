@@ -10,7 +10,7 @@ from scipy.linalg import norm
 from hvp_tf.solvers.cg import ArrayFunction, one_blas_thread
 
 # Of all the kept directions with their products, and of the vectors that advance together.
-_KEPT_BYTES, _BLOCK_BYTES, _WIDEST = 2**29, 2**25, 32
+_KEPT_BYTES, _BLOCK_BYTES, WIDEST = 2**29, 2**25, 32
 
 
 class Subspace:
@@ -19,7 +19,7 @@ class Subspace:
     def __init__(self, multiply: ArrayFunction, size: int, dtype: Any, precondition: Any = None):
         self._multiply, self._precondition = multiply, precondition
         self._epsilon, row_bytes = float(np.finfo(dtype).eps), size * np.dtype(dtype).itemsize
-        self._width = min(max(_BLOCK_BYTES // row_bytes, 1), _WIDEST)
+        self._width = min(max(_BLOCK_BYTES // row_bytes, 1), WIDEST)
         self.room, self.count = min(_KEPT_BYTES // (2 * row_bytes), size), 0
         self.pairs = np.empty((2, self.room, size), dtype)  # Only what is written takes memory.
 

@@ -79,6 +79,33 @@ def test_a_truncated_solve_depends_on_no_earlier_call():
     assert np.array_equal(bound.solve(B[:, :3], max_iterations=4).x, first.x)
 
 
+def test_columns_solved_alone_report_their_true_residuals():
+    """Sharing gives up on an eigenvalue near rounding, and the recurrence then claims too much."""
+    matrix = np.diag(np.r_[1e-8, np.ones(SIZE - 1)])
+    matrix[1:3, 1:3] = [[0.5, 0.5], [0.5, 0.5 + 6e-8]]
+    bound, b = Counted(matrix, np.float32), B[:, :4].astype(np.float32)
+    found = bound.solve(b, max_iterations=99)
+    true = np.linalg.norm(bound.matrix @ found.x - b, axis=0)
+    assert found.residual_norm == pytest.approx(true, rel=1e-3)
+    assert true.max() > 0.01
+    assert found.status is not Status.CONVERGED
+
+
+def test_a_failing_inverse_raises_before_trying_every_column(session):
+    bound = counted(with_eigenvalues(np.linspace(1, 30, SIZE)))
+    with pytest.raises(hvp_tf.HvpError, match="MAX_ITERATIONS"):
+        hvp_tf.Inverse(bound, max_iterations=2) @ np.eye(SIZE)
+    assert bound.count < SIZE
+
+
+def test_a_team_does_not_rely_on_blas(session, monkeypatch):
+    """Its members' CPUs may round BLAS differently."""
+    monkeypatch.delattr(subspace.Subspace, "solve")
+    bound, b = hessian_of(MATRIX[:9, :9]).bind(all_reduce=lambda v: v), B[:9, :3]
+    for x in (hvp_tf.Inverse(bound) @ b, bound.solve(b, max_iterations=99).x):
+        assert errors(x, b, MATRIX[:9, :9]).max() < 1e-6
+
+
 def test_what_is_not_positive_definite(session):
     bound = counted(MATRIX - 0.01 * np.eye(SIZE))
     found = bound.solve(B[:, :3])
@@ -146,6 +173,8 @@ def test_a_factored_matrix_is_solved_in_closed_form():
         assert_close(hvp_tf.Inverse(known, damping=2) @ b, np.linalg.solve(damped, b))
         assert Counted(MATRIX).solve(b, preconditioner=known).iterations == 1
     assert known.solve(np.nan * B).status is Status.NOT_FINITE
+    with pytest.raises(hvp_tf.HvpError, match="NOT_FINITE"):
+        hvp_tf.Inverse(known) @ (np.nan * B)
     with pytest.raises(hvp_tf.HvpError, match="preconditioner must have shape"):
         Counted(np.eye(2)).solve([1, 1], preconditioner=known)
 
@@ -185,6 +214,8 @@ def test_kfac_lets_an_inverse_converge_sooner(session):
     assert errors(session.run(inverse.matvec(b[:, 0])), b[:, 0], expected) < 1e-3
     with pytest.raises(hvp_tf.HvpError, match="MAX_ITERATIONS"):
         hvp_tf.Inverse(hessian, **options).bind() @ b
+    inverse = hvp_tf.Inverse(hessian, damping=1e7, preconditioner="kfac", **options)
+    assert errors(inverse.bind() @ b, b, expected + 1e7 * np.eye(30)).max() < 1e-3
 
 
 @pytest.mark.skipif(IS_TF1, reason="TensorFlow 1 is not eager")

@@ -75,6 +75,9 @@ class Blocks:
             repeated = places if way.effect is Effect.REPEATS else ()
             self._pairs += [(tensor, op.inputs[place]) for place in repeated] or [(tensor, tensor)]
             return places
+        ranks = op.inputs[0].shape.rank, tensor.shape.rank
+        if op.type == "BroadcastTo" and None not in ranks and ranks[0] < ranks[1]:
+            return []
         if way and op.inputs[0].shape.is_fully_defined() and not tensor.shape.is_fully_defined():
             return [] if op.type == "BroadcastTo" else None  # All the rows get the same.
         if op.type == "Sum":

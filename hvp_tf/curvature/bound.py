@@ -128,6 +128,10 @@ class BoundOperator(Symmetric):
         found = self._programs.rows().diagonals(self._runner, passes, random)
         return found and (each + float(self._damping) for each in found)
 
+    def by_rows(self) -> tuple[RowPrograms | None, Runner, Any]:
+        """With the runner that holds its draws, and its damping."""
+        return self._programs.rows(), self._runner, self._damping
+
     def losses_after(self, moves: Iterable[np.ndarray]) -> np.ndarray:
         """The loss at the bound parameters plus each move, with the same random draws."""
         start = self.params.flatten(self._start or self._runner.first(self._programs.leaves))

@@ -21,7 +21,7 @@ from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.compat import tf
 from hvp_tf.curvature.roots import MOST_FACTORED, Root, is_close, powers_of_two, root_of
 from hvp_tf.errors import InputError
-from hvp_tf.graph.scopes import Lazy, Once
+from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.walk import ancestors, descendants
 from hvp_tf.rules.blocks import Blocks
 from hvp_tf.rules.paths import differentiable_path
@@ -35,8 +35,10 @@ Arrays = Sequence[np.ndarray]
 
 # So many estimates give a steady error.
 _SAMPLES = 20
-# Of the passes, where some variables take a loop over the rows in each.
-_MOST_LOOPED = 16
+# Where some variables take a loop over the rows: of its passes, and its turns for each product.
+_MOST_LOOPED, _MOST_TURNS = 16, 32
+# Of a batch's outputs, or of their Hessians. The host holds about ten arrays of that size.
+_MOST_NUMBERS = 2**24
 # Of the gradients that are formed at once.
 _SLICE_BYTES = 2**26
 
@@ -61,7 +63,8 @@ class RowPrograms:
     @staticmethod
     def of(operator: Any, point: Point) -> RowPrograms | None:
         form = operator.linearised(point)
-        has_rows = form and form.parts.outputs and all(z.shape.rank for z in form.parts.outputs)
+        outputs = form.parts.outputs if form else ()
+        has_rows = outputs and all(z.shape.rank and z.dtype.is_floating for z in outputs)
         return RowPrograms(operator, point, form) if has_rows else None
 
     def __init__(self, operator: Any, point: Point, form: Linearised) -> None:
@@ -95,6 +98,8 @@ class RowPrograms:
                     if rows.count:
                         yield rows
                         bar.update(rows.count)
+                    elif rows.weight and self.direct:  # Its share of a penalty would be lost.
+                        raise NotByRowsError("A batch has no outputs. Leave it out of the data.")
 
         return each
 
@@ -108,12 +113,15 @@ class RowPrograms:
             nonlocal is_drawn
             total = np.zeros(self.params.size)
             for rows in batches("diagonal"):
-                (direct, is_all), width = rows.direct(), rows.root().width
-                is_long = self._others and self._others.entry and width > _MOST_LOOPED
-                if is_long or not is_all or (self._is_exact and not rows.run(self._is_exact())[0]):
+                size, (direct, is_all) = sum(z.size for z in rows.outputs), rows.direct()
+                width, loops = size // rows.count, self._others and self._others.entry
+                is_long = loops and (width > _MOST_LOOPED or size > _MOST_TURNS * passes)
+                is_exact = is_all and (not self._is_exact or rows.run(self._is_exact())[0])
+                if is_long or not is_exact or size > _MOST_NUMBERS:
                     raise NotByRowsError
                 is_drawn |= width > passes
-                seeds = rows.root().seeds(passes // samples if width > passes else passes, random)
+                root = rows.root(min(passes, MOST_FACTORED, _MOST_NUMBERS // size))
+                seeds = root.seeds(passes // samples if width > passes else passes, random)
                 total += rows.weight * (direct + rows.squares(seeds))
             return self.in_place(total) * (self.form.scale / runner.divisor)
 
@@ -209,7 +217,8 @@ class BatchRows:
                 "not read the data."
             )
         gate, holds, *found = run(programs.forward)
-        outputs, self.count = found[: len(programs.seeds)], len(found[0])
+        outputs = found[: len(programs.seeds)]
+        self.count = len(outputs[0]) if any(z.size for z in outputs) else 0
         self.outputs = [np.asarray(z, programs.dtype) for z in outputs]
         if np.isnan(gate) or any(np.isnan(z).any() for z in self.outputs):
             raise NotByRowsError("An output is NaN. Look at the data and the variables.")
@@ -221,7 +230,7 @@ class BatchRows:
         run.feed.update(zip(programs.parts.outputs, outputs))
         self.layers = [LayerRows(layer, self.count, programs.dtype) for layer in programs.layers]
         self._hand_out(programs.fixed, found[len(outputs) :])
-        self.root = Once(self._root)
+        self._root: Root | None = None
 
     def backward(self, seeds: Arrays, others: Any = None, *inputs: Any) -> Any:
         """Gives the layers their deltas. Returns what the program `others` makes of the rest."""
@@ -273,19 +282,22 @@ class BatchRows:
         programs, params = self._programs, self._programs.params
         if not programs.direct:
             return np.zeros(1), True
-        probe = powers_of_two([params.size], np.random.RandomState(0)).astype(programs.dtype)
+        random = np.random.RandomState(0)
+        probe = powers_of_two([params.size], random).astype(programs.dtype)
         (diagonal,), (bent,) = (self.run(programs.direct, v) for v in (np.ones_like(probe), probe))
         is_all = is_close(diagonal * probe, finite(bent), programs.rounding)
         if not is_all:
-            means = [0 * s + s.sum() / max(s.size, 1) for s in params.unflatten(bent * probe)]
-            diagonal = params.flatten(means) / np.mean(probe**2)
+            signs = (random.choice([-1.0, 1.0], len(probe)) for _ in range(_SAMPLES))
+            total = sum(v * self.run(programs.direct, v.astype(programs.dtype))[0] for v in signs)
+            means = [0 * s + s.sum() / max(s.size, 1) for s in params.unflatten(total / _SAMPLES)]
+            diagonal = params.flatten(means)
         return diagonal[programs.order], is_all
 
-    def _root(self) -> Root:
+    def root(self, widest: int = MOST_FACTORED) -> Root:
         def multiply(moves: Arrays) -> list[np.ndarray]:
             return [finite(each) for each in self.run(self._programs.head, *moves)]
 
-        found = root_of(self.outputs, multiply, self._programs.rounding)
+        self._root = found = self._root or root_of(self.outputs, multiply, self._programs.rounding, widest)
         if not found:
             raise NotByRowsError(
                 "The loss must add up one term for each row of the outputs. With more than "

@@ -17,7 +17,8 @@ from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.settings import check_count, check_number, setting_tensor
 from hvp_tf.runtime.averaging import Averaging
 from hvp_tf.runtime.feeds import Feeds
-from hvp_tf.runtime.runner import Runner, Setting
+from hvp_tf.runtime.program import Program
+from hvp_tf.runtime.runner import Runner
 from hvp_tf.runtime.team import Team
 from hvp_tf.solvers.layer_rows import Basis
 from hvp_tf.solvers.solution import Solution
@@ -37,7 +38,7 @@ class Kronecker(Operator):
     gets one block, and other variables get their diagonal. `passes` is the number of backward
     passes over the data. Unless there is one for each output of a row, they draw signs by `seed`.
 
-    Given a bound operator, this returns the bound approximation.
+    Given a bound operator, this returns the bound approximation, with the same random draws.
     """
 
     def __new__(cls, operator: Any = None, **options: Any) -> Any:
@@ -61,7 +62,7 @@ class Kronecker(Operator):
 
     def add_ops(self) -> None:
         if hasattr(self.operator, "terms"):  # It has tensors.
-            self.operator.cached(Fitting)
+            row_programs(self.operator)
 
     @contextlib.contextmanager
     def on(self, session: Any, feeds: Any) -> Iterator[tuple[Any, ...]]:
@@ -76,76 +77,86 @@ class Kronecker(Operator):
             return self.beside(self.operator.bind(*arguments, **options))
         return super().bind(*arguments, **options)
 
-    def beside(self, bound: Any) -> BoundKronecker:
-        """On the data and the weights of the operator once it is `bound`."""
-        found = self._fitted(*bound.binding[:2])
+    def beside(self, bound: BoundOperator) -> BoundKronecker:
+        """On the data, the draws and the weights of the operator once it is `bound`."""
+        _require_alone(bound.team)
+        rows, runner, damping = bound.by_rows()
+        found = self._fitted(_whole(rows), runner, damping)
         found.params = bound.params
         return found
 
     def bound(self, feeds: Feeds, session: Any, team: Team) -> BoundKronecker:
-        return self._fitted(self.operator, Setting(feeds, session, team))
+        _require_alone(team)
+        rows, averaging, damping = self.operator.cached(_programs)
+        runner = Runner(rows.point, feeds, session, rows.programs, averaging=averaging)
+        return self._fitted(rows, runner, runner.first(damping)[0])
 
-    def _fitted(self, operator: Any, setting: Setting) -> BoundKronecker:
-        if not setting.team.is_alone:
-            raise InputError('Kronecker works in one process. Several have preconditioner="kfac".')
-        fitting = operator.cached(Fitting)
-        runner = fitting.runner(setting)
-        bound = fitting.fit(fitting.rows.batches(runner), runner, self._passes, self._seed)
-        return bound.at(float(runner.first(fitting.damping)[0]) + self.damping)
+    def _fitted(self, rows: RowPrograms, runner: Runner, damping: Any) -> BoundKronecker:
+        bound = fit(rows, rows.batches(runner), runner, self._passes, self._seed)
+        return bound.at(float(damping) + self.damping)
 
 
-class Fitting:
-    """What an operator over tensors needs for its approximation."""
+def _require_alone(team: Team) -> None:
+    if not team.is_alone:
+        raise InputError('Kronecker works in one process. Several have preconditioner="kfac".')
 
-    def __init__(self, operator: Any) -> None:
-        point = operator.point()
-        rows = RowPrograms.of(operator, point)
-        if not (rows and rows.form.is_whole):
-            raise InputTypeError(
-                "Kronecker needs one GaussNewton, Fisher or EmpiricalFisher, whose outputs have a "
-                'row for each example. With Keras, pass matrix="gauss_newton".'
+
+def row_programs(operator: Any) -> RowPrograms:
+    """Of an operator over tensors. They need none of the ops of its products."""
+    return operator.cached(_programs)[0]
+
+
+def _programs(operator: Any) -> tuple[RowPrograms, Averaging, Program]:
+    rows = _whole(RowPrograms.of(operator, operator.point()))
+    damping = rows.program([setting_tensor(operator.damping, operator.dtype)])
+    return rows, Averaging(rows.point, [term.loss for term in operator.terms]), damping
+
+
+def _whole(rows: RowPrograms | None) -> RowPrograms:
+    if not (rows and rows.form.is_whole):
+        raise InputTypeError(
+            "Kronecker needs one GaussNewton, Fisher or EmpiricalFisher, whose outputs have a "
+            'row for each example. With Keras, pass matrix="gauss_newton".'
+        )
+    return rows
+
+
+def fit(
+    programs: RowPrograms, batches: Any, runner: Runner, passes: Any = None, seed: int = 0
+) -> Any:
+    """The bound approximation, with no damping."""
+    random, count = np.random.default_rng(seed), 0
+
+    def seeds(rows: BatchRows) -> Any:  # Where a loss bends downwards is left out.
+        found = rows.root().seeds(passes or math.ceil(_DRAWS / count), random)
+        return (pair for pair in found if pair[0] > 0)
+
+    factors: Any = [[0.0, 0.0] for _ in programs.layers]
+    for rows in batches("Kronecker's factors"):
+        count += rows.count
+        if programs.is_slow and rows.count > _MOST_SLOW_ROWS:
+            raise NotByRowsError(
+                "Each row takes a backward pass over its whole batch, as with a recurrent "
+                "layer or batch statistics. Give the data in batches of about 16 rows, and at "
+                f"most {_MOST_SLOW_ROWS}."
             )
-        self.rows, self._averaging = rows, Averaging(point, [term.loss for term in operator.terms])
-        self.damping = rows.program([setting_tensor(operator.damping, operator.dtype)])
+        for share, each in seeds(rows) if factors else ():
+            rows.backward(each)
+            for pair, layer in zip(factors, rows.layers):
+                moments = layer.moments(_WIDEST)
+                pair[:] = [old + rows.weight * share * new for old, new in zip(pair, moments)]
+    bases = [Basis(*map(_eigenvectors, pair)) for pair in factors]
 
-    def runner(self, setting: Setting) -> Runner:
-        (feeds, session, _, frozen), point, programs = setting, self.rows.point, self.rows.programs
-        return Runner(point, feeds, session, programs, averaging=self._averaging, frozen=frozen)
-
-    def fit(self, batches: Any, runner: Runner, passes: Any = None, seed: int = 0) -> Any:
-        """The bound approximation, with no damping."""
-        programs, random, count = self.rows, np.random.default_rng(seed), 0
-
-        def seeds(rows: BatchRows) -> Any:  # Where a loss bends downwards is left out.
-            found = rows.root().seeds(passes or math.ceil(_DRAWS / count), random)
-            return (pair for pair in found if pair[0] > 0)
-
-        factors: Any = [[0.0, 0.0] for _ in programs.layers]
-        for rows in batches("Kronecker's factors"):
-            count += rows.count
-            if programs.is_slow and rows.count > _MOST_SLOW_ROWS:
-                raise NotByRowsError(
-                    "Each row takes a backward pass over its whole batch, as with a recurrent "
-                    "layer or batch statistics. Give the data in batches of about 16 rows, and at "
-                    f"most {_MOST_SLOW_ROWS}."
-                )
-            for share, each in seeds(rows) if factors else ():
-                rows.backward(each)
-                for pair, layer in zip(factors, rows.layers):
-                    moments = layer.moments(_WIDEST)
-                    pair[:] = [old + rows.weight * share * new for old, new in zip(pair, moments)]
-        bases = [Basis(*map(_eigenvectors, pair)) for pair in factors]
-
-        size, shapes = programs.params.size, [layer.shape for layer in programs.layers]
-        bound = BoundKronecker(programs.params, programs.order, list(zip(shapes, bases)))
-        direct = np.zeros(size)
-        for rows in batches("Kronecker"):
-            bound.eigenvalues += rows.weight * bound.turn(rows).squares(seeds(rows))
-            direct += rows.weight * np.maximum(rows.direct()[0], 0)
-        if direct.any():
-            bound.eigenvalues += bound.turned(direct[None], np.square)[0]
-        bound.eigenvalues *= programs.form.scale / runner.divisor
-        return bound
+    size, shapes = programs.params.size, [layer.shape for layer in programs.layers]
+    bound = BoundKronecker(programs.params, programs.order, list(zip(shapes, bases)))
+    direct = np.zeros(size)
+    for rows in batches("Kronecker"):
+        bound.eigenvalues += rows.weight * bound.turn(rows).squares(seeds(rows))
+        direct += rows.weight * np.maximum(rows.direct()[0], 0)
+    if direct.any():
+        bound.eigenvalues += bound.turned(direct[None], np.square)[0]
+    bound.eigenvalues *= programs.form.scale / runner.divisor
+    return bound
 
 
 def _eigenvectors(factor: Any) -> np.ndarray | None:

@@ -36,8 +36,8 @@ class Root:
                 yield sign if is_exact else sign / passes, factor(split(units, self._outputs))
 
 
-def root_of(outputs: Arrays, multiply: _Multiply, rounding: float) -> Root | None:
-    """None if the rows interact, or if they have many outputs and a Hessian of no known form."""
+def root_of(outputs: Arrays, multiply: _Multiply, rounding: float, widest: int) -> Root | None:
+    """None if the rows interact, or if they are too wide and have a Hessian of no known form."""
     random = np.random.RandomState(0)
     probe = [powers_of_two(z.shape, random).astype(z.dtype) for z in outputs]
     bent, sums = multiply(probe), multiply([np.ones_like(z) for z in outputs])
@@ -53,7 +53,7 @@ def root_of(outputs: Arrays, multiply: _Multiply, rounding: float) -> Root | Non
     count, width = _joined(outputs).shape
     scales = powers_of_two((count, 1), random).astype(outputs[0].dtype)
     scaled = _joined(multiply(split(scales * _joined(probe), outputs)))
-    if width > MOST_FACTORED or not is_close(scaled, scales * _joined(bent), rounding):
+    if width > widest or not is_close(scaled, scales * _joined(bent), rounding):
         return None
     units = (np.tile(unit, (count, 1)) for unit in np.eye(width, dtype=scales.dtype))
     blocks = np.stack([_joined(multiply(split(unit, outputs))) for unit in units], 1)
@@ -90,8 +90,11 @@ def _joined(arrays: Arrays) -> np.ndarray:
 
 
 def _diagonal(sums: np.ndarray, probe: np.ndarray, bent: np.ndarray, rounding: float) -> Any:
-    root = np.sqrt(np.maximum(sums, 0))
-    return root.__mul__ if is_close(root**2 * probe, bent, rounding) else None
+    """Each entry is judged alone, or one steep output would hide how the others interact."""
+    least = rounding**2 * np.abs(bent).max(initial=0)
+    is_apart = np.allclose(sums * probe, bent, min(256 * rounding, 0.05), least)
+    is_convex = is_close(np.abs(sums), sums, rounding / 16)
+    return np.sqrt(np.maximum(sums, 0)).__mul__ if is_apart and is_convex else None
 
 
 def _softmax(z: Any, top: Any, others: Any, probe: Any, bent: Any, rounding: float) -> Any:

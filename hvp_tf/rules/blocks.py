@@ -67,7 +67,9 @@ class Blocks:
         if op.type in RESHAPES:
             return [0]
         if way and not way.is_leading:
-            return None
+            if not _undoes_tile(op):
+                return None
+            way = None
         if way and not way.adds_rows:
             places = [place for place in way.inputs if place in node.inputs]
             if way.effect is Effect.REPEATS and not has_one_row(tensor):  # A bias may be [1, n].
@@ -88,6 +90,12 @@ class Blocks:
         else:
             return None
         return node.inputs
+
+
+def _undoes_tile(op: tf.Operation) -> bool:
+    """A tile's gradient also sums over a first axis of copies, of which there may be only one."""
+    terms = op.inputs[0]
+    return op.type == "Sum" and terms.op.type == "Reshape" and not any(terms.shape.as_list())
 
 
 def _before_sum(terms: tf.Tensor, axes: tf.Tensor) -> tf.Tensor:

@@ -64,6 +64,14 @@ def third_order(x, t):
     return slope(lambda x: slope(lambda x: slope(lambda x: net(x * [[1, 2]] + t), x), x), x)
 
 
+def stream_function(x, t):
+    """As in Navier-Stokes, `tf.gradients` takes three derivatives."""
+    u = network(bias=(1, 3))(x * [[1, 2]] + t)
+    for _ in range(3):
+        (u,) = tf.gradients(u, x)
+    return u
+
+
 def with_edges(x, t):
     net = network()
     inside = slope(lambda x: net(tf.concat([x, t], 1)), x)
@@ -117,6 +125,7 @@ VARIANTS = {
     "burgers with tapes": lambda x, t: burgers(x, t, taped),
     "poisson": poisson,
     "third order": third_order,
+    "stream function": stream_function,
 }
 MIXED = {
     "centred": mixing(lambda p: p * tf.reduce_sum(p, 0, keepdims=True)),

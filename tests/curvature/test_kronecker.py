@@ -310,3 +310,86 @@ def test_what_kronecker_refuses(session):
     outputs, loss, variables, feed = problem(lambda x: mlp(x) - tf.reduce_mean(mlp(x), 0), rows=300)
     with pytest.raises(hvp_tf.HvpError, match="batches of about 16"):
         hvp_tf.Kronecker(hvp_tf.GaussNewton(loss, variables, outputs=outputs)).bind(feed)
+
+
+def test_kronecker_of_a_bound_matrix_has_its_draws(session):
+    outputs, loss, variables, feed = problem(
+        lambda x: dense(tf.nn.dropout(x, rate=0.5), 3), HEADS["squares"]
+    )
+    bound = hvp_tf.GaussNewton(loss, variables, outputs=outputs).bind(feed)
+    session.graph.finalize()
+    assert_close(spectrum.dense(hvp_tf.Kronecker(bound)), spectrum.dense(bound))
+
+
+@pytest.mark.parametrize(
+    ("head", "bends"),
+    [(lambda z: (z[:, 1] - z[:, 2]) ** 2, [2, 2]), (lambda z: -(z[:, 1] ** 2), [-2, 0])],
+)
+def test_a_steep_output_does_not_hide_the_others(session, head, bends):
+    x, bias = tf.placeholder(tf.float32, [None, 3]), tf.Variable(tf.zeros([3]))
+    outputs = x + bias
+    loss = tf.reduce_mean(1e5 * outputs[:, 0] ** 2 + head(outputs))
+    initialize()
+    bound = hvp_tf.GaussNewton(loss, [bias], outputs=outputs).bind({x: normal(4, 3)})
+    (found,) = bound.known_diagonal(4, None)
+    np.testing.assert_allclose(found, [2e5, *bends], 1e-5, 1e-5)
+
+
+def test_complex_outputs_are_left_to_the_products(session):
+    outputs, loss, variables, feed = problem(
+        lambda x: tf.complex(dense(x, 2), dense(x, 2)), lambda z: tf.abs(z) ** 2
+    )
+    bound = hvp_tf.GaussNewton(loss, variables, outputs=outputs).bind(feed)
+    assert bound.known_diagonal(4, None) is None
+    with pytest.raises(hvp_tf.HvpError, match="needs one GaussNewton"):
+        hvp_tf.Kronecker(bound)
+
+
+def positioned(x):
+    """As KerasHub adds the embeddings of positions."""
+    steps = tf.reshape(x, [-1, tf.placeholder_with_default(3, []), 2])
+    table = tf.slice(weights(5, 2), [0, 0], [tf.shape(steps)[1], 2])
+    return dense(tf.reduce_sum(tf.tanh(steps + tf.broadcast_to(table, tf.shape(steps))), 1), 3)
+
+
+def test_a_slice_of_a_table_that_all_the_rows_share(session):
+    outputs, loss, variables, feed = problem(positioned)
+    jacobian, hessian = true_parts(session, outputs, loss, feed)
+    expected = np.diag(jacobian.T @ hessian @ jacobian)
+    bound = hvp_tf.GaussNewton(loss, variables, outputs=outputs).bind(feed)
+    assert_close(spectrum.diagonal(bound, products=4).value, expected)
+    assert_close(np.diag(spectrum.dense(hvp_tf.Kronecker(bound)))[:10], expected[:10])
+
+
+@pytest.mark.parametrize(
+    ("network", "head"),
+    [(positioned, softmax), (lambda x: dense(x, 5), lambda z: tf.reduce_sum(z, 1) ** 2)],
+    ids=["a long loop", "wide Hessians to factor"],
+)
+def test_products_serve_where_they_cost_far_less(session, network, head):
+    outputs, loss, variables, feed = problem(network, head, rows=50)
+    bound = hvp_tf.GaussNewton(loss, variables, outputs=outputs).bind(feed)
+    assert bound.known_diagonal(4, None) is None
+    assert len(list(bound.known_diagonal(5, None))) == 1
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 3), (2, 0, 3)])
+def test_a_batch_with_no_outputs_keeps_its_weight_decay(session, shape):
+    x, kernel = tf.placeholder(tf.float64, [None, None, 3]), weights(3, 3)
+    outputs = tf.matmul(x, kernel)
+    loss, feed = tf.reduce_sum(outputs**2), {x: np.zeros(shape)}
+    initialize()
+    plain = hvp_tf.GaussNewton(loss, [kernel], outputs=outputs).bind(feed)
+    assert not hvp_tf.Kronecker(plain).eigenvalues.any()
+    decayed = hvp_tf.GaussNewton(loss + tf.nn.l2_loss(kernel), [kernel], outputs=outputs)
+    assert decayed.bind(feed).known_diagonal(8, None) is None
+
+
+def test_kronecker_keeps_about_the_trace_of_a_penalty_on_activity(session):
+    x = tf.placeholder(tf.float64, [None, 6])
+    hidden = dense(x, 3)
+    outputs, variables = dense(hidden, 3), tf.trainable_variables()
+    loss, rows = 0 * tf.reduce_sum(outputs**2) + tf.reduce_sum(hidden**2), normal(4, 6)
+    initialize()
+    bound = hvp_tf.Kronecker(hvp_tf.GaussNewton(loss, variables, outputs=outputs)).bind({x: rows})
+    assert_close(bound.eigenvalues.sum(), 6 * (np.sum(rows**2) + 4), 0.15)

@@ -297,7 +297,9 @@ class BatchRows:
         def multiply(moves: Arrays) -> list[np.ndarray]:
             return [finite(each) for each in self.run(self._programs.head, *moves)]
 
-        self._root = found = self._root or root_of(self.outputs, multiply, self._programs.rounding, widest)
+        self._root = found = self._root or root_of(
+            self.outputs, multiply, self._programs.rounding, widest
+        )
         if not found:
             raise NotByRowsError(
                 "The loss must add up one term for each row of the outputs. With more than "

@@ -13,8 +13,9 @@ from hvp_tf.errors import InputError
 from hvp_tf.graph.settings import check_number
 from hvp_tf.graph.walk import ancestors
 from hvp_tf.keras.binding import ModelOperator, operator
+from hvp_tf.keras.comparing import reporting_data
 from hvp_tf.keras.data import Given, ModelData, as_data
-from hvp_tf.keras.inverted import SLOW_BATCH, Inverted
+from hvp_tf.keras.inverted import SLOW_BATCH, Inverted, check_order
 from hvp_tf.runtime.runner import Runner
 
 # The default damping, as a share of the mean eigenvalue.
@@ -23,6 +24,7 @@ _DAMPING = 0.1
 _MOST_PUSHED = 8
 
 
+@reporting_data()
 def influence(
     model: Any,
     x: Any,
@@ -67,6 +69,7 @@ class _Data:
         data = ModelData(model, given)
         if data.is_weighted:
             raise InputError("influence takes no weights for whole batches. Use sample_weight.")
+        check_order(given)
         self._trace(curvature, data)
         if self.fitting.rows.is_slow and not given.batch_size:
             given.batch_size = SLOW_BATCH

@@ -3,15 +3,60 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+import itertools
+import math
+from typing import Any, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from hvp_tf import spectrum
 from hvp_tf.curvature.by_rows import Arrays, BatchRows
 from hvp_tf.curvature.solving import Inverse
+from hvp_tf.eager.data import arrays_of
+from hvp_tf.errors import InputError
+from hvp_tf.keras.batch import as_batch
+from hvp_tf.keras.data import Given
+from hvp_tf.runtime.holding import checksum
 
 # For a model in which each row takes a backward pass over its whole batch.
 SLOW_BATCH = 16
+# A shuffle shows within so many batches.
+_REREAD = 32
+# The most of its residual that a round may leave, where rounding stops a single solve.
+_COARSEST = 0.1
+
+
+def check_order(given: Given) -> None:
+    """A result for each row is of no use unless the user can tell which row that was."""
+    source = given.source
+    is_fixed = isinstance(source, (Iterator, Sequence)) or hasattr(source, "on_epoch_end")
+    if given.arrays is None and isinstance(source, Iterable) and not is_fixed:
+        first, second = (
+            [checksum(arrays_of(as_batch(each))) for each in itertools.islice(source, _REREAD)]
+            for _ in "ab"
+        )
+        if first != second:
+            raise InputError(
+                "The batches change with each pass, so the results could not be matched to their "
+                "rows. Turn shuffling off, or keep batches = list(dataset) and pass iter(batches)."
+            )
+
+
+class Dense:
+    """Of a matrix that is small enough to have all its eigenvectors found."""
+
+    def __init__(self, bound: Any) -> None:
+        values, vectors = np.linalg.eigh(spectrum.dense(bound).astype(float))
+        if bound.dtype != float:  # Rounding drowns small values, but not along their own vectors.
+            first = vectors.astype(bound.dtype)
+            values, turn = np.linalg.eigh(first.T.astype(float) @ (bound @ first))
+            vectors = first @ turn
+        self.values, self._vectors, self.damping = np.maximum(values, 0), vectors, 0.0
+
+    def norms(self, rows: BatchRows, seeds: Arrays) -> np.ndarray:
+        scales = 1 / (self.values + self.damping)
+        found = [(each @ self._vectors) ** 2 @ scales for each in rows.gradients(seeds)]
+        return np.hstack(found).astype(seeds[0].dtype)
 
 
 class Inverted:
@@ -24,11 +69,25 @@ class Inverted:
             self.solve: Any = functools.partial(self._near.power_rows, exponent=-1)
         else:  # The exact matrix may have an inverse where its approximation has none.
             near = kronecker.at(1e-6 * kronecker.eigenvalues.mean() or 1.0)
-            inverse = Inverse(bound, damping=damping, tolerance=tolerance, preconditioner=near)
-            self.solve = lambda rows: (inverse @ rows.T).T
+            inverse = functools.partial(Inverse, bound, damping=damping, preconditioner=near)
+            reach = np.finfo(bound.dtype).eps * kronecker.eigenvalues.max() / 10
+            step = max(float(min(reach / (damping or reach or 1), _COARSEST)), tolerance)
+            self._rounds = math.ceil(math.log(tolerance, step)) if step > tolerance else 1
+            fine, self._coarse = inverse(tolerance=tolerance), inverse(tolerance=step)
+            self._multiply = lambda columns: bound @ columns + damping * columns
+            self.solve = lambda rows: (fine @ rows.T).T
 
     def norms(self, rows: BatchRows, seeds: Arrays) -> np.ndarray:
         """gᵀ·inverse·g, for each row's gradient g."""
         if self._scales:
             return self._near.turn(rows).norms(seeds, self._scales)
-        return np.hstack([np.sum(each * self.solve(each), 1) for each in rows.gradients(seeds)])
+        return np.hstack([self._exact_norms(each.T) for each in rows.gradients(seeds)])
+
+    def _exact_norms(self, g: np.ndarray) -> np.ndarray:
+        """Rounding may keep any one x from a small residual r, yet gᵀA⁻¹g = (g + r)ᵀx + rᵀA⁻¹r."""
+        total = 0
+        for _ in range(self._rounds - 1):
+            x = self._coarse @ g
+            r = g - self._multiply(x)
+            total, g = total + np.sum((g + r) * x, 0), r
+        return total + np.sum(g * (self._coarse @ g), 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any, Iterable
 
@@ -11,6 +12,7 @@ from scipy.optimize import brentq
 from scipy.sparse.linalg import aslinearoperator
 
 from hvp_tf import compat, spectrum
+from hvp_tf.compat import tf
 from hvp_tf.curvature.by_rows import BatchRows
 from hvp_tf.curvature.gauss_newton import GaussNewton
 from hvp_tf.curvature.kronecker import Fitting
@@ -20,9 +22,11 @@ from hvp_tf.eager.stage import Stage
 from hvp_tf.errors import InputError
 from hvp_tf.graph.scopes import Once
 from hvp_tf.graph.settings import check_number
+from hvp_tf.keras import batch as one
 from hvp_tf.keras.binding import TURN, check_built, check_trainable
+from hvp_tf.keras.comparing import reporting_data
 from hvp_tf.keras.data import Given, ModelData, as_data
-from hvp_tf.keras.inverted import SLOW_BATCH, Inverted
+from hvp_tf.keras.inverted import SLOW_BATCH, Dense, Inverted, check_order
 from hvp_tf.keras.likelihood import Likelihood
 from hvp_tf.keras.models import Weights, check_model, fixed_rows
 from hvp_tf.keras.outputs import network_outputs
@@ -30,7 +34,7 @@ from hvp_tf.runtime import cutting
 from hvp_tf.runtime.feeds import Batches, Mapped
 from hvp_tf.runtime.runner import Runner
 
-# Up to so many parameters, the exact mode takes the eigenvalues from the dense matrix.
+# Up to so many parameters, the exact mode works with the dense matrix.
 _MOST_DENSE = 2048
 
 
@@ -45,6 +49,7 @@ class Laplace:
     It keeps the weights as they are now. The other options are those of `keras.influence`.
     """
 
+    @reporting_data()
     def __init__(
         self,
         model: Any,
@@ -80,16 +85,18 @@ class Laplace:
         kronecker = operator.cached(Fitting).fit(batches, runner)
         bound = operator.bind(feeds, session) if exact else None
 
-        size, values = operator.shape[0], kronecker.eigenvalues
-        if exact and size <= _MOST_DENSE:
-            values = np.maximum(np.linalg.eigvalsh(spectrum.dense(bound).astype(float)), 0)
+        size = operator.shape[0]
+        dense = Dense(bound) if exact and size <= _MOST_DENSE else None
+        values = dense.values if dense else kronecker.eigenvalues
         length = float(np.sum(operator.params.get(session).astype(float) ** 2))
         # The likelihood's scale, which for a Gaussian is 1 / noise².
-        scale = 1.0 if self._likelihood.link else noise and noise**-2
+        scale = 1.0 if self._likelihood.link else noise and float(noise) ** -2
         self.prior, self._scale = _by_evidence(values, length, misfit, count, prior, scale)
         self.noise = None if self._likelihood.link else self._scale**-0.5
         damping = self.prior / self._scale
-        self._inverted = Inverted(kronecker, bound, damping, tolerance)
+        if dense:
+            dense.damping = damping
+        self._inverted = dense or Inverted(kronecker, bound, damping, tolerance)
 
         def evidence() -> spectrum.Estimate:
             volume = spectrum.Estimate(np.log(values + damping).sum(), 0.0)
@@ -112,9 +119,12 @@ class Laplace:
         """Its standard error where a large exact matrix's determinant is estimated, or else 0."""
         return float(self._evidence().error)
 
+    @reporting_data()
     def predict(self, x: Any) -> Prediction:
         """The mean and variance of each output, without the noise; for a classifier, each logit."""
         data = ModelData(self._model, Given(as_data(x, None)))
+        check_order(data.given)
+        _check_alike(data.form[0], self._stage.form[0])
         runner = Runner(self._rows.point, self._feeds(data, slice(1)), self._stage.session)
         means, variances = [], []
         for rows in self._rows.batches(runner)("predicting"):
@@ -136,15 +146,15 @@ class Laplace:
         with TURN, compat.outside_strategy():
             weights, chosen = Weights(self._model), Weights(self._model, variables)
             check_trainable(chosen, weights)
-            self._stage = stage = Stage([self._likelihood], data.form, [weights])
+            self._stage = stage = Stage([self._likelihood], _widest(self._model, data), [weights])
             stage.load()
-        self._loss, self._predicted = stage.results[self._likelihood]
+        self._loss, self._predicted, least = stage.results[self._likelihood]
         has_logits = self._likelihood.link
         outputs = network_outputs(self._loss, self._predicted) if has_logits else self._predicted
         operator = GaussNewton(self._loss, stage.twins(weights), outputs=outputs)
         operator = operator.block(stage.twins(chosen))
         self._rows = rows = operator.cached(Fitting).rows
-        self._fit = rows.late(lambda: rows.program([rows.parts.loss, self._predicted]))()
+        self._fit = rows.late(lambda: rows.program([rows.parts.loss, self._predicted, least]))()
         return operator
 
     def _feeds(self, data: ModelData, parts: slice) -> Batches:
@@ -161,16 +171,19 @@ class Laplace:
         """The negative log-likelihood, and how many numbers a regression has observed."""
         programs, link, totals = self._rows, self._likelihood.link, np.zeros(2)
         for rows in batches:
-            (z, *others), (loss, given) = rows.outputs, rows.run(self._fit)
+            (z, *others), (loss, given, least) = rows.outputs, rows.run(self._fit)
             given = link(given) if link and self._likelihood.is_on_logits else given
-            is_alike = not others and z.shape == given.shape
+            is_alike = not others and z.squeeze().shape == given.squeeze().shape
+            given = given.reshape(z.shape) if is_alike else given
             if link and not (
                 is_alike and np.allclose(link(z), given, atol=1e-5 + 4 * programs.rounding)
             ):
                 raise InputError(
-                    "The model's output is not the softmax or sigmoid that its loss expects. If it "
-                    "gives logits, use a loss with from_logits=True."
+                    "The model's output is not the softmax or sigmoid that its loss expects. Pass "
+                    "a loss= with from_logits=True if it gives logits, and False if it does not."
                 )
+            if least < -1e-4:
+                raise InputError("Laplace needs sample weights of 0 or more, and labels in [0, 1].")
             totals += (
                 loss,
                 0 if link else rows.run(programs.head, np.ones_like(z))[0].sum(dtype=float),
@@ -178,6 +191,40 @@ class Laplace:
         if not np.isfinite(totals).all():
             raise InputError("The likelihood is not finite. Look for NaN in the targets.")
         return float(totals[0]), float(totals[1])
+
+
+def _widest(model: Any, data: ModelData) -> Any:
+    """The data's form, with the floats and the free sizes that the model's inputs declare."""
+    x, *rest = data.form
+    specs, declared = tf.nest.flatten(x), one.members(getattr(model, "inputs", None))
+    if len(specs) != len(declared) or (isinstance(x, dict) and specs[1:]):
+        return data.form
+
+    def widened(spec: Any, own: Any) -> Any:
+        if not isinstance(spec, tf.TensorSpec) or len(spec.shape) != len(own.shape):
+            return spec
+        is_cast = tf.as_dtype(own.dtype).is_floating and (
+            spec.dtype.is_integer or spec.dtype.is_bool
+        )
+        shape = [free and size for size, free in zip(spec.shape, own.shape)]
+        return tf.TensorSpec(shape, own.dtype if is_cast else spec.dtype)
+
+    return (tf.nest.pack_sequence_as(x, list(map(widened, specs, declared))), *rest)
+
+
+def _check_alike(given: Any, traced: Any) -> None:
+    """Feeding goes by position, and would turn any number into a boolean."""
+
+    def fits(new: Any, old: Any) -> bool:
+        is_same = type(new) is type(old) and new.shape.is_compatible_with(old.shape)
+        return is_same and (new.dtype.is_bool or not old.dtype.is_bool)
+
+    with contextlib.suppress(TypeError, ValueError):
+        if all(tf.nest.flatten(tf.nest.map_structure(fits, given, traced))):
+            return
+    raise InputError(
+        f"Laplace was built for an x like {traced}, and this one is {given}. Give both in one form."
+    )
 
 
 def _by_evidence(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any
 
@@ -27,8 +28,10 @@ class Likelihood:
     def __init__(self, model: Any, loss: Any) -> None:
         keras, is_own = keras_of(model), loss is None and overrides(model, "compute_loss")
         loss = tf.nest.flatten(getattr(model, "loss", None) if loss is None else loss)
-        loss = keras.losses.get(loss[0]) if len(loss) == 1 and not is_own else None
-        function = getattr(loss, "fn", None) if type(loss).__module__.count("keras.") else loss
+        with contextlib.suppress(ValueError):  # An unknown name is refused below.
+            loss = keras.losses.get(loss[0]) if len(loss) == 1 and not is_own else None
+        is_stock = type(loss).__module__.startswith(f"{keras.__name__}.")
+        function = getattr(loss, "fn", None) if is_stock else loss
         self._name = next((n for n in _LINKS if function == keras.losses.get(n)), "")
         config = loss.get_config() if hasattr(loss, "get_config") else {}
         if not self._name or config.get("axis", -1) != -1:
@@ -41,12 +44,12 @@ class Likelihood:
         self.is_on_logits = bool(config.get("from_logits"))
 
     def __call__(self, x: Any, y: Any, weights: Any) -> list[tf.Tensor]:
-        """And the model's output."""
+        """And the model's output, and the least of the terms."""
         with without_cudnn(self._model):
             predicted, *others = tf.nest.flatten(self._model(x, training=False))
-        if others or y is None or not isinstance(predicted, tf.Tensor):
-            raise InputError("Laplace needs targets, and a model that has one dense output.")
-        (y,), output = tf.nest.flatten(y), predicted
+        (y, *more), output = tf.nest.flatten(y), predicted
+        if others or more or y is None or not isinstance(predicted, tf.Tensor):
+            raise InputError("Laplace needs one array of targets, and one dense output.")
         if output.shape.rank == 1 or output.dtype.size == 2:
             output = tf.cast(output, tf.float32) if output.dtype.size == 2 else output
             output = output[:, None] if output.shape.rank == 1 else output
@@ -59,7 +62,7 @@ class Likelihood:
             terms *= tf.cast(tf.shape(output)[-1], terms.dtype) / (1 if self.link else 2)
         for factor in (*tf.nest.flatten(weights), compat.keras_mask(predicted)):
             if factor is not None:
-                factor = factor[..., 0] if factor.shape.rank > terms.shape.rank else factor
+                factor = tf.squeeze(factor, -1) if factor.shape.rank > terms.shape.rank else factor
                 axes = (..., *[None] * (terms.shape.rank - factor.shape.rank))
                 terms *= tf.cast(factor, terms.dtype)[axes]
-        return [tf.reduce_sum(terms), predicted]
+        return [tf.reduce_sum(terms), predicted, tf.reduce_min(terms)]

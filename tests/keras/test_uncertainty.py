@@ -1,5 +1,7 @@
 """Laplace and influence, against closed forms and dense float64 algebra."""
 
+import importlib
+
 import numpy as np
 import pytest
 from scipy import optimize, special, stats
@@ -186,6 +188,9 @@ def test_what_is_refused(keras):
         ({"loss": "binary_crossentropy"}, "from_logits=True"),
         ({"loss": "binary_crossentropy", "noise": 1}, "Only a regression"),
         ({"prior": 0}, "prior"),
+        ({"loss": "unknown"}, "is a likelihood"),
+        ({"sample_weight": -np.ones(20)}, "0 or more"),
+        ({"sample_weight": np.ones((20, 2))}, "squeeze"),
     ]:
         with pytest.raises(hvp_tf.HvpError, match=words):
             hvp_tf.keras.Laplace(model, x, y > 0, **options)
@@ -195,3 +200,48 @@ def test_what_is_refused(keras):
     layers = [keras.layers.Dense(2, activity_regularizer="l2"), keras.layers.Dense(1)]
     with pytest.raises(hvp_tf.HvpError, match="outputs alone"):
         hvp_tf.keras.influence(sequential(keras, (3,), layers, "mse"), x, y)
+
+
+def test_predict_takes_what_the_model_takes_or_refuses(keras):
+    layers = [keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1)]
+    model, new = sequential(keras, (None, 2), layers, "mse"), normal(2, 5, 2)
+    laplace = hvp_tf.keras.Laplace(model, normal(6, 3, 2) > 0, normal(6), prior=1, noise=1)
+    assert_close(laplace.predict(new).mean, np.array(model(new)))
+    with pytest.raises(hvp_tf.HvpError, match="in one form"):
+        laplace.predict([new, new])
+
+
+def test_shuffled_rows_are_refused_where_each_has_a_result(keras):
+    model, x, y, _ = regression(keras)
+    data = importlib.import_module("tensorflow").data.Dataset.from_tensor_slices((x, y))
+    shuffled = data.shuffle(20).batch(8)
+    laplace = hvp_tf.keras.Laplace(model, shuffled)
+    assert_close(laplace.predict(data.batch(8)).mean, np.array(model(x)))
+    for call in (laplace.predict, lambda rows: hvp_tf.keras.influence(model, rows)):
+        with pytest.raises(hvp_tf.HvpError, match="shuffling off"):
+            call(shuffled)
+
+
+def test_a_sigmoid_may_be_squeezed(keras):
+    layers = [keras.layers.Dense(1, "sigmoid"), keras.layers.Reshape(())]
+    model, x = sequential(keras, (3,), layers, "binary_crossentropy"), normal(5, 3)
+    p, a = np.array(model(x)), np.c_[x, np.ones(5)]
+    expected = np.diag(a @ np.linalg.solve(a.T * p * (1 - p) @ a + np.eye(4), a.T))
+    laplace = hvp_tf.keras.Laplace(model, x, x[:, 0] > 0, prior=1, exact=True)
+    assert_close(laplace.predict(x).variance[:, 0], expected, 1e-5)
+
+
+@pytest.mark.parametrize("most_dense", [2048, 0])
+def test_float32_survives_a_weak_prior(keras, monkeypatch, most_dense):
+    monkeypatch.setattr("hvp_tf.keras.laplace._MOST_DENSE", most_dense)
+    keras.backend.set_floatx("float32")
+    model = sequential(keras, (20,), [keras.layers.Dense(1, dtype="float32")], "mse")
+    x, new = np.float32(normal(8, 20)), np.float32(normal(2, 20, seed=1))
+    y, a, b = np.array(model(x)), np.c_[x, np.ones(8)], np.c_[new, np.ones(2)]
+    laplace = hvp_tf.keras.Laplace(model, x, y, prior=1e-4, noise=1, exact=True)
+    precision = a.T @ a + 1e-4 * np.eye(21)
+    expected = np.diag(b @ np.linalg.solve(precision, b.T))
+    assert_close(laplace.predict(new).variance[:, 0], expected, 1e-3)
+    if most_dense:
+        rest = 1e-4 * np.sum(model.get_weights()[0] ** 2) + np.linalg.slogdet(precision * 1e4)[1]
+        assert_close(laplace.log_evidence, -4 * np.log(2 * np.pi) - rest / 2, 1e-5)

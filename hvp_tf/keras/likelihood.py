@@ -30,6 +30,7 @@ class Likelihood:
         loss = tf.nest.flatten(getattr(model, "loss", None) if loss is None else loss)
         with contextlib.suppress(ValueError):  # An unknown name is refused below.
             loss = keras.losses.get(loss[0]) if len(loss) == 1 and not is_own else None
+        loss = None if isinstance(loss, type) else loss
         is_stock = type(loss).__module__.startswith(f"{keras.__name__}.")
         function = getattr(loss, "fn", None) if is_stock else loss
         self._name = next((n for n in _LINKS if function == keras.losses.get(n)), "")

@@ -87,15 +87,24 @@ class RowPrograms:
     def program(self, outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor] = ()) -> Program:
         return Program(self.point, outputs, inputs, frozen=True)
 
-    def batches(self, runner: Runner) -> Callable[[str], Iterator[BatchRows]]:
-        """From a task's name, to each batch that has rows. A lone one is kept for the next task."""
+    def batches(self, runner: Runner, look: Any = None) -> Callable[[str], Iterator[BatchRows]]:
+        """From a task's name, to each batch that has rows. A lone one is kept for the next task.
+
+        `look` is called on each in the first task.
+        """
         kept: list[BatchRows] = []
 
         def each(task: str) -> Iterator[BatchRows]:
+            nonlocal look
+            first, look = look, None
             with progress(task, None, " rows") as bar:
-                for rows in kept or (BatchRows(self, *visit) for visit in runner.visits()):
+                for rows in kept or (
+                    BatchRows(self, *visit) for visit in runner.visits(self.deltas)
+                ):
                     kept[:] = [rows] if runner.is_single else []
                     if rows.count:
+                        if first:
+                            first(rows)
                         yield rows
                         bar.update(rows.count)
                     elif rows.weight and self.direct:  # Its share of a penalty would be lost.

@@ -125,10 +125,12 @@ def fit(
     programs: RowPrograms, batches: Any, runner: Runner, passes: Any = None, seed: int = 0
 ) -> Any:
     """The bound approximation, with no damping."""
-    random, count = np.random.default_rng(seed), 0
+    random, feeds = np.random.default_rng(seed), runner.setting.feeds.feeds
+    count, length = 0, len(feeds) if isinstance(feeds, Sequence) else 1
 
     def seeds(rows: BatchRows) -> Any:  # Where a loss bends downwards is left out.
-        found = rows.root().seeds(passes or math.ceil(_DRAWS / count), random)
+        total = max(count, rows.count * length)  # As far as it is known.
+        found = rows.root().seeds(passes or math.ceil(_DRAWS / total), random)
         return (pair for pair in found if pair[0] > 0)
 
     factors: Any = [[0.0, 0.0] for _ in programs.layers]
@@ -145,7 +147,7 @@ def fit(
             for pair, layer in zip(factors, rows.layers):
                 moments = layer.moments(_WIDEST)
                 pair[:] = [old + rows.weight * share * new for old, new in zip(pair, moments)]
-    bases = [Basis(*map(_eigenvectors, pair)) for pair in factors]
+    length, bases = 1, [Basis(*map(_eigenvectors, pair)) for pair in factors]
 
     size, shapes = programs.params.size, [layer.shape for layer in programs.layers]
     bound = BoundKronecker(programs.params, programs.order, list(zip(shapes, bases)))

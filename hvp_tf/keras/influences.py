@@ -8,7 +8,7 @@ from typing import Any, Iterable, Iterator
 import numpy as np
 
 from hvp_tf.curvature.by_rows import BatchRows
-from hvp_tf.curvature.kronecker import Fitting
+from hvp_tf.curvature.kronecker import fit, row_programs
 from hvp_tf.errors import InputError
 from hvp_tf.graph.settings import check_number
 from hvp_tf.graph.walk import ancestors
@@ -53,7 +53,7 @@ def influence(
     given = Given(as_data(x, y), sample_weight, class_weight, batch_size)
     training = _Data(curvature, model, given)
     asked = None if queries is None else _Data(curvature, model, Given(queries))
-    kronecker = training.fitting.fit(training.batches, training.runner)
+    kronecker = fit(training.programs, training.batches, training.runner)
     damping = (_DAMPING * kronecker.eigenvalues.mean() or 1.0) if damping is None else damping
     inverted = Inverted(kronecker, training.bind() if exact else None, float(damping), tolerance)
     if asked is None:
@@ -71,7 +71,7 @@ class _Data:
             raise InputError("influence takes no weights for whole batches. Use sample_weight.")
         check_order(given)
         self._trace(curvature, data)
-        if self.fitting.rows.is_slow and not given.batch_size:
+        if self.programs.is_slow and not given.batch_size:
             given.batch_size = SLOW_BATCH
             self._trace(curvature, data)
 
@@ -82,7 +82,7 @@ class _Data:
 
     def products(self, vectors: np.ndarray) -> np.ndarray:
         """Of each vector with each row's gradient."""
-        push, found = self.fitting.rows.push, []
+        push, found = self.programs.push, []
         for rows, seeds in self.slopes():
             if len(vectors) > _MOST_PUSHED:
                 found += [vectors @ each.T for each in rows.gradients(seeds)]
@@ -93,8 +93,9 @@ class _Data:
     def _trace(self, curvature: ModelOperator, data: ModelData) -> None:
         with curvature.on(None, data) as (made, session, feeds):
             self.bind, traced = functools.partial(made.bind, feeds, session), curvature.latest
-        self.fitting, self._total = made.cached(Fitting), sum(data.rows)
-        self.count, programs = 1 if traced.is_sum else self._total, self.fitting.rows
+        self.programs = programs = row_programs(made)
+        self._total = sum(data.rows)
+        self.count = 1 if traced.is_sum else self._total
         self.runner = Runner(programs.point, feeds, session, programs.programs)
         self.batches, self._slopes = programs.batches(self.runner), programs.slopes()
         slopes = programs.parts.head.gradient()[len(programs.seeds) :]

@@ -15,7 +15,7 @@ from hvp_tf import compat, spectrum
 from hvp_tf.compat import tf
 from hvp_tf.curvature.by_rows import BatchRows
 from hvp_tf.curvature.gauss_newton import GaussNewton
-from hvp_tf.curvature.kronecker import Fitting
+from hvp_tf.curvature.kronecker import fit, row_programs
 from hvp_tf.curvature.prediction import Prediction
 from hvp_tf.eager.data import feed_of
 from hvp_tf.eager.stage import Stage
@@ -30,7 +30,7 @@ from hvp_tf.keras.inverted import SLOW_BATCH, Dense, Inverted, check_order
 from hvp_tf.keras.likelihood import Likelihood
 from hvp_tf.keras.models import Weights, check_model, fixed_rows
 from hvp_tf.keras.outputs import network_outputs
-from hvp_tf.runtime import cutting
+from hvp_tf.runtime import cutting, sessions
 from hvp_tf.runtime.feeds import Batches, Mapped
 from hvp_tf.runtime.runner import Runner
 
@@ -79,10 +79,12 @@ class Laplace:
             )
         operator, self._batch_size = self._trace(data, variables), batch_size
         feeds, session = self._feeds(data, slice(None)), self._stage.session
-        runner = Runner(self._rows.point, feeds, session, [self._fit, *self._rows.programs])
-        batches = self._rows.batches(runner)
-        misfit, count = self._misfit(batches("likelihood"))
-        kronecker = operator.cached(Fitting).fit(batches, runner)
+        runner = Runner(self._rows.point, feeds, session, self._rows.programs)
+        totals = np.zeros(2)
+        batches = self._rows.batches(
+            runner, lambda rows: np.add(totals, self._misfit(rows), totals)
+        )
+        kronecker, (misfit, count) = fit(self._rows, batches, runner), totals.tolist()
         bound = operator.bind(feeds, session) if exact else None
 
         size = operator.shape[0]
@@ -101,11 +103,10 @@ class Laplace:
         def evidence() -> spectrum.Estimate:
             volume = spectrum.Estimate(np.log(values + damping).sum(), 0.0)
             if exact and size > _MOST_DENSE:
-                damped = bound + aslinearoperator(damping * sparse.identity(size))
-                volume = spectrum.logdet(damped, preconditioner=kronecker.at(damping), seed=0)
-            fit = count * math.log(self._scale / (2 * math.pi)) / 2 - self._scale * misfit
+                volume = _log_volume(bound, kronecker, damping)
+            likelihood = count * math.log(self._scale / (2 * math.pi)) / 2 - self._scale * misfit
             rest = self.prior * length + volume.value - size * math.log(damping)
-            return spectrum.Estimate(float(fit - rest / 2), volume.error / 2)
+            return spectrum.Estimate(float(likelihood - rest / 2), volume.error / 2)
 
         self._evidence = Once(evidence)
 
@@ -148,13 +149,12 @@ class Laplace:
             check_trainable(chosen, weights)
             self._stage = stage = Stage([self._likelihood], _widest(self._model, data), [weights])
             stage.load()
-        self._loss, self._predicted, least = stage.results[self._likelihood]
+        self._fit = self._loss, predicted, _ = stage.results[self._likelihood]
         has_logits = self._likelihood.link
-        outputs = network_outputs(self._loss, self._predicted) if has_logits else self._predicted
-        operator = GaussNewton(self._loss, stage.twins(weights), outputs=outputs)
+        self._outputs = network_outputs(self._loss, predicted) if has_logits else [predicted]
+        operator = GaussNewton(self._loss, stage.twins(weights), outputs=self._outputs)
         operator = operator.block(stage.twins(chosen))
-        self._rows = rows = operator.cached(Fitting).rows
-        self._fit = rows.late(lambda: rows.program([rows.parts.loss, self._predicted, least]))()
+        self._rows = row_programs(operator)
         return operator
 
     def _feeds(self, data: ModelData, parts: slice) -> Batches:
@@ -167,30 +167,36 @@ class Laplace:
             feeds, weights=[1] * len(rows), reduction="sum", keep_bytes=cutting.KEEP_BYTES
         )
 
-    def _misfit(self, batches: Iterable[BatchRows]) -> tuple[float, float]:
+    def _misfit(self, rows: BatchRows) -> tuple[float, float]:
         """The negative log-likelihood, and how many numbers a regression has observed."""
-        programs, link, totals = self._rows, self._likelihood.link, np.zeros(2)
-        for rows in batches:
-            (z, *others), (loss, given, least) = rows.outputs, rows.run(self._fit)
-            given = link(given) if link and self._likelihood.is_on_logits else given
-            is_alike = not others and z.squeeze().shape == given.squeeze().shape
-            given = given.reshape(z.shape) if is_alike else given
-            if link and not (
-                is_alike and np.allclose(link(z), given, atol=1e-5 + 4 * programs.rounding)
-            ):
-                raise InputError(
-                    "The model's output is not the softmax or sigmoid that its loss expects. Pass "
-                    "a loss= with from_logits=True if it gives logits, and False if it does not."
-                )
-            if least < -1e-4:
-                raise InputError("Laplace needs sample weights of 0 or more, and labels in [0, 1].")
-            totals += (
-                loss,
-                0 if link else rows.run(programs.head, np.ones_like(z))[0].sum(dtype=float),
+        (z, *others), link = rows.outputs, self._likelihood.link
+        # The model's own ops then start from these, and not from the data.
+        own = {t: z.astype(t.dtype.as_numpy_dtype) for t in self._outputs if not others}
+        loss, given, least = sessions.run(self._stage.session, self._fit, {**rows.run.feed, **own})
+        given = link(given) if link and self._likelihood.is_on_logits else given
+        is_alike = not others and z.squeeze().shape == given.squeeze().shape
+        rounding = 1e-5 + 4 * self._rows.rounding
+        if link and not (is_alike and np.allclose(link(z), given.reshape(z.shape), atol=rounding)):
+            raise InputError(
+                "The model's output is not the softmax or sigmoid that its loss expects. Pass a "
+                "loss= with from_logits=True if it gives logits, and False if it does not."
             )
-        if not np.isfinite(totals).all():
+        if least < -1e-4:
+            raise InputError("Laplace needs sample weights of 0 or more, and labels in [0, 1].")
+        if not np.isfinite(loss):
             raise InputError("The likelihood is not finite. Look for NaN in the targets.")
-        return float(totals[0]), float(totals[1])
+        return loss, 0 if link else rows.run(self._rows.head, np.ones_like(z))[0].sum(dtype=float)
+
+
+def _log_volume(bound: Any, kronecker: Any, damping: float) -> spectrum.Estimate:
+    damped = bound + aslinearoperator(damping * sparse.identity(bound.shape[0]))
+    try:
+        return spectrum.logdet(damped, preconditioner=kronecker.at(damping), seed=0)
+    except InputError as error:
+        raise InputError(
+            "Rounding drowns the prior, so the exact evidence is out of reach. Use a float64 "
+            "model, a larger prior or noise, or exact=False."
+        ) from error
 
 
 def _widest(model: Any, data: ModelData) -> Any:
@@ -238,10 +244,8 @@ def _by_evidence(
         return prior or ratio * own, own
 
     def excess(log_ratio: float) -> float:
-        (precision, own), determined = (
-            pair(log_ratio),
-            np.sum(values / (values + math.exp(log_ratio))),
-        )
+        precision, own = pair(log_ratio)
+        determined = np.sum(values / (values + math.exp(log_ratio)))  # Parameters, by the data.
         return float(determined - (count - 2 * own * misfit if prior else precision * length))
 
     if prior and scale:

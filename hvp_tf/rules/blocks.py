@@ -13,7 +13,7 @@ from typing import Callable, Sequence
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.walk import PathNode, distinct, key
-from hvp_tf.rules.batching import Effect
+from hvp_tf.rules.batching import Batching, Effect
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.rules.rows import is_elementwise, to_result
 from hvp_tf.rules.shapes import RESHAPES, has_one_row
@@ -66,10 +66,10 @@ class Blocks:
             return None
         if op.type in RESHAPES:
             return [0]
-        if way and not way.is_leading:
-            if not _undoes_tile(op):
-                return None
+        if way and _may_hide_rows(op, tensor, way):
             way = None
+        if way and not way.is_leading:
+            return None
         if way and not way.adds_rows:
             places = [place for place in way.inputs if place in node.inputs]
             if way.effect is Effect.REPEATS and not has_one_row(tensor):  # A bias may be [1, n].
@@ -82,7 +82,7 @@ class Blocks:
             return []
         if way and op.inputs[0].shape.is_fully_defined() and not tensor.shape.is_fully_defined():
             return [] if op.type == "BroadcastTo" else None  # All the rows get the same.
-        if op.type == "Sum":
+        if op.type in ("Mean", "Sum"):
             self._untouched.append(functools.partial(_before_sum, *op.inputs))
         elif op.type in _RESIZES or is_elementwise(op):
             for place in node.inputs:
@@ -92,10 +92,14 @@ class Blocks:
         return node.inputs
 
 
-def _undoes_tile(op: tf.Operation) -> bool:
-    """A tile's gradient also sums over a first axis of copies, of which there may be only one."""
-    terms = op.inputs[0]
-    return op.type == "Sum" and terms.op.type == "Reshape" and not any(terms.shape.as_list())
+def _may_hide_rows(op: tf.Operation, result: tf.Tensor, way: Batching) -> bool:
+    """Whether they lie behind a first axis of size 1, as in a tile's gradient or a fused norm."""
+    first, is_total = op.inputs[0], op.type in ("Mean", "Sum")
+    if not way.is_leading:
+        undoes_tile = first.op.type == "Reshape" and not any(first.shape.as_list())
+        return is_total and (undoes_tile or has_one_row(first))
+    is_open = has_one_row(result) and not result.shape.is_fully_defined()
+    return is_open and (is_total or is_elementwise(op))
 
 
 def _before_sum(terms: tf.Tensor, axes: tf.Tensor) -> tf.Tensor:

@@ -159,9 +159,9 @@ class Runner:
             for index, (batch, weight) in enumerate(batches):
                 take(self._cache(index).run(batch, program, inputs(index)), weight)
 
-    def visits(self, *, keeps: bool = True) -> Iterator[tuple[Visit, float]]:
+    def visits(self, *ahead: Program, keeps: bool = True) -> Iterator[tuple[Visit, float]]:
         """Each batch with its weight, for several runs. Their residuals are dropped afterwards."""
-        shared = dataclasses.replace(self._shared, keeps=keeps, ahead=(), room=None)
+        shared = dataclasses.replace(self._shared, keeps=keeps, ahead=ahead, room=None)
         for index, (batch, weight) in enumerate(self._each_batch()):
             yield Visit(BatchCache(shared, index), aligned(batch)), weight
 

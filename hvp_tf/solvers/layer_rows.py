@@ -100,11 +100,13 @@ class LayerRows:
             yield self.gradients(slice(start, start + step), self._basis)
 
     def _right_squares(self) -> np.ndarray:
-        return _times(self._right, self._basis.right)[:, 0] ** 2
+        return _square(_times(self._right, self._basis.right)[:, 0])
 
     def _left_squares(self) -> np.ndarray:
         if "squares" not in self._known:
-            self._known["squares"] = _times(self._left(slice(None)), self._basis.left)[:, 0] ** 2
+            self._known["squares"] = _square(
+                _times(self._left(slice(None)), self._basis.left)[:, 0]
+            )
         return self._known["squares"]
 
     def _left(self, rows: slice) -> np.ndarray:
@@ -117,6 +119,13 @@ class LayerRows:
             # This only splits axes, and so copies nothing.
             left[:, start:stop, : self._width].reshape(view.shape)[...], start = view, stop
         return left
+
+
+def _square(values: np.ndarray) -> np.ndarray:
+    """Subnormal numbers, as from the rows that a classifier is sure of, slow a matmul tenfold."""
+    squares = values * values
+    squares *= squares >= np.finfo(values.dtype).tiny
+    return squares
 
 
 def _times(stack: np.ndarray, matrix: np.ndarray | None) -> np.ndarray:

@@ -40,6 +40,13 @@ def normalised(x):
     return tf.tanh(hidden) @ tf.nn.l2_normalize(weights(3, 3), 0)
 
 
+def fused(x):
+    """Layer norm as tf-keras writes it, with each row as a channel."""
+    hidden = tf.reshape(dense(x, 3), [1, -1, 3, 1])
+    mean, variance = tf.nn.moments(hidden, [0, 2, 3], keep_dims=True)
+    return dense(tf.reshape((hidden - mean) * tf.rsqrt(variance + 0.1), [-1, 3]), 3)
+
+
 def transposed(x):
     """Deltas lie on the left of these weights' gradients."""
     tied, images = weights(6, 2), tf.reshape(x, [-1, 3, 1, 2])
@@ -104,7 +111,7 @@ CASES = [
     *(pytest.param(mlp, HEADS[name], id=name) for name in HEADS),
     *(
         pytest.param(n, softmax, id=n.__name__)
-        for n in (convolved, sequence, normalised, transposed)
+        for n in (convolved, sequence, normalised, fused, transposed)
     ),
 ]
 

@@ -91,7 +91,7 @@ class Weights:
         entries: Sequence[tf.Tensor],
         weights: Sequence[tf.Tensor],
     ) -> None:
-        self._result, self.leaves = result, leaves
+        self.result, self.leaves = result, leaves
         self._own: dict[Key, list[tf.Tensor]] = {key(leaf): [] for leaf in leaves}
         ends = list(entries)
         for weight in distinct(self._plain(each) for each in weights if each.dtype.is_floating):
@@ -100,12 +100,12 @@ class Weights:
                 own.append(weight)
         self.shared = set(smooth_sources(leaves, ends))
 
-    def backward(self, seed: tf.Tensor) -> list[list[Term] | None]:
-        """From Σ seed·result. Gives each leaf's terms, where they are all of its gradient."""
+    def backward(self, tensors: Sequence[tf.Tensor], seeds: Any) -> list[list[Term] | None]:
+        """From the result, or what it sums. Gives each leaf's terms, if they are all it has."""
         leaves = [leaf for leaf in self.leaves if key(leaf) not in self.shared]
         pairs = [(weight, leaf) for leaf in leaves for weight in self._own[key(leaf)]]
-        totals = gradients([self._result], [w for w, _ in pairs], [seed]) if pairs else []
-        self._seed = seed
+        totals = gradients(tensors, [w for w, _ in pairs], seeds) if pairs else []
+        self._seed = seeds[0]
         # By leaf: a weight's gradient, its terms, and the weight's slope in the leaf.
         self._uses: dict[Key, list[Any]] = {key(leaf): [] for leaf in leaves}
         for (weight, leaf), total in zip(pairs, totals):
@@ -122,8 +122,8 @@ class Weights:
 
     def entry_gradient(self, index: tf.Tensor) -> tf.Tensor:
         """Of one number in the result, however rows mix, by the pass of `backward`."""
-        seed = tf.one_hot(index, tf.size(self._result), dtype=self._result.dtype)
-        substitute = self._seed, tf.reshape(seed, tf.shape(self._result))
+        seed = tf.one_hot(index, tf.size(self.result), dtype=self.result.dtype)
+        substitute = self._seed, tf.reshape(seed, tf.shape(self.result))
         totals = iter(replayed([t for own in self._uses.values() for t, *_ in own], [substitute]))
         parts = [tf.zeros([leaf.shape.num_elements()], leaf.dtype) for leaf in self.leaves]
         for place, leaf in enumerate(self.leaves):

@@ -162,7 +162,7 @@ class RowGradients:
         )
 
     def _factors(self, weights: Weights, seed: tf.Tensor, span: int | None) -> list[Parts]:
-        weights.backward(seed)
+        weights.backward([weights.result], [seed])
         return [weights.factors(leaf, self.count, span) for leaf in weights.leaves]
 
     def _row(self, index: tf.Tensor) -> tf.Tensor:

@@ -99,6 +99,7 @@ class BoundOperator(Symmetric):
         draft = programs.draft() if team.is_alone and is_single(feeds) else None
         self._is_draft, self._lock = bool(draft), threading.RLock()
         self._runner = self._new_runner(draft or programs.product, Setting(feeds, session, team))
+        self._has_multiplied = False
         self._start: list[np.ndarray] = []
         team.attempt(self._freeze)
 
@@ -119,12 +120,14 @@ class BoundOperator(Symmetric):
                 found = np.stack([self._total(draft, row) for row in rows])
             else:
                 found = self._total(self._programs.by_rows(), rows)
+            self._has_multiplied = True
         return found + self._damping * rows if self._damping else found
 
     def known_diagonal(self, passes: int, random: Any) -> Iterable[np.ndarray] | None:
         if not (self.team.is_alone and self._programs.rows()):
             return None
-        self.multiply_rows(np.ones((1, self.shape[0]), self.dtype))  # It raises where they would.
+        if not self._has_multiplied:  # A product raises where a derivative is refused.
+            self.multiply_rows(np.ones((1, self.shape[0]), self.dtype))
         found = self._programs.rows().diagonals(self._runner, passes, random)
         return found and (each + float(self._damping) for each in found)
 

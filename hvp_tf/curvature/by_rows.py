@@ -75,6 +75,8 @@ class RowPrograms:
         outputs, term = form.parts.outputs, operator.terms[0]
         zeros = self._like_seeds([None] * len(outputs))
         self.seeds = [tf.placeholder_with_default(t, z.shape) for t, z in zip(zeros, outputs)]
+        # A run that fetches what it feeds takes a slower way.
+        self._moves = [tf.cast(tf.identity(s), z.dtype) for s, z in zip(self.seeds, outputs)]
         holds, gate = self._add_network(), tf.ones([], self.params.dtype)
         for tensor in term.outputs or [term.loss]:
             gate = point.vouched_slope(gate, tensor, self.params)
@@ -152,7 +154,7 @@ class RowPrograms:
         vector, dtype = self._by_row(self.parts.outputs), self.params.dtype
         blocks = Blocks(vector, leaves)
         weights = Weights(vector, leaves, blocks.entries, blocks.weights)
-        self.layers = layers_among(leaves, weights.backward(tf.ones([count], dtype)))
+        self.layers = layers_among(leaves, weights.backward(self.parts.outputs, self._moves))
         members = [index for layer in self.layers for index in layer.members]
         others = [index for index in range(len(leaves)) if index not in members]
         self._others = SomeRowGradients(vector, weights, others, count) if others else None
@@ -185,8 +187,7 @@ class RowPrograms:
 
     def _add_head(self) -> None:
         head, outputs, leaves = self.parts.head, self.parts.outputs, self.parts.leaves
-        moves = [tf.cast(s, z.dtype) for s, z in zip(self.seeds, outputs)]
-        bends = head.product([*moves, *[None] * len(leaves)])
+        bends = head.product([*self._moves, *[None] * len(leaves)])
         self.head = self.program(self._like_seeds(bends), self.seeds)
         mixed = [leaf for leaf, bend in zip(leaves, bends[len(outputs) :]) if bend is not None]
         self._is_mixed = bool(mixed and differentiable_path(mixed, outputs))
@@ -260,7 +261,8 @@ class BatchRows:
                 *(layer.squares() for layer in self.layers),
                 np.zeros(0) if rest is None else rest,
             ]
-            totals = [total + weight * each for total, each in zip(totals, found)]
+            for index, each in enumerate(found):
+                totals[index] += each if weight == 1 else weight * each
         parts = [own.total(total).ravel() for own, total in zip(self.layers, totals)]
         return finite(np.concatenate([*parts, totals[-1]]))
 

@@ -16,7 +16,7 @@ from hvp_tf.curvature.symmetric import Factored
 from hvp_tf.errors import InputError, InputTypeError
 from hvp_tf.graph.settings import check_count, check_number, setting_tensor
 from hvp_tf.runtime.averaging import Averaging
-from hvp_tf.runtime.feeds import Feeds
+from hvp_tf.runtime.feeds import Feeds, listed
 from hvp_tf.runtime.program import Program
 from hvp_tf.runtime.runner import Runner
 from hvp_tf.runtime.team import Team
@@ -125,7 +125,7 @@ def fit(
     programs: RowPrograms, batches: Any, runner: Runner, passes: Any = None, seed: int = 0
 ) -> Any:
     """The bound approximation, with no damping."""
-    random, feeds = np.random.default_rng(seed), runner.setting.feeds.feeds
+    random, feeds = np.random.default_rng(seed), listed(runner.setting.feeds).feeds
     count, length = 0, len(feeds) if isinstance(feeds, Sequence) else 1
 
     def seeds(rows: BatchRows) -> Any:  # Where a loss bends downwards is left out.

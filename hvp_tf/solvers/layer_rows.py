@@ -72,12 +72,11 @@ class LayerRows:
         """What `total` turns into Σ G². Several passes' may be added up first."""
         if self._uses != 1:
             return sum(np.einsum("nij,nij->ij", g, g) for g in self._slices())
-        return (
-            self._right_squares() if self._waits else self._left_squares().T @ self._right_squares()
-        )
+        right = self._right_squares()
+        return right if self._waits else self._left_squares().T @ right
 
     def total(self, squares: np.ndarray) -> np.ndarray:
-        return self._left_squares().T @ squares if self._waits else squares
+        return self._left_squares().T @ _flushed(squares) if self._waits else squares
 
     def norms(self, scale: np.ndarray) -> np.ndarray:
         """Each row's Σ scale·G²."""
@@ -100,13 +99,12 @@ class LayerRows:
             yield self.gradients(slice(start, start + step), self._basis)
 
     def _right_squares(self) -> np.ndarray:
-        return _square(_times(self._right, self._basis.right)[:, 0])
+        return np.square(_times(self._right, self._basis.right)[:, 0])
 
     def _left_squares(self) -> np.ndarray:
         if "squares" not in self._known:
-            self._known["squares"] = _square(
-                _times(self._left(slice(None)), self._basis.left)[:, 0]
-            )
+            left = _times(self._left(slice(None)), self._basis.left)[:, 0]
+            self._known["squares"] = _flushed(left * left)
         return self._known["squares"]
 
     def _left(self, rows: slice) -> np.ndarray:
@@ -121,10 +119,9 @@ class LayerRows:
         return left
 
 
-def _square(values: np.ndarray) -> np.ndarray:
+def _flushed(squares: np.ndarray) -> np.ndarray:
     """Subnormal numbers, as from the rows that a classifier is sure of, slow a matmul tenfold."""
-    squares = values * values
-    squares *= squares >= np.finfo(values.dtype).tiny
+    squares *= squares >= np.finfo(squares.dtype).tiny
     return squares
 
 

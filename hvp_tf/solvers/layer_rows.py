@@ -121,7 +121,7 @@ class LayerRows:
 
 def _flushed(squares: np.ndarray) -> np.ndarray:
     """Subnormal numbers, as from the rows that a classifier is sure of, slow a matmul tenfold."""
-    squares *= squares >= np.finfo(squares.dtype).tiny
+    squares *= abs(squares) >= np.finfo(squares.dtype).tiny
     return squares
 
 

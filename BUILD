@@ -30,6 +30,7 @@ py_binary(
         deps = [":legacy_compat_lib"],
     )
     for name in [
+        "burgers",
         "constrained",
         "distributed_trpo",
         "eager_trpo",

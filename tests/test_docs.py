@@ -21,7 +21,7 @@ CODE = {name: re.findall("```python\n(.*?)```", text, re.DOTALL) for name, text 
 @pytest.mark.parametrize("page", sorted(name for name, blocks in CODE.items() if blocks))
 def test_code_prints_what_its_comments_say(page, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["script.py"])
-    if IS_TF1 and page == "keras.md":
+    if IS_TF1 and page in ("keras.md", "uncertainty.md"):
         pytest.skip("TensorFlow 1 is not eager")
     source = "\n".join(block for block in CODE[page] if not (IS_TF1 and "import keras" in block))
     with contextlib.ExitStack() as scopes:

@@ -168,7 +168,9 @@ class _Solver:
             return is_sound & (error > enough) & (2 * error < state.previous_error)
 
         def restart(state: _Progress) -> _Progress:
-            spent, tolerance = state.iterations, self.tolerance / error_of(state.residual)
+            # A residual just over the tolerance must fall by enough to count as progress.
+            spent, ratio = state.iterations, error_of(state.residual) / self.tolerance
+            tolerance = 1 / ops.maximum(ratio, 4.0)
             stopping = Stopping(self.max_iterations - spent, tolerance)
             more, _ = solve(damped, state.residual, stopping, precondition)
             x, spent = state.x + more.x, spent + more.iterations

@@ -128,8 +128,7 @@ def fit(
     random, feeds = np.random.default_rng(seed), listed(runner.setting.feeds).feeds
     count, length = 0, len(feeds) if isinstance(feeds, Sequence) else 1
 
-    def seeds(rows: BatchRows) -> Any:  # Where a loss bends downwards is left out.
-        total = max(count, rows.count * length)  # As far as it is known.
+    def seeds(rows: BatchRows, total: int) -> Any:  # Where a loss bends downwards is left out.
         found = rows.root().seeds(passes or math.ceil(_DRAWS / total), random)
         return (pair for pair in found if pair[0] > 0)
 
@@ -142,18 +141,19 @@ def fit(
                 "layer or batch statistics. Give the data in batches of about 16 rows, and at "
                 f"most {_MOST_SLOW_ROWS}."
             )
-        for share, each in seeds(rows) if factors else ():
+        expected = max(count, rows.count * length)  # All the rows, as far as that is known.
+        for share, each in seeds(rows, expected) if factors else ():
             rows.backward(each)
             for pair, layer in zip(factors, rows.layers):
                 moments = layer.moments(_WIDEST)
                 pair[:] = [old + rows.weight * share * new for old, new in zip(pair, moments)]
-    length, bases = 1, [Basis(*map(_eigenvectors, pair)) for pair in factors]
+    bases = [Basis(*map(_eigenvectors, pair)) for pair in factors]
 
     size, shapes = programs.params.size, [layer.shape for layer in programs.layers]
     bound = BoundKronecker(programs.params, programs.order, list(zip(shapes, bases)))
     direct = np.zeros(size)
     for rows in batches("Kronecker"):
-        bound.eigenvalues += rows.weight * bound.turn(rows).squares(seeds(rows))
+        bound.eigenvalues += rows.weight * bound.turn(rows).squares(seeds(rows, count))
         direct += rows.weight * np.maximum(rows.direct()[0], 0)
     if direct.any():
         bound.eigenvalues += bound.turned(direct[None], np.square)[0]

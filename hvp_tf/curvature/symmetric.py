@@ -33,7 +33,7 @@ class Symmetric(LinearOperator):
         raise NotImplementedError
 
     def known_diagonal(self, passes: int, random: Any) -> Iterable[np.ndarray] | None:
-        """`passes` independent unbiased estimates of the diagonal, or one if exact. Or None."""
+        """Independent unbiased estimates from `passes` in all, or one if exact. Or None."""
         return None
 
     def solve(

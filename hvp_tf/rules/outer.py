@@ -8,9 +8,9 @@ from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.graph.convolutions import is_plain_convolution
 from hvp_tf.graph.walk import Key, bare, key
-from hvp_tf.rules.blocks import RESHAPES
 from hvp_tf.rules.rows import outer_factors, to_result
 from hvp_tf.rules.rule import number
+from hvp_tf.rules.shapes import RESHAPES
 
 
 class Term(NamedTuple):

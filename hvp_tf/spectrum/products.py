@@ -9,12 +9,12 @@ from typing import Any, Iterator
 import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
-from tqdm import tqdm
 
 from hvp_tf.curvature.symmetric import Symmetric
 from hvp_tf.errors import HvpError, InputError, InputTypeError
 from hvp_tf.graph.settings import check_count
 from hvp_tf.solvers.cg import one_blas_thread
+from hvp_tf.waiting import progress
 
 # Of the random vectors that are held at once.
 _PROBE_BYTES = 2**27
@@ -68,9 +68,7 @@ class Products:
     @contextlib.contextmanager
     def working(self, name: str, total: int | None = None) -> Iterator[None]:
         """A bar for long runs. BLAS gets one thread: idle ones spin against TensorFlow's."""
-        with one_blas_thread(), tqdm(
-            desc=name, total=total, unit=" products", delay=2, leave=False, disable=None
-        ) as self._bar:
+        with one_blas_thread(), progress(name, total, " products") as self._bar:
             yield
 
     def signs(self, count: int) -> Iterator[np.ndarray]:

@@ -85,7 +85,8 @@ def test_columns_solved_alone_report_their_true_residuals():
     matrix[1:3, 1:3] = [[0.5, 0.5], [0.5, 0.5 + 6e-8]]
     bound, b = Counted(matrix, np.float32), B[:, :4].astype(np.float32)
     found = bound.solve(b, max_iterations=99)
-    true = np.linalg.norm(bound.matrix @ found.x - b, axis=0)
+    # Here x is so large that a product of all the columns at once rounds to other residuals.
+    true = np.linalg.norm([bound @ x for x in found.x.T] - b.T, axis=1)
     assert found.residual_norm == pytest.approx(true, rel=1e-3)
     assert true.max() > 0.01
     assert found.status is not Status.CONVERGED

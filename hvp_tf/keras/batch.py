@@ -64,25 +64,26 @@ def take(batch: Any, start: int, stop: int) -> Any:
             return tf.sparse.slice(
                 part, [start, *[0] * (part.shape.rank - 1)], [stop - start, *part.shape[1:]]
             )
-        part = part.tocsr() if scipy.sparse.issparse(part) else getattr(part, "iloc", part)
-        return part[start:stop]
+        return _indexable(part)[start:stop]
 
     return each(rows, batch)
 
 
 def take_at(batch: Any, places: np.ndarray) -> Any:
-    """The rows at `places`, which must be a run if there is a SparseTensor."""
-    if np.all(np.diff(places) == 1):
-        return take(batch, int(places[0]), int(places[-1]) + 1)
+    """The rows at a few `places`."""
 
     def rows(part: Any) -> Any:
+        if isinstance(part, tf.SparseTensor):
+            return tf.sparse.concat(0, [take(part, place, place + 1) for place in places.tolist()])
         if isinstance(part, (tf.Tensor, tf.RaggedTensor)):
             return tf.gather(part, places)
-        return (part.tocsr() if scipy.sparse.issparse(part) else getattr(part, "iloc", part))[
-            places
-        ]
+        return _indexable(part)[places]
 
     return each(rows, batch)
+
+
+def _indexable(part: Any) -> Any:
+    return part.tocsr() if scipy.sparse.issparse(part) else getattr(part, "iloc", part)
 
 
 def as_tensors(batch: Any) -> Any:

@@ -120,8 +120,7 @@ class ModelData:
             for start in range(0, min(one.rows_of(pair[1]), count * rows), rows)
         ][:count]
         pair, places = spans[0]
-        is_sparse = any(isinstance(part, tf.SparseTensor) for part in one.members(pair))
-        if count == 1 and not is_sparse:
+        if count == 1:
             spans = [(pair, some_places(one.rows_of(pair[1]), len(places)))]
         given = [one.take_at(_as_given(self.given, pair[0]), places) for pair, places in spans]
         batches = [one.take_at(pair[1], places) for pair, places in spans]

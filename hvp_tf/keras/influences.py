@@ -15,7 +15,8 @@ from hvp_tf.graph.walk import ancestors
 from hvp_tf.keras.binding import ModelOperator, operator
 from hvp_tf.keras.comparing import reporting_data
 from hvp_tf.keras.data import Given, ModelData, as_data
-from hvp_tf.keras.inverted import SLOW_BATCH, Inverted, check_order
+from hvp_tf.keras.inverted import Inverted
+from hvp_tf.keras.rows import SLOW_BATCH, check_apart, check_order
 from hvp_tf.runtime.runner import Runner
 
 # The default damping, as a share of the mean eigenvalue.
@@ -93,6 +94,7 @@ class _Data:
     def _trace(self, curvature: ModelOperator, data: ModelData) -> None:
         with curvature.on(None, data) as (made, session, feeds):
             self.bind, traced = functools.partial(made.bind, feeds, session), curvature.latest
+        check_apart(traced.stage, traced.outputs(), data)
         self.programs = programs = row_programs(made)
         self._total = sum(data.rows)
         self.count = 1 if traced.is_sum else self._total

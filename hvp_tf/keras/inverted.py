@@ -3,43 +3,17 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from hvp_tf import spectrum
 from hvp_tf.curvature.by_rows import Arrays, BatchRows
 from hvp_tf.curvature.solving import Inverse
-from hvp_tf.eager.data import arrays_of
-from hvp_tf.errors import InputError
-from hvp_tf.keras.batch import as_batch
-from hvp_tf.keras.data import Given
-from hvp_tf.runtime.holding import checksum
 
-# For a model in which each row takes a backward pass over its whole batch.
-SLOW_BATCH = 16
-# A shuffle shows within so many batches.
-_REREAD = 32
 # The most of its residual that a round may leave, where rounding stops a single solve.
 _COARSEST = 0.1
-
-
-def check_order(given: Given) -> None:
-    """A result for each row is of no use unless the user can tell which row that was."""
-    source = given.source
-    is_fixed = isinstance(source, (Iterator, Sequence)) or hasattr(source, "on_epoch_end")
-    if given.arrays is None and isinstance(source, Iterable) and not is_fixed:
-        first, second = (
-            [checksum(arrays_of(as_batch(each))) for each in itertools.islice(source, _REREAD)]
-            for _ in "ab"
-        )
-        if first != second:
-            raise InputError(
-                "The batches change with each pass, so the results could not be matched to their "
-                "rows. Turn shuffling off, or keep batches = list(dataset) and pass iter(batches)."
-            )
 
 
 class Dense:

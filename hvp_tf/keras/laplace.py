@@ -26,10 +26,10 @@ from hvp_tf.keras import batch as one
 from hvp_tf.keras.binding import TURN, check_built, check_trainable
 from hvp_tf.keras.comparing import reporting_data
 from hvp_tf.keras.data import Given, ModelData, as_data
-from hvp_tf.keras.inverted import SLOW_BATCH, Dense, Inverted, check_order
-from hvp_tf.keras.likelihood import Likelihood
+from hvp_tf.keras.inverted import Dense, Inverted
+from hvp_tf.keras.likelihood import NO_LOGITS, Likelihood
 from hvp_tf.keras.models import Weights, check_model, fixed_rows
-from hvp_tf.keras.outputs import network_outputs
+from hvp_tf.keras.rows import SLOW_BATCH, check_apart, check_order
 from hvp_tf.runtime import cutting, sessions
 from hvp_tf.runtime.feeds import Batches, Mapped
 from hvp_tf.runtime.runner import Runner
@@ -149,16 +149,15 @@ class Laplace:
             check_trainable(chosen, weights)
             self._stage = stage = Stage([self._likelihood], _widest(self._model, data), [weights])
             stage.load()
-        self._fit = self._loss, predicted, _ = stage.results[self._likelihood]
-        has_logits = self._likelihood.link
-        self._outputs = network_outputs(self._loss, predicted) if has_logits else [predicted]
-        operator = GaussNewton(self._loss, stage.twins(weights), outputs=self._outputs)
+        self._fit = stage.results[self._likelihood]
+        check_apart(stage, [self._fit.output], data)
+        operator = GaussNewton(self._fit.loss, stage.twins(weights), outputs=self._fit.output)
         operator = operator.block(stage.twins(chosen))
         self._rows = row_programs(operator)
         return operator
 
     def _feeds(self, data: ModelData, parts: slice) -> Batches:
-        most = cutting.most_rows(self._loss, max(data.rows), data.longest)
+        most = cutting.most_rows(self._fit.loss, max(data.rows), data.longest)
         most = self._batch_size or (SLOW_BATCH if self._rows.is_slow else most)
         (pieces, rows), inputs = data.pieces(most), self._stage.inputs[parts]
         feeds: Any = Mapped(lambda batch: feed_of(inputs, batch[parts]), pieces)
@@ -169,18 +168,14 @@ class Laplace:
 
     def _misfit(self, rows: BatchRows) -> tuple[float, float]:
         """The negative log-likelihood, and how many numbers a regression has observed."""
-        (z, *others), link = rows.outputs, self._likelihood.link
-        # The model's own ops then start from these, and not from the data.
-        own = {t: z.astype(t.dtype.as_numpy_dtype) for t in self._outputs if not others}
-        loss, given, least = sessions.run(self._stage.session, self._fit, {**rows.run.feed, **own})
-        given = link(given) if link and self._likelihood.is_on_logits else given
-        is_alike = not others and z.squeeze().shape == given.squeeze().shape
+        (z,), fit, link = rows.outputs, self._fit, self._likelihood.link
+        # The loss's ops then start from these, and not from the data.
+        feed = {**rows.run.feed, fit.output: z.astype(fit.output.dtype.as_numpy_dtype)}
+        loss, least, given = sessions.run(self._stage.session, fit[1:], feed)
         rounding = 1e-5 + 4 * self._rows.rounding
-        if link and not (is_alike and np.allclose(link(z), given.reshape(z.shape), atol=rounding)):
-            raise InputError(
-                "The model's output is not the softmax or sigmoid that its loss expects. Pass a "
-                "loss= with from_logits=True if it gives logits, and False if it does not."
-            )
+        given = link(given) if link and not self._likelihood.is_squashed else given
+        if link and not np.allclose(link(z), given, atol=rounding):
+            raise InputError(NO_LOGITS)
         if least < -1e-4:
             raise InputError("Laplace needs sample weights of 0 or more, and labels in [0, 1].")
         if not np.isfinite(loss):

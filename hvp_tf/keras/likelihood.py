@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 from scipy.special import expit, softmax
 
 from hvp_tf import compat
 from hvp_tf.compat import tf
 from hvp_tf.errors import InputError
+from hvp_tf.graph.walk import ancestors
 from hvp_tf.keras.models import keras_of, overrides, without_cudnn
+from hvp_tf.keras.outputs import logits_of
 
 # From logits to probabilities. A Gaussian has none.
 _LINKS = {
@@ -20,6 +22,18 @@ _LINKS = {
     "categorical_crossentropy": functools.partial(softmax, axis=-1),
     "sparse_categorical_crossentropy": functools.partial(softmax, axis=-1),
 }
+NO_LOGITS = (
+    "The model's output is not the softmax or sigmoid that its loss expects. Pass a loss= with "
+    "from_logits=True if it gives logits, and False if it does not."
+)
+
+
+class Fit(NamedTuple):
+    # A classifier's logits.
+    output: tf.Tensor
+    loss: tf.Tensor
+    least_term: tf.Tensor
+    predicted: tf.Tensor
 
 
 class Likelihood:
@@ -40,20 +54,26 @@ class Likelihood:
                 "Laplace needs one loss that is a likelihood: Keras's mean squared error, or "
                 'a cross entropy on the last axis. Compile with one, or give it, as loss="mse".'
             )
-        self._model, self._call = model, getattr(loss, "call", loss)
-        self.link: Any = _LINKS[self._name]
-        self.is_on_logits = bool(config.get("from_logits"))
+        self._model, self.link = model, _LINKS[self._name]
+        self.is_squashed = bool(self.link and not config.get("from_logits"))
+        # Keras would clip the probabilities, wherever it does not find the logits itself.
+        options = {"from_logits": True} if self.link else {}
+        self._call = functools.partial(function, **options)
+        if config:
+            self._call = loss.from_config({**config, **options}).call
 
-    def __call__(self, x: Any, y: Any, weights: Any) -> list[tf.Tensor]:
-        """And the model's output, and the least of the terms."""
+    def __call__(self, x: Any, y: Any, weights: Any) -> Fit:
         with without_cudnn(self._model):
             predicted, *others = tf.nest.flatten(self._model(x, training=False))
-        (y, *more), output = tf.nest.flatten(y), predicted
+        y, *more = tf.nest.flatten(y)
         if others or more or y is None or not isinstance(predicted, tf.Tensor):
             raise InputError("Laplace needs one array of targets, and one dense output.")
-        if output.shape.rank == 1 or output.dtype.size == 2:
-            output = tf.cast(output, tf.float32) if output.dtype.size == 2 else output
-            output = output[:, None] if output.shape.rank == 1 else output
+        logits = logits_of(predicted, is_squashed=self.is_squashed) if self.link else None
+        if logits is None and self.is_squashed:
+            raise InputError(NO_LOGITS)
+        output = result = predicted if logits is None else logits
+        output = tf.cast(output, tf.float32) if output.dtype.size == 2 else output
+        output = output[:, None] if output.shape.rank == 1 else output
         if "sparse" not in self._name:
             y = tf.cast(y, output.dtype)
             y = y[..., None] if y.shape.rank < output.shape.rank else y
@@ -66,4 +86,6 @@ class Likelihood:
                 factor = tf.squeeze(factor, -1) if factor.shape.rank > terms.shape.rank else factor
                 axes = (..., *[None] * (terms.shape.rank - factor.shape.rank))
                 terms *= tf.cast(factor, terms.dtype)[axes]
-        return [tf.reduce_sum(terms), predicted, tf.reduce_min(terms)]
+        if result.op not in ancestors([terms]):  # Keras has looked behind a softmax.
+            raise InputError(NO_LOGITS)
+        return Fit(result, tf.reduce_sum(terms), tf.reduce_min(terms), predicted)

@@ -8,7 +8,9 @@ import numpy as np
 
 from hvp_tf.compat import tf
 from hvp_tf.errors import UnsupportedOpError
+from hvp_tf.graph.copier import Copier
 from hvp_tf.graph.refusal import describe
+from hvp_tf.graph.replay import Replay
 from hvp_tf.graph.walk import (
     ancestors,
     bodies_of,
@@ -49,6 +51,22 @@ def network_outputs(loss: tf.Tensor, predicted: Any) -> list[tf.Tensor]:
     return distinct(tensor for tensor in chosen if tensor.op in used) or ends
 
 
+def logits_of(end: tf.Tensor, *, is_squashed: bool) -> tf.Tensor | None:
+    """What the softmaxes or sigmoids behind `end` read, or else their logarithms, in its shape.
+
+    Only a run can tell whether its numbers are no more than theirs.
+    """
+    finder = _Finder(ancestors([end]))
+    if is_squashed:
+        finder.check_seen(end)
+    found = finder.logits(end) if is_squashed else finder.log_logits(end)
+    pairs = list(zip((op.outputs[0] for op in finder.makers(end)), found))
+    if len(found) == 1 and found[0].shape.as_list() == end.shape.as_list():
+        return found[0]
+    is_paired = found and all(made.shape.is_compatible_with(z.shape) for made, z in pairs)
+    return Replay([end], pairs, Copier()).results[0] if is_paired else None
+
+
 class _Finder:
     """Reads softmaxes and sigmoids among `ops`, as one op or written out."""
 
@@ -62,22 +80,22 @@ class _Finder:
         is_scaled = tensor.op.type in _AFFINE  # As a sigmoid that is written with tanh is.
         return _all_of(
             [op.inputs[0]] if is_scaled and op.type == "Tanh" else self._squashed(op)
-            for op in self._makers(tensor)
+            for op in self.makers(tensor)
         )
 
     def log_logits(self, tensor: tf.Tensor) -> list[tf.Tensor]:
         """Empty unless all its numbers are the logarithms of probabilities."""
-        return _all_of(map(self._log_squashed, self._makers(tensor)))
+        return _all_of(map(self._log_squashed, self.makers(tensor)))
 
     def is_cross_entropy(self, end: tf.Tensor) -> bool:
         """Whether the loss takes its logarithm, and does not square a difference of those."""
         after = computed_from({key(end)}, self._ops)
         squares = (op for op in after if op.type in ("Square", "SquaredDifference"))
-        squared = {m for op in squares for t in op.inputs for m in self._makers(t, ("Sub",))}
+        squared = {m for op in squares for t in op.inputs for m in self.makers(t, ("Sub",))}
         return any(op.type in ("Log", "Xlogy") for op in nested_ops(after - squared))
 
     def check_seen(self, end: tf.Tensor) -> None:
-        for op in self._makers(end):
+        for op in self.makers(end):
             for body in bodies_of(op):
                 finder = _Finder(body.get_operations(), body.inputs)
                 if any(map(finder.logits, filter(can_vary, body.outputs))):
@@ -94,7 +112,7 @@ class _Finder:
         is_inverse = op.type == "Pow" and np.all(tf.get_static_value(op.inputs[1]) == -1)
         if not (is_inverse or op.type in ("DivNoNan", "RealDiv", "Reciprocal")):
             return []
-        below = self._makers(op.inputs[0 if is_inverse else -1], ("Sum",))
+        below = self.makers(op.inputs[0 if is_inverse else -1], ("Sum",))
         return _all_of([each.inputs[0]] if each.type == "Exp" else [] for each in below)
 
     def _log_squashed(self, op: tf.Operation) -> list[tf.Tensor]:
@@ -107,7 +125,7 @@ class _Finder:
             return [op.inputs[0]]
         return []
 
-    def _makers(self, tensor: tf.Tensor, also: Container[str] = ()) -> list[tf.Operation]:
+    def makers(self, tensor: tf.Tensor, also: Container[str] = ()) -> list[tf.Operation]:
         """The last ops before `tensor` that do more than move, scale, clip or mask its numbers."""
 
         def before(op: tf.Operation) -> list[tf.Operation]:

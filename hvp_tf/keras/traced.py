@@ -17,7 +17,7 @@ from hvp_tf.eager.data import feed_of
 from hvp_tf.eager.recipe import is_eager_value
 from hvp_tf.eager.stage import Stage
 from hvp_tf.errors import InputError
-from hvp_tf.graph.scopes import Lazy
+from hvp_tf.graph.scopes import Lazy, Once
 from hvp_tf.keras import batch as one
 from hvp_tf.keras.batch import Batch
 from hvp_tf.keras.comparing import Evaluation
@@ -70,6 +70,7 @@ class TracedModel:
         self._planner = Planner(self._loss, inputs, self._weights, stage.session, outputs)
         self._shares = self._planner.shares
         lazy = functools.partial(Lazy, stage.session.graph, "model")
+        self.outputs = Once(lambda: network_outputs(self._loss, self._predicted))
         self._each_row = lazy(lambda: self._shares().of_each_row())
         self._plain = lazy(lambda: self._operator(is_shared=False))
         self._shared = lazy(lambda: self._operator(is_shared=True))
@@ -190,7 +191,7 @@ class TracedModel:
         if matrix == "empirical_fisher":
             whole = EmpiricalFisher(self._each_row(), weights, damping=damping)
         elif matrix == "gauss_newton":
-            outputs = list(map(own, network_outputs(self._loss, self._predicted)))
+            outputs = list(map(own, self.outputs()))
             whole = GaussNewton(own(self._loss), weights, outputs=outputs, damping=damping)
         else:
             kind = Hessian if matrix == "hessian" else FiniteDifference

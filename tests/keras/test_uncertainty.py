@@ -228,7 +228,7 @@ def test_a_sigmoid_may_be_squeezed(keras):
     p, a = np.array(model(x)), np.c_[x, np.ones(5)]
     expected = np.diag(a @ np.linalg.solve(a.T * p * (1 - p) @ a + np.eye(4), a.T))
     laplace = hvp_tf.keras.Laplace(model, x, x[:, 0] > 0, prior=1, exact=True)
-    assert_close(laplace.predict(x).variance[:, 0], expected, 1e-5)
+    assert_close(laplace.predict(x).variance, expected, 1e-5)
 
 
 @pytest.mark.parametrize("most_dense", [2048, 0])
@@ -245,3 +245,63 @@ def test_float32_survives_a_weak_prior(keras, monkeypatch, most_dense):
     if most_dense:
         rest = 1e-4 * np.sum(model.get_weights()[0] ** 2) + np.linalg.slogdet(precision * 1e4)[1]
         assert_close(laplace.log_evidence, -4 * np.log(2 * np.pi) - rest / 2, 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["BatchNormalization", "Dropout", "GaussianNoise"])
+def test_layers_that_stay_in_training_are_refused(keras, kind):
+    inputs, rate = keras.Input((3,)), [] if kind == "BatchNormalization" else [0.2]
+    layer = getattr(keras.layers, kind)(*rate)
+
+    class Training(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.inner = layer
+
+        def call(self, x):
+            return self.inner(x, training=True)
+
+    model = keras.Model(inputs, keras.layers.Dense(1)(Training()(inputs)))
+    model.compile("sgd", "mse")
+    head = model.layers[-1].trainable_variables
+    for call in (hvp_tf.keras.Laplace, hvp_tf.keras.influence):
+        with pytest.raises(hvp_tf.HvpError, match="training=True"):
+            call(model, normal(9, 3), normal(9, 1), variables=head)
+
+
+def test_a_sure_mistake_counts_in_full_behind_a_reshape(keras):
+    """Keras clips the probabilities wherever it does not see their logits."""
+    layers = [keras.layers.Dense(2, "softmax", use_bias=False), keras.layers.Reshape((1, 2))]
+    model = sequential(keras, (1,), layers, "sparse_categorical_crossentropy")
+    model.set_weights([np.array([[20.0, -20.0]])])
+    laplace = hvp_tf.keras.Laplace(model, np.ones((2, 1)), np.array([[0], [1]]), prior=1)
+    assert_close(laplace.log_evidence, -40 - 400)
+    assert_close(laplace.predict(np.ones((1, 1))).mean, [[[20, -20]]])
+
+
+def test_influence_refuses_logits_whose_rows_are_steps(keras):
+    tf = importlib.import_module("tensorflow")
+    flat = keras.layers.Lambda(
+        lambda z: tf.reshape(tf.nn.softmax(tf.reshape(z, [-1, 3])), [-1, 2, 3]), (2, 3)
+    )
+    loss = "sparse_categorical_crossentropy"
+    model = sequential(keras, (2, 1), [keras.layers.Dense(3), flat], loss)
+    x, y = normal(5, 2, 1), np.arange(10).reshape(5, 2) % 3
+    with pytest.raises(hvp_tf.HvpError, match="rows first"):
+        hvp_tf.keras.influence(model, x, y)
+    variance = hvp_tf.keras.Laplace(model, x, y, prior=1).predict(x).variance
+    plain = keras.Sequential([keras.Input((2, 1)), model.layers[0], keras.layers.Softmax()])
+    expected = hvp_tf.keras.Laplace(plain, x, y, prior=1, loss=loss).predict(x).variance
+    assert_close(variance, expected)
+
+
+def test_a_softmax_inside_time_distributed(keras):
+    dense, loss = keras.layers.Dense(3, "softmax"), "sparse_categorical_crossentropy"
+    model = sequential(keras, (2, 1), [keras.layers.TimeDistributed(dense)], loss)
+    x, y = normal(5, 2, 1), np.arange(10).reshape(5, 2) % 3
+    steps = sequential(keras, (1,), [keras.layers.Dense(3, "softmax")], loss)
+    steps.set_weights(model.get_weights())
+    found, expected = (
+        hvp_tf.keras.Laplace(*each, prior=1, exact=True).predict(each[1]).variance
+        for each in ((model, x, y), (steps, x.reshape(10, 1), y.ravel()))
+    )
+    assert_close(found, expected.reshape(5, 2, 3))

@@ -14,7 +14,7 @@ from hvp_tf.eager.stage import Stage
 from hvp_tf.errors import HvpError, InputError, cause
 from hvp_tf.keras import batch as one
 from hvp_tf.keras.batch import Batch
-from hvp_tf.keras.data import ModelData, dataset_of, packed
+from hvp_tf.keras.data import ModelData, dataset_of, is_plain, packed
 from hvp_tf.keras.losses import ModelLoss
 from hvp_tf.keras.models import (
     handles_of,
@@ -58,7 +58,7 @@ class Evaluation:
                 for variable in model.trainable_variables:
                     variable.assign(nudged(np.array(variable)))
                 self._compare(data, rows, " and with the weights moved a little")
-        self._has_agreed = True
+        self._has_agreed |= not self._is_stock(data)
 
     def _compare(self, data: ModelData, rows: int, where: str) -> None:
         stage, loss, count = self._stage, self._traced, 2 if self._stage.state else 1
@@ -90,7 +90,7 @@ class Evaluation:
         An eager `evaluate` is quick. Only a compiled one finds the logits behind a bare softmax.
         """
         model, ways = self._losses.model, [(self._evaluated, True), (self._evaluated, False)]
-        if self._has_agreed and not has_own_evaluate(model):
+        if self._is_stock(data) or (self._has_agreed and not has_own_evaluate(model)):
             ways.insert(0, (self._stepped, True))
         for logs_of, eagerly in ways:
             try:
@@ -107,6 +107,12 @@ class Evaluation:
             if agrees(measure, expected, self._rounding):
                 return None
         return expected
+
+    def _is_stock(self, data: ModelData) -> bool:
+        """Whether `evaluate` would do no more than hand these arrays to Keras's own `test_step`."""
+        names = ("evaluate", "make_test_function", "test_step")
+        is_own = any(overrides(self._losses.model, name) for name in names)
+        return not is_own and is_plain(data.given.arrays) and data.given.class_weight is None
 
     def _stepped(self, twin: Any, data: ModelData, rows: int, count: int) -> dict[str, Any]:
         with self._putting_back():

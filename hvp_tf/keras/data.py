@@ -212,6 +212,13 @@ def dataset_of(batches: Sequence[Batch]) -> Any:
     return first.concatenate(others[0]) if others else first
 
 
+def is_plain(arrays: Batch | None) -> bool:
+    """Whether Keras's adapter would only cast them."""
+    if arrays is None or (arrays[2] is not None and tf.nest.is_nested(arrays[1])):
+        return False
+    return all(type(a) is np.ndarray and a.dtype.kind in "biuf" for a in one.members(arrays))
+
+
 def _as_given(given: Given, element: Any) -> Batch:
     return one.as_batch(element) if given.arrays is None else element
 
@@ -237,10 +244,9 @@ def _longest(batch: Batch) -> int:
 
 
 def _adapted(model: Any, arrays: Batch) -> Any:
-    """By Keras's own adapter, which would only cast plain arrays, and copy them three times."""
+    """By Keras's own adapter, except for plain arrays, which it would copy three times."""
     x, y, weights = arrays
-    is_plain = all(type(a) is np.ndarray and a.dtype.kind in "biuf" for a in one.members(arrays))
-    if is_plain and (weights is None or not tf.nest.is_nested(y)):
+    if is_plain(arrays):
         floats = keras_of(model).backend.floatx()
         return one.each(lambda a: private(a, floats if a.dtype.kind == "f" else None), arrays)
     rows, adapters = one.rows_of(arrays), _adapters(model)

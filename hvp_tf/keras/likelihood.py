@@ -46,7 +46,7 @@ class Likelihood:
             loss = keras.losses.get(loss[0]) if len(loss) == 1 and not is_own else None
         loss = None if isinstance(loss, type) else loss
         is_stock = type(loss).__module__.startswith(f"{keras.__name__}.")
-        function = getattr(loss, "fn", None) if is_stock else loss
+        function: Any = getattr(loss, "fn", None) if is_stock else loss
         self._name = next((n for n in _LINKS if function == keras.losses.get(n)), "")
         config = loss.get_config() if hasattr(loss, "get_config") else {}
         if not self._name or config.get("axis", -1) != -1:

@@ -29,6 +29,26 @@ def cross_entropies(model, x=X, y=Y):
     return -tf.math.log(tf.gather(model(x), y, batch_dims=1))
 
 
+def test_plain_arrays_need_no_evaluate_unless_the_model_has_its_own_step(keras, monkeypatch):
+    class Stepping(keras.Sequential):
+        def test_step(self, data):
+            return super().test_step(data)
+
+    calls, evaluate = [], keras.Model.evaluate
+    monkeypatch.setattr(
+        keras.Model, "evaluate", lambda *a, **k: calls.append(1) or evaluate(*a, **k)
+    )
+    model = classifier(keras)
+    hvp_tf.keras.bind(model, X, Y)
+    assert not calls
+    own = Stepping([keras.Input((3,)), model])
+    hvp_tf.keras.bind(model, tf.constant(X), Y)
+    assert len(calls) == 1
+    own.compile(loss=model.loss)
+    hvp_tf.keras.bind(own, X, Y)
+    assert len(calls) > 1
+
+
 def test_regularisers_weights_and_batches(keras):
     model = classifier(keras, kernel_regularizer=keras.regularizers.L2(0.1))
     weights = np.float32(np.arange(12) / 6)

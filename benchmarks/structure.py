@@ -29,12 +29,16 @@ def loaded(name: str) -> tuple[Any, ...]:
 
 
 def diagonals(name: str) -> None:
-    """Each way has its own bound operator, so its first call builds all that it needs."""
+    """Each way has its own operator, whose first call builds all that it needs.
+
+    It is bound again before each call, since a bound one would remember its exact diagonal.
+    """
     model, x, y, *_ = loaded(name)
     found, seconds = [], []
     for view in (lambda bound: bound, ProductsOnly):
-        bound = view(hvp_tf.keras.bind(model, x[:2000], y[:2000], matrix="gauss_newton"))
-        estimates, times = zip(*(timed(spectrum.diagonal, bound, seed=seed) for seed in range(4)))
+        operator = hvp_tf.keras.operator(model, matrix="gauss_newton")
+        bounds = (view(operator.bind((x[:2000], y[:2000]))) for _ in range(4))
+        estimates, times = zip(*(timed(spectrum.diagonal, bound, seed=0) for bound in bounds))
         found.append(estimates[0].value)
         seconds.append(np.array([times[0], np.median(times[1:])]))
     error = np.linalg.norm(found[1] - found[0]) / np.linalg.norm(found[0])

@@ -37,9 +37,8 @@ class NetworkAndHead:
         self.outputs = _output_copies(point, loss, outputs)
         if guesses and not self.outputs:
             self.outputs = last_layers(loss, self.leaves)
-        if opens:
-            ends = folded([loss, *self.outputs], self.leaves)
-            self.loss, *self.outputs = point.sequences.opened(ends)
+        ends = folded([loss, *self.outputs], self.leaves, keeps_layers=not opens)
+        self.loss, *self.outputs = point.sequences.opened(ends) if opens else ends
         self.ties = point.sequences.ties
         # The head may read parameters too, and J is the identity for those.
         self.cut = [*self.outputs, *self.leaves]

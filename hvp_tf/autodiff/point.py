@@ -110,9 +110,11 @@ class Point:
         factor = smoothness.factor(self, self._doubts(loss), self[loss], layout, multiply)
         return multiply if factor is None else lambda v: smoothness.times(multiply(v), factor)
 
-    def vouched_slope(self, result: tf.Tensor, tensor: tf.Tensor, layout: Layout) -> tf.Tensor:
-        """`result`, but refused where cancelling kinks spoil the first derivatives of `tensor`."""
-        factor = smoothness.factor(self, self._doubts(tensor), self[tensor], layout)
+    def vouched_slope(
+        self, result: tf.Tensor, tensor: tf.Tensor, layout: Layout, multiply: _Map | None = None
+    ) -> tf.Tensor:
+        """`result`, but refused where cancelling kinks spoil `tensor`'s slope, or that product."""
+        factor = smoothness.factor(self, self._doubts(tensor), self[tensor], layout, multiply)
         return result if factor is None else smoothness.times(result, factor)
 
     def moved(

@@ -31,18 +31,27 @@ _USUAL_ROWS = 128
 _SAME = tf.AttrValue(s=b"SAME")
 
 
-def folded(results: Sequence[tf.Tensor], leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Equal `results`, as functions of the `leaves` and of one another."""
-    copier = _Folding(results, leaves)
+def folded(
+    results: Sequence[tf.Tensor], leaves: Sequence[tf.Tensor], *, keeps_layers: bool = False
+) -> list[tf.Tensor]:
+    """Equal `results`, as functions of the `leaves` and of one another.
+
+    If it `keeps_layers`, only activations move, and each weight meets the same inputs and deltas.
+    """
+    path = [node for node in differentiable_path(leaves, results) if _is_plain(node.op)]
+    if keeps_layers:
+        path = [n for n in path if channels.is_max_pool(n.op) or channels.keeps_order(n.op)]
+    copier = _Folding(results, leaves, path)
     return Replay(results, zip(leaves, leaves), copier).results if copier.changed else [*results]
 
 
 class _Folding(Repeating):
     """An op that leaves its work to a later one gives its images as they are."""
 
-    def __init__(self, results: Sequence[tf.Tensor], leaves: Sequence[tf.Tensor]) -> None:
-        path = differentiable_path(leaves, results)
-        self._moving = {node.op: node.inputs for node in path if _is_plain(node.op)}
+    def __init__(
+        self, results: Sequence[tf.Tensor], leaves: Sequence[tf.Tensor], path: Sequence[PathNode]
+    ) -> None:
+        self._moving = {node.op: node.inputs for node in path}
         readers = ancestors(results, set(map(key, leaves)))
         reads = [t for op in readers if op.type not in ("Shape", "Size") for t in op.inputs]
         self._uses: dict[Key, int] = collections.Counter(map(key, [*reads, *results]))

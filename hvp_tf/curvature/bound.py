@@ -57,7 +57,7 @@ class BoundPrograms:
         late = functools.partial(Lazy, layout.graph, late=True)
         self._draft = late("draft", lambda: products(point, trace.draft(), frozen=True))
         self._product = late("tuned", tuned)
-        self.by_rows = late("matmat", lambda: tuned(self.product))
+        self.several = late("matmat", lambda: tuned(self.product))
         self.kfac = functools.lru_cache(None)(lambda e: late("kfac", lambda: preconditioned(e)))
         self.rows = late("rows", lambda: RowPrograms.of(operator, point))
         self.loss = Program(point, [point.scalar(operator.loss)], leaves, frozen=True)
@@ -99,7 +99,7 @@ class BoundOperator(Symmetric):
         draft = programs.draft() if team.is_alone and is_single(feeds) else None
         self._is_draft, self._lock = bool(draft), threading.RLock()
         self._runner = self._new_runner(draft or programs.product, Setting(feeds, session, team))
-        self._has_multiplied = False
+        self._exact_diagonal: Any = None
         self._start: list[np.ndarray] = []
         team.attempt(self._freeze)
 
@@ -119,16 +119,16 @@ class BoundOperator(Symmetric):
             elif draft:
                 found = np.stack([self._total(draft, row) for row in rows])
             else:
-                found = self._total(self._programs.by_rows(), rows)
-            self._has_multiplied = True
+                found = self._total(self._programs.several(), rows)
         return found + self._damping * rows if self._damping else found
 
     def known_diagonal(self, passes: int, random: Any) -> Iterable[np.ndarray] | None:
-        if not (self.team.is_alone and self._programs.rows()):
-            return None
-        if not self._has_multiplied:  # A product raises where a derivative is refused.
-            self.multiply_rows(np.ones((1, self.shape[0]), self.dtype))
-        found = self._programs.rows().diagonals(self._runner, passes, random)
+        programs, found = self._programs, self._exact_diagonal
+        if not found and self.team.is_alone and programs.rows():
+            if programs.loss.doubtful:  # A first product raises if two runs differ.
+                self.multiply_rows(np.ones((1, self.shape[0]), self.dtype))
+            found = programs.rows().diagonals(self._runner, passes, random)
+            self._exact_diagonal = found if isinstance(found, list) else None
         return found and (each + float(self._damping) for each in found)
 
     def by_rows(self) -> tuple[RowPrograms | None, Runner, Any]:

@@ -12,6 +12,7 @@ from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
+from hvp_tf import compat
 from hvp_tf.autodiff.backprop import Parts, join, or_zeros
 from hvp_tf.autodiff.factors import Weights
 from hvp_tf.autodiff.heads import NetworkAndHead
@@ -19,11 +20,14 @@ from hvp_tf.autodiff.per_example import SomeRowGradients
 from hvp_tf.autodiff.point import Point
 from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.compat import tf
+from hvp_tf.compile.tuning.rewrite import can_rewrite
+from hvp_tf.compile.tuning.tiles import Tiling
 from hvp_tf.curvature.roots import MOST_FACTORED, Root, is_close, powers_of_two, root_of
 from hvp_tf.errors import InputError
 from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.walk import ancestors, descendants
 from hvp_tf.rules.blocks import Blocks
+from hvp_tf.rules.ops.pooling import can_keep_winners
 from hvp_tf.rules.paths import differentiable_path
 from hvp_tf.runtime.program import Program
 from hvp_tf.runtime.runner import Runner, Visit
@@ -80,6 +84,7 @@ class RowPrograms:
         holds, gate = self._add_network(), tf.ones([], self.params.dtype)
         for tensor in term.outputs or [term.loss]:
             gate = point.vouched_slope(gate, tensor, self.params)
+        gate = point.vouched_slope(gate, term.loss, self.params, self.parts.multiply)
         self.forward = self.program([gate, holds, *outputs, *tf.nest.flatten(self.fixed)])
         self.counts = self.program([tf.shape(z)[0] for z in outputs]) if outputs[1:] else None
         self._add_head()
@@ -115,7 +120,7 @@ class RowPrograms:
         return each
 
     def diagonals(self, runner: Runner, passes: int, random: Any) -> Iterable[np.ndarray] | None:
-        """One that is exact, or else independent estimates. None where products serve better."""
+        """A list of the exact one, or else independent estimates. None if products serve better."""
         if self._is_mixed or self.is_slow or self.rounding > 1e-6:
             return None
         samples, is_drawn, batches = min(passes, _SAMPLES), False, self.batches(runner)
@@ -140,7 +145,8 @@ class RowPrograms:
             first = estimate()
         except NotByRowsError:
             return None
-        return itertools.chain([first], (estimate() for _ in range((samples - 1) * is_drawn)))
+        others = (estimate() for _ in range(samples - 1))
+        return itertools.chain([first], others) if is_drawn else [first]
 
     def in_place(self, rows: np.ndarray) -> np.ndarray:
         """From `order` to that of the parameters."""
@@ -170,12 +176,12 @@ class RowPrograms:
         self.fixed: Any = [([] if m else lefts, []) for m, (lefts, _) in zip(moves, sides)]
         self.moving = [(lefts if m else [], rights) for m, (lefts, rights) in zip(moves, sides)]
         deltas = tf.nest.flatten(self.moving)
-        self.deltas = self.program(deltas, self.seeds)
+        self.deltas = self._backward_program(deltas)
 
         def beside_deltas(method: str, *given: Any) -> Program:
             inputs = [tf.placeholder(*given)] if given else []
             result = getattr(self._others, method)(*inputs)
-            return self.program([*deltas, result], [*self.seeds, *inputs])
+            return self._backward_program([*deltas, result], inputs)
 
         def lazily(*arguments: Any) -> Any:
             return others and self.late(functools.partial(beside_deltas, *arguments))
@@ -184,6 +190,13 @@ class RowPrograms:
         self.norms = lazily("norms", dtype, [sum(sizes[index] for index in others)])
         self.push = self.late(self._add_push)
         return blocks.holds(count)
+
+    def _backward_program(self, results: list[tf.Tensor], inputs: Any = ()) -> Program:
+        """A max pool keeps its winners, and so needs neither its images nor a search each time."""
+        probes = [*self.seeds, *inputs]
+        if any(map(can_keep_winners, ancestors(results))) and can_rewrite(results, probes):
+            results = results if compat.has_gpu() else Tiling(results, probes, cuts=False).run()
+        return self.program(results, probes)
 
     def _add_head(self) -> None:
         head, outputs, leaves = self.parts.head, self.parts.outputs, self.parts.leaves

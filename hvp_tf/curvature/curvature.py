@@ -121,7 +121,7 @@ class Curvature(Operator):
         return self.tuned().use(lambda multiply: consumer(damped(multiply, damping)))
 
     def add_ops(self) -> None:
-        build_fallbacks(self.programs().product, self.programs().by_rows())
+        build_fallbacks(self.programs().product, self.programs().several())
 
     def programs(self) -> BoundPrograms:
         return self.cached(BoundPrograms)

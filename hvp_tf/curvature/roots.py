@@ -33,7 +33,9 @@ class Root:
             else:
                 units += 2 * random.integers(2, size=shape, dtype=np.int8) - 1
             for sign, factor in self._factors:
-                yield sign if is_exact else sign / passes, factor(split(units, self._outputs))
+                seed = factor(split(units, self._outputs))
+                if not column or any(each.any() for each in seed):
+                    yield sign if is_exact else sign / passes, seed
 
 
 def root_of(outputs: Arrays, multiply: _Multiply, rounding: float, widest: int) -> Root | None:
@@ -111,5 +113,14 @@ def _softmax(z: Any, top: Any, others: Any, probe: Any, bent: Any, rounding: flo
     noise = 4 * rounding * weight.sum()
     if not is_close(weight * p * (probe - total(p * probe)), bent, rounding, noise):
         return None
-    root, p = np.sqrt(weight * p).astype(z.dtype), p.astype(z.dtype)
-    return lambda units: root * units - p * total(root * units)
+    # H's rank is one less than the classes. A reflection of its usual root clears the top class's
+    # column, so that nothing cancels. That class's unit then serves the last, whose own is idle.
+    root, lift = np.sqrt(weight * p * ~top).astype(z.dtype), np.sqrt(p * top)
+    p, last = ((p + lift) / (1 + total(lift))).astype(z.dtype), root[..., -1:] * top
+
+    def multiply(units: np.ndarray) -> np.ndarray:
+        scaled = root * units
+        scaled[..., -1:] = total(last * units)
+        return scaled - p * total(scaled)
+
+    return multiply

@@ -12,7 +12,7 @@ import numpy as np
 from hvp_tf.graph.convolutions import patches_view
 from hvp_tf.solvers.layers import Layer
 
-# The numbers that a slice of rows holds, and those of a layer's rows that give K-FAC's factors.
+# The numbers that a slice of rows holds, and the uses of shared weights that give K-FAC's factors.
 _SLICE_SIZE = 2**19
 _SAMPLE_ROWS = 2**15
 
@@ -56,7 +56,7 @@ class LayerRows:
 
     def moments(self, widest: int) -> list[Any]:
         """K-FAC's factors, each times the other's trace. A side that is too wide has none."""
-        rows = slice(None, None, 1 + self._count * self._uses // _SAMPLE_ROWS)
+        rows = slice(None, None, 1 + self._count * (self._uses - 1) // _SAMPLE_ROWS)
 
         def moment(side: np.ndarray) -> tuple[Any, float]:
             flat = side.reshape(-1, side.shape[2])
@@ -110,7 +110,10 @@ class LayerRows:
     def _left(self, rows: slice) -> np.ndarray:
         """[row, use, input], where the bias's input is 1."""
         views, start = [each[rows] for each in self._lefts], 0
-        left = np.empty((len(views[0]), self._uses, self._layer.shape[0]), self._dtype)
+        count, uses, width = len(views[0]), self._uses, self._layer.shape[0]
+        left = np.empty((count, uses, width), self._dtype)
+        if views[0].ndim > 4 and views[0].shape[-1] == 1:  # One channel is copied line by line.
+            left = left.reshape(count, width, uses).swapaxes(1, 2)
         left[..., self._width :] = 1
         for view in views:
             stop = start + view[0].size // self._width

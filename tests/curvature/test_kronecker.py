@@ -8,6 +8,7 @@ from scipy.linalg import block_diag
 import hvp_tf
 from hvp_tf import spectrum
 from hvp_tf.curvature.bound import BoundOperator
+from hvp_tf.curvature.by_rows import BatchRows
 from hvp_tf.graph.convolutions import patches_view
 from tests import truth
 from tests.models import dense
@@ -123,7 +124,7 @@ def test_the_diagonal_is_exact(session, products, network, head):
     bound = hvp_tf.GaussNewton(loss, variables, outputs=outputs, damping=0.01).bind(feed)
     found = spectrum.diagonal(bound, products=4)
     assert_close(found.value, np.diag(jacobian.T @ hessian @ jacobian) + 0.01)
-    assert sum(products) == 1
+    assert not products
     assert not found.error.any()
 
 
@@ -147,6 +148,47 @@ def pooled(x):
     images = tf.nn.conv2d(tf.reshape(x, [-1, 3, 2, 1]), weights(2, 2, 1, 2), 1, "SAME")
     images = tf.nn.max_pool(tf.nn.leaky_relu(images + weights(2)), [3, 1], 1, "VALID")
     return dense(tf.reshape(images, [-1, 4]) / 2, 3)
+
+
+def test_a_pooled_classifier_takes_its_shortcuts_and_is_remembered(session, monkeypatch):
+    outputs, loss, variables, feed = problem(pooled)
+    jacobian, hessian = true_parts(session, outputs, loss, feed)
+    passes, backward = [], BatchRows.backward
+    monkeypatch.setattr(BatchRows, "backward", lambda *a: passes.append(1) or backward(*a))
+    bound = hvp_tf.GaussNewton(loss, variables, outputs=outputs).bind(feed)
+    expected = np.diag(jacobian.T @ hessian @ jacobian)
+    for _ in range(2):
+        found = spectrum.diagonal(bound, products=4).value
+        assert_close(found, expected)
+        found[:] = 0
+    assert len(passes) == 2
+    kinds = {op.type for op in bound.by_rows()[0].deltas.ops}
+    assert "MaxPoolWithArgmax" in kinds
+    assert "MaxPoolGrad" not in kinds
+
+
+@pytest.mark.parametrize("top", range(3))
+def test_a_sure_classifier_keeps_the_digits_of_its_diagonal(session, top):
+    logits = np.roll([12.0, 0, 1], top)
+    x, w = tf.placeholder(tf.float32, [None, 1]), tf.Variable(np.float32([[*logits]] * 5) / 5)
+    z = tf.tile(x, [1, 5]) @ w
+    initialize()
+    bound = hvp_tf.GaussNewton(tf.reduce_mean(softmax(z)), [w], outputs=z).bind({x: [[1.0]]})
+    p = np.exp(logits) / np.exp(logits).sum()
+    assert_close(spectrum.diagonal(bound, products=4).value, np.tile(p * (1 - p), 5), 1e-5)
+
+
+def test_kinks_that_cancel_in_the_head_are_refused(session):
+    def head(z):
+        return tf.cosh(tf.norm(z, axis=1))
+
+    outputs, loss, variables, feed = problem(lambda x: x @ weights(6, 3), head)
+    operator = hvp_tf.GaussNewton(loss, variables, outputs=outputs)
+    hvp_tf.FlatParams(variables).set(np.zeros(18))
+    with pytest.raises(hvp_tf.UnsupportedOpError, match="kink"):
+        spectrum.diagonal(operator.bind(feed), products=4)
+    with pytest.raises(hvp_tf.UnsupportedOpError, match="kink"):
+        hvp_tf.Kronecker(operator).bind(feed)
 
 
 def twice(x):
@@ -187,7 +229,7 @@ def test_both_fishers(session, products):
     assert_close(spectrum.diagonal(fisher.bind(feed), products=4).value, expected)
     empirical = hvp_tf.EmpiricalFisher(mean[:, 0], variables).bind(feed)
     assert_close(spectrum.diagonal(empirical, products=4).value, np.mean(slopes[::3] ** 2, 0))
-    assert sum(products) == 2
+    assert not products
     assert spectrum.diagonal(fisher.bind({**feed, shift: 1.0}), products=4).error.any()
 
 
@@ -222,7 +264,7 @@ def test_many_outputs_are_drawn_with_an_honest_error(session, products):
     found = spectrum.diagonal(bound, products=40, seed=0)
     assert np.mean(np.abs(found.value - expected) < 2.1 * found.error) > 0.9
     assert np.median(found.error / expected) < 0.05
-    assert sum(products) == 1
+    assert not products
 
 
 def ek_fac(inputs, slopes, hessians):

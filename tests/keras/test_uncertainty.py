@@ -71,6 +71,12 @@ def test_a_linear_regression_has_its_closed_form(keras, exact):
     assert laplace.log_evidence_error == 0
 
 
+def test_the_closed_form_holds_on_many_rows(keras):
+    model, x, y, covariance = regression(keras, rows=2**15 + 2)
+    found, a = hvp_tf.keras.Laplace(model, x, y, prior=2, noise=0.5), np.c_[x[:3], np.ones(3)]
+    assert_close(found.predict(x[:3]).variance[:, 0], np.diag(a @ covariance @ a.T))
+
+
 @pytest.mark.parametrize("given", [{}, {"prior": 3.0}, {"noise": 0.7}])
 def test_what_is_not_given_maximises_the_evidence(keras, given):
     model, x, y, _ = regression(keras)

@@ -105,14 +105,15 @@ class RowGradients:
         others = [leaf for leaf, own in zip(leaves, self._parts) if own is None]
         self.entry = entry_gradient(tensor, others, width) if others else None
 
-    def either(self, build: Callable[[Sequence[Parts]], tf.Tensor]) -> tf.Tensor:
-        """Builds on the factors, and on none for the runs in which they would be wrong."""
+    def either(self, build: Callable[[Sequence[Parts]], tf.Tensor], other: Any = None) -> tf.Tensor:
+        """Builds on the factors. Where they would be wrong, a run takes none, or else `other`."""
         if self._holds is None:
             return build(self._parts)
-        none = [None] * len(self._parts)
-        return compat.light_cond(self._holds, lambda: build(self._parts), lambda: build(none))
+        other = other or functools.partial(build, [None] * len(self._parts))
+        return compat.light_cond(self._holds, lambda: build(self._parts), other)
 
-    def matrix(self, rows: slice | None = None) -> tf.Tensor:
+    def matrix(self, rows: slice | None = None, *, may_decline: bool = False) -> tf.Tensor:
+        """To decline is to give no rows where the factors fail, which spares building a loop."""
         places = tf.range(self.count) if rows is None else tf.range(self.count)[rows]
 
         def formula(own: list[Factors], size: int) -> tf.Tensor:
@@ -121,7 +122,8 @@ class RowGradients:
         def loop(size: int) -> tf.Tensor:
             return tf.reshape(each_row(self._row, places, self.dtype), [tf.size(places), size])
 
-        return self.either(functools.partial(self._joined, formula, loop))
+        empty = functools.partial(tf.zeros, [0, sum(self._sizes)], self.dtype)
+        return self.either(functools.partial(self._joined, formula, loop), may_decline and empty)
 
     def sum_of_squares(self) -> tf.Tensor:
         def formula(own: list[Factors], size: int) -> tf.Tensor:

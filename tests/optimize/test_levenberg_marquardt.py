@@ -218,6 +218,16 @@ def test_a_nest_with_derivatives_columns_and_unused_variables(
     assert not looped
 
 
+@pytest.mark.parametrize("times", [1, 4])
+def test_rows_that_meet_only_in_some_runs(session, uncorrected, looped, times):
+    """One time for all the points makes its slope a sum over them."""
+    x, t = (tf.placeholder(tf.float64, [None, 1]) for _ in range(2))
+    u = tf.tanh(x @ weights(1, 1) + t @ weights(1, 1))
+    feed = {x: normal(4, 1), t: normal(times, 1, seed=1)}
+    assert_takes_the_dense_step(tf.gradients(u, t)[0] - x, feed, Route.NORMAL_EQUATIONS)
+    assert bool(looped) == (times == 1)
+
+
 @pytest.mark.slow
 def test_rows_that_interact_joined_terms_and_a_prior(session, uncorrected, looped, monkeypatch):
     monkeypatch.setattr(lm, "_SLICE_SIZE", 3 * 4)

@@ -47,8 +47,8 @@ class Factors(NamedTuple):
         left, right = self._squares()
         return tf.reduce_sum(tf.matmul(left, scale) * right, 1)
 
-    def gradients(self, rows: slice | None) -> tf.Tensor:
-        left, right = (side if rows is None else side[rows] for side in self[:2])
+    def gradients(self, rows: tf.Tensor | None) -> tf.Tensor:
+        left, right = (side if rows is None else tf.gather(side, rows) for side in self[:2])
         if self.height:
             places = self._keys(left), tf.shape(left)[0] * self.height
             outer = tf.unsorted_segment_sum(right, *places)

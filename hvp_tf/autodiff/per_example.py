@@ -11,6 +11,7 @@ from hvp_tf.autodiff.factors import Factors, Parts, Weights
 from hvp_tf.autodiff.linear_map import LinearMap, linear_map
 from hvp_tf.autodiff.network import contracts
 from hvp_tf.autodiff.point import Point
+from hvp_tf.autodiff.selection import Selection
 from hvp_tf.compat import tf
 from hvp_tf.compile.rebatch import Rebatch, Rows, shaped_like
 from hvp_tf.errors import InputError, InputTypeError
@@ -47,12 +48,17 @@ def per_example_gradients(example_losses: tf.Tensor, params: Iterable[Any]) -> t
 
 
 def example_gradients(
-    losses: tf.Tensor, layout: Layout, point: Point | None = None
-) -> list[RowGradients]:
-    """Of each of the vectors that were joined into the losses, or else of them all."""
+    losses: tf.Tensor, layout: Layout, point: Point | None = None, *, may_decline: bool = False
+) -> list[Any]:
+    """Of each of the vectors that were joined into the losses, or else of them all.
+
+    One that `may_decline` is quicker, and its matrix has no rows in a run where it would be wrong.
+    """
     point = point or Point(layout, once=[losses])
-    own = point.vouched_slope(point[losses], losses, layout)
-    return [RowGradients(each, point.leaves, seed) for each, seed in _pieces(own, point.leaves)]
+    own, leaves = point.vouched_slope(point[losses], losses, layout), point.leaves
+    make = functools.partial(RowGradients, leaves=leaves, may_decline=may_decline)
+    selection = Selection.of(own, leaves, make) if may_decline else None
+    return [selection] if selection else [make(t, seed=seed) for t, seed in _pieces(own, leaves)]
 
 
 def gradient_norms(
@@ -83,13 +89,19 @@ class RowGradients:
     # From a place in the tensor, to that number's flat gradient in the leaves that take the loop.
     entry: Any
     _parts: Sequence[Parts]
+    _may_decline = False
 
     def __init__(
-        self, tensor: tf.Tensor, leaves: Sequence[tf.Tensor], seed: Any = None, width: Any = 1
+        self,
+        tensor: tf.Tensor,
+        leaves: Sequence[tf.Tensor],
+        seed: Any = None,
+        width: Any = 1,
+        may_decline: bool = False,
     ) -> None:
         self.count, self.dtype = tf.shape(tensor)[0], leaves[0].dtype
         self._sizes = [leaf.shape.num_elements() for leaf in leaves]
-        self._seed, self._holds = seed, None
+        self._seed, self._holds, self._may_decline = seed, None, may_decline
         seed = tf.ones_like(tensor) if seed is None else tf.broadcast_to(seed, tf.shape(tensor))
         can_copy, take = _copyable(tensor, leaves), functools.partial(_all_rows, self.count)
         rows = Rebatch(take, lambda op, way: way.is_leading and can_copy(op, way))
@@ -105,16 +117,17 @@ class RowGradients:
         others = [leaf for leaf, own in zip(leaves, self._parts) if own is None]
         self.entry = entry_gradient(tensor, others, width) if others else None
 
-    def either(self, build: Callable[[Sequence[Parts]], tf.Tensor], other: Any = None) -> tf.Tensor:
-        """Builds on the factors. Where they would be wrong, a run takes none, or else `other`."""
+    def either(self, build: Callable[[Sequence[Parts]], tf.Tensor]) -> tf.Tensor:
+        """Builds on the factors, and on none for the runs in which they would be wrong."""
         if self._holds is None:
             return build(self._parts)
-        other = other or functools.partial(build, [None] * len(self._parts))
+        other = functools.partial(build, [None] * len(self._parts))
+        if self._may_decline:
+            other = functools.partial(tf.zeros, [0, sum(self._sizes)], self.dtype)
         return compat.light_cond(self._holds, lambda: build(self._parts), other)
 
-    def matrix(self, rows: slice | None = None, *, may_decline: bool = False) -> tf.Tensor:
-        """To decline is to give no rows where the factors fail, which spares building a loop."""
-        places = tf.range(self.count) if rows is None else tf.range(self.count)[rows]
+    def matrix(self, rows: tf.Tensor | None = None) -> tf.Tensor:
+        places = tf.range(self.count) if rows is None else rows
 
         def formula(own: list[Factors], size: int) -> tf.Tensor:
             return _formed(own, rows) if own else tf.zeros([tf.size(places), size], self.dtype)
@@ -122,8 +135,7 @@ class RowGradients:
         def loop(size: int) -> tf.Tensor:
             return tf.reshape(each_row(self._row, places, self.dtype), [tf.size(places), size])
 
-        empty = functools.partial(tf.zeros, [0, sum(self._sizes)], self.dtype)
-        return self.either(functools.partial(self._joined, formula, loop), may_decline and empty)
+        return self.either(functools.partial(self._joined, formula, loop))
 
     def sum_of_squares(self) -> tf.Tensor:
         def formula(own: list[Factors], size: int) -> tf.Tensor:
@@ -183,7 +195,9 @@ class RowGradients:
         step = max(_SLICE_SIZE // max(size, 1), 1)
         if not own:
             return tf.zeros([length], self.dtype)
-        return self._sum(lambda i: term(_formed(own, slice(i, i + step)) ** 2, i), step, length)
+        return self._sum(
+            lambda i: term(_formed(own, span(i, step, self.count)) ** 2, i), step, length
+        )
 
     def _sum(self, term: Callable[[tf.Tensor], tf.Tensor], step: int, length: Any) -> tf.Tensor:
         def add(index: tf.Tensor, total: tf.Tensor) -> Any:
@@ -213,8 +227,8 @@ class SomeRowGradients(RowGradients):
             whole = differentiable_path(others, [*rows.entries, *rows.weights])
             self.is_slow = any(contracts(node.op) for node in whole)
 
-    def span(self, ends: tf.Tensor) -> tf.Tensor:
-        return self.matrix(slice(ends[0], ends[1]))
+    def between(self, ends: tf.Tensor) -> tf.Tensor:
+        return self.matrix(span(ends[0], ends[1] - ends[0], self.count))
 
     def norms(self, scale: tf.Tensor) -> tf.Tensor:
         """Each row's Σ scale·gradient², for a flat `scale`."""
@@ -222,7 +236,12 @@ class SomeRowGradients(RowGradients):
         return self.factored_norms(scales) + self.looped_norms(scales, self._parts, self.count)
 
 
-def _formed(parts: Sequence[Factors], rows: slice | None = None) -> tf.Tensor:
+def span(start: Any, length: Any, count: tf.Tensor) -> tf.Tensor:
+    """Those of so many places from `start` on that lie among `count` rows."""
+    return tf.range(*(tf.minimum(tf.maximum(end, 0), count) for end in (start, start + length)))
+
+
+def _formed(parts: Sequence[Factors], rows: tf.Tensor | None = None) -> tf.Tensor:
     return tf.add_n([part.gradients(rows) for part in parts])
 
 

@@ -139,7 +139,7 @@ class RowPrograms:
                 root = rows.root(min(passes, MOST_FACTORED, _MOST_NUMBERS // size))
                 seeds = root.seeds(passes // samples if width > passes else passes, random)
                 total += rows.weight * (direct + rows.squares(seeds))
-            return self.in_place(total) * (self.form.scale / runner.divisor)
+            return total[self.places] * (self.form.scale / runner.divisor)
 
         try:
             first = estimate()
@@ -147,12 +147,6 @@ class RowPrograms:
             return None
         others = (estimate() for _ in range(samples - 1))
         return itertools.chain([first], others) if is_drawn else [first]
-
-    def in_place(self, rows: np.ndarray) -> np.ndarray:
-        """From `order` to that of the parameters."""
-        placed = np.empty_like(rows)
-        placed[..., self.order] = rows
-        return placed
 
     def _add_network(self) -> tf.Tensor:
         """Returns whether a run's sizes keep the rows apart."""
@@ -166,8 +160,9 @@ class RowPrograms:
         self._others = SomeRowGradients(vector, weights, others, count) if others else None
         self.is_slow = bool(self._others and self._others.is_slow)
         sizes = [leaf.shape.num_elements() for leaf in leaves]
-        places = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-        self.order = np.concatenate([places[index] for index in members + others])
+        spans = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+        self.order = np.concatenate([spans[index] for index in members + others])
+        self.places = np.argsort(self.order, kind="stable")  # Of each parameter, in that order.
 
         # Each layer's left sides and right ones. Transposed weights have their deltas on the left.
         sides = [[list(side) for side in zip(*e.terms)][:2] for e in self.layers]
@@ -186,7 +181,7 @@ class RowPrograms:
         def lazily(*arguments: Any) -> Any:
             return others and self.late(functools.partial(beside_deltas, *arguments))
 
-        self.squares, self.matrix = lazily("sum_of_squares"), lazily("span", tf.int32, [2])
+        self.squares, self.matrix = lazily("sum_of_squares"), lazily("between", tf.int32, [2])
         self.norms = lazily("norms", dtype, [sum(sizes[index] for index in others)])
         self.push = self.late(self._add_push)
         return blocks.holds(count)
@@ -295,7 +290,7 @@ class BatchRows:
                     rest = self.backward(seeds, programs.matrix, span)
                 parts = [layer.gradients(slice(*span), Basis()) for layer in self.layers]
                 parts = [each.reshape(len(each), -1) for each in (*parts, rest) if each is not None]
-                yield finite(programs.in_place(np.hstack(parts)))
+                yield finite(np.take(np.hstack(parts), programs.places, 1))
                 bar.update(len(parts[0]))
 
     def direct(self) -> tuple[np.ndarray, bool]:

@@ -150,7 +150,7 @@ def fit(
     bases = [Basis(*map(_eigenvectors, pair)) for pair in factors]
 
     size, shapes = programs.params.size, [layer.shape for layer in programs.layers]
-    bound = BoundKronecker(programs.params, programs.order, list(zip(shapes, bases)))
+    bound = BoundKronecker(programs, list(zip(shapes, bases)))
     direct = np.zeros(size)
     for rows in batches("Kronecker"):
         bound.eigenvalues += rows.weight * bound.turn(rows).squares(seeds(rows, count))
@@ -169,10 +169,10 @@ def _eigenvectors(factor: Any) -> np.ndarray | None:
 class BoundKronecker(Factored):
     """Its `eigenvalues` lack the `damping`. A method's own `damping` takes the place of that."""
 
-    def __init__(self, params: Any, order: np.ndarray, blocks: Sequence[Any]) -> None:
-        super().__init__(np.dtype(params.dtype.as_numpy_dtype), (params.size,) * 2)
-        self.params, self._order, self._blocks = params, order, blocks
-        self._places = np.argsort(order, kind="stable")
+    def __init__(self, programs: RowPrograms, blocks: Sequence[Any]) -> None:
+        self.params = params = programs.params
+        super().__init__(np.dtype(programs.dtype), (params.size,) * 2)
+        self._order, self._places, self._blocks = programs.order, programs.places, blocks
         self._ends = np.cumsum([np.prod(shape) for shape, _ in blocks], dtype=int)
         self.eigenvalues, self.damping = np.zeros(params.size), 0.0
 

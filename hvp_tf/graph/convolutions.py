@@ -24,7 +24,11 @@ def is_plain_convolution(op: tf.Operation, filters: tf.TensorShape) -> bool:
 
 def same_padding(op: tf.Operation, images: tf.TensorShape, filters: tf.TensorShape) -> list[Any]:
     """The zeros that SAME adds around each axis, with channels last and no dilations."""
-    windows = zip(images[1:-1].as_list(), filters.as_list(), op.get_attr("strides")[1:])
+    return _margins(images[1:-1].as_list(), filters.as_list(), op.get_attr("strides")[1:])
+
+
+def _margins(sizes: Any, reach: Any, strides: Any) -> list[Any]:
+    windows = zip(sizes, reach, strides)
     totals = [max((size - 1) // step * step + width - size, 0) for size, width, step in windows]
     return [[0, 0], *([total // 2, total - total // 2] for total in totals), [0, 0]]
 
@@ -39,11 +43,10 @@ def patches(op: tf.Operation, images: tf.Tensor, filters: tf.TensorShape) -> tf.
 def patches_view(op: tf.Operation, images: np.ndarray) -> np.ndarray:
     """The same of an array, for a filter's gradient: [image, row, column, y, x, channel]."""
     strides, dilations = (np.array(op.get_attr(name)[1:3]) for name in ("strides", "dilations"))
-    window, sizes = np.array(op.outputs[0].shape.as_list()[:2]), np.array(images.shape[1:3])
+    window = np.array(op.outputs[0].shape.as_list()[:2])
     reach = (window - 1) * dilations + 1
     if op.get_attr("padding") == b"SAME":
-        totals = np.maximum((sizes - 1) // strides * strides + reach - sizes, 0)
-        images = np.pad(images, [(0, 0), *zip(totals // 2, totals - totals // 2), (0, 0)])
+        images = np.pad(images, _margins(images.shape[1:3], reach, strides))
     counts = np.maximum((images.shape[1:3] - reach) // strides + 1, 0)
     first, *steps, last = images.strides
     shape = len(images), *counts, *window, images.shape[3]

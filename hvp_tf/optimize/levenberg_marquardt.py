@@ -11,7 +11,7 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from hvp_tf import compat
-from hvp_tf.autodiff.per_example import example_gradients
+from hvp_tf.autodiff.per_example import example_gradients, span
 from hvp_tf.autodiff.point import Point
 from hvp_tf.compat import tf
 from hvp_tf.curvature.gauss_newton import GaussNewton
@@ -139,13 +139,15 @@ class _Programs:
         self.candidate = Program(plain, plain.moved(params, x, [plain[t] for t in terms]), [x])
         self._averaging = Averaging(point, [problem.loss])
         self._height = max(_SLICE_SIZE // params.size, 1)
-        self._late = late = functools.partial(Lazy, params.graph, "step", late=True)
-        self._slices = late(lambda: list(map(self._slices_of, columns)))
+        late = functools.partial(Lazy, params.graph, "step", late=True)
+        self._slices = late(lambda: [self._slice_of(each, may_decline=True) for each in columns])
+        self._sure_slices = [late(functools.partial(self._slice_of, each)) for each in columns]
         self.gradient = late(lambda: Program(point, [point.fast_gradient(problem.loss, params)]))
         self.product = late(lambda: products(point, matrix.trace(point).tuned()))
 
     def build(self) -> None:
-        build_fallbacks(*(sure() for _, sure in self._slices()), self.gradient(), self.product())
+        self._slices()
+        build_fallbacks(*(each() for each in self._sure_slices), self.gradient(), self.product())
 
     def find(self, feeds: Feeds, sample: Feeds, session: Any, team: Any, *rest: Any) -> Any:
         """As `find_direction`. Workers take conjugate gradient, which rounds alike everywhere."""
@@ -170,7 +172,7 @@ class _Programs:
 
     def slices(self, data: Runner, counts: list[list[int]]) -> Iterator[np.ndarray]:
         """Jᵀ's columns in the order of the `values`, laid out as BLAS reads them."""
-        for (quick, sure), width, own in zip(self._slices(), self._widths, counts):
+        for quick, sure, width, own in zip(self._slices(), self._sure_slices, self._widths, counts):
             for column in range(width):
                 for (run, weight), count in zip(data.visits(keeps=max(own) > self._height), own):
                     run.feed[self._column] = np.array(column, np.int32)
@@ -181,20 +183,13 @@ class _Programs:
                         weighted = rows if weight == 1 else rows * weight**0.5
                         yield np.asarray(weighted.T, np.float64)
 
-    def _slices_of(self, column: tf.Tensor) -> tuple[Program, Lazy[Program]]:
-        """One that may leave out rows, and one that never does but takes far longer to prepare."""
-        pieces = example_gradients(column, self._point.layout, self._point)
-
-        def program(may_decline: bool) -> Program:
-            first = start = tf.placeholder(tf.int32, [], name="start")
-            parts = []
-            for piece in pieces:
-                rows = slice(tf.maximum(start, 0), tf.maximum(start + self._height, 0))
-                parts.append(piece.matrix(rows, may_decline=may_decline))
-                start -= piece.count
-            return Program(self._point, [tf.concat(parts, 0)], [first])
-
-        return program(True), self._late(lambda: program(False))
+    def _slice_of(self, column: tf.Tensor, *, may_decline: bool = False) -> Program:
+        first = start = tf.placeholder(tf.int32, [], name="start")
+        parts, point = [], self._point
+        for piece in example_gradients(column, point.layout, point, may_decline=may_decline):
+            parts.append(piece.matrix(span(start, self._height, piece.count)))
+            start -= piece.count
+        return Program(point, [tf.concat(parts, 0)], [first])
 
     def _runner(self, feeds: Feeds, session: Any, team: Any) -> Runner:
         given, point = copy.copy(listed(feeds)), self._point

@@ -228,6 +228,28 @@ def test_rows_that_meet_only_in_some_runs(session, uncorrected, looped, times):
     assert bool(looped) == (times == 1)
 
 
+SELECTIONS = {
+    "the interior": (lambda u, slope, x: slope[2:] - x[2:], False),
+    "one column of the edge": (lambda u, slope, x: tf.sin(u[1:3, 1:]) - x[1:3, :1], False),
+    "backwards": (lambda u, slope, x: u[::-1] * x, False),
+    "a sum of columns": (lambda u, slope, x: tf.reduce_sum(u[1:4], 1), False),
+    "a sum of rows": (lambda u, slope, x: tf.reduce_sum(u[1:3], 0), True),
+    "one row for all": (lambda u, slope, x: u[4 : tf.shape(x)[0]] - x, True),
+    "one row's columns": (lambda u, slope, x: u[2], True),
+    "two slices": (lambda u, slope, x: u[1:] - u[:-1], True),
+}
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_terms_that_select_rows(session, uncorrected, looped, monkeypatch, name):
+    monkeypatch.setattr(lm, "_SLICE_SIZE", 2 * 4)
+    x, (term, takes_loop) = tf.placeholder(tf.float64, [None, 2]), SELECTIONS[name]
+    u = tf.tanh(x @ weights(2, 2))
+    terms = [term(u, tf.gradients(u, x)[0], x), tf.zeros([4], tf.float64)]
+    assert_takes_the_dense_step(terms, {x: normal(5, 2)}, Route.NORMAL_EQUATIONS)
+    assert bool(looped) == takes_loop
+
+
 @pytest.mark.slow
 def test_rows_that_interact_joined_terms_and_a_prior(session, uncorrected, looped, monkeypatch):
     monkeypatch.setattr(lm, "_SLICE_SIZE", 3 * 4)

@@ -29,8 +29,9 @@ from hvp_tf.keras.data import Given, ModelData, as_data
 from hvp_tf.keras.inverted import Dense, Inverted
 from hvp_tf.keras.likelihood import NO_LOGITS, Likelihood
 from hvp_tf.keras.models import Weights, check_model, fixed_rows
-from hvp_tf.keras.rows import SLOW_BATCH, check_apart, check_order
+from hvp_tf.keras.rows import SLOW_BATCH, check_apart, check_order, few_rows
 from hvp_tf.runtime import cutting, sessions
+from hvp_tf.runtime.agreement import Shake, agrees, rounding_of
 from hvp_tf.runtime.feeds import Batches, Mapped
 from hvp_tf.runtime.runner import Runner
 
@@ -126,6 +127,7 @@ class Laplace:
         data = ModelData(self._model, Given(as_data(x, None)))
         check_order(data.given)
         _check_alike(data.form[0], self._stage.form[0])
+        check_apart(self._stage, [self._fit.output], data, may_load=False)
         runner = Runner(self._rows.point, self._feeds(data, slice(1)), self._stage.session)
         means, variances = [], []
         for rows in self._rows.batches(runner)("predicting"):
@@ -134,6 +136,8 @@ class Laplace:
             columns = [self._inverted.norms(rows, [np.ones_like(z) * unit]) for unit in units]
             means.append(z)
             variances.append(np.stack(columns, 1).reshape(z.shape) / self._scale)
+        if len({z.shape[1:] for z in means}) > 1:
+            raise InputError("The batches' outputs differ in length. Predict one batch at a time.")
         return Prediction(np.concatenate(means), np.concatenate(variances))
 
     def probabilities(self, x: Any) -> np.ndarray:
@@ -147,14 +151,35 @@ class Laplace:
         with TURN, compat.outside_strategy():
             weights, chosen = Weights(self._model), Weights(self._model, variables)
             check_trainable(chosen, weights)
-            self._stage = stage = Stage([self._likelihood], _widest(self._model, data), [weights])
-            stage.load()
-        self._fit = stage.results[self._likelihood]
-        check_apart(stage, [self._fit.output], data)
+            widest = _widest(self._model, data)
+            try:
+                self._load(widest, weights, data)
+            except (InputError, tf.errors.InvalidArgumentError):
+                if widest == data.form:
+                    raise
+                self._load(data.form, weights, data)  # Some layers need to know their sizes.
+        stage = self._stage
         operator = GaussNewton(self._fit.loss, stage.twins(weights), outputs=self._fit.output)
         operator = operator.block(stage.twins(chosen))
         self._rows = row_programs(operator)
         return operator
+
+    def _load(self, form: Any, weights: Weights, data: ModelData) -> None:
+        self._stage = stage = Stage([self._likelihood], form, [weights])
+        self._fit = fit = stage.results[self._likelihood]
+        check_apart(stage, [fit.output], data)
+        x = few_rows(stage, data)[:1]
+        with stage.putting_back():
+            (expected,) = tf.nest.flatten(self._model(*one.as_tensors(x), training=False))
+
+        def measure(shake: Shake) -> Any:
+            return sessions.run(stage.session, fit.predicted, shake(feed_of(stage.inputs[:1], x)))
+
+        if not agrees(measure, expected.numpy(), rounding_of([fit.predicted])):
+            raise InputError(
+                f"Traced for an x like {form[0]}, the model gives other outputs than its eager "
+                "call. Pad the data to one shape."
+            )
 
     def _feeds(self, data: ModelData, parts: slice) -> Batches:
         most = cutting.most_rows(self._fit.loss, max(data.rows), data.longest)
@@ -171,12 +196,12 @@ class Laplace:
         (z,), fit, link = rows.outputs, self._fit, self._likelihood.link
         # The loss's ops then start from these, and not from the data.
         feed = {**rows.run.feed, fit.output: z.astype(fit.output.dtype.as_numpy_dtype)}
-        loss, least, given = sessions.run(self._stage.session, fit[1:], feed)
+        loss, margin, given = sessions.run(self._stage.session, fit[1:], feed)
         rounding = 1e-5 + 4 * self._rows.rounding
         given = link(given) if link and not self._likelihood.is_squashed else given
         if link and not np.allclose(link(z), given, atol=rounding):
             raise InputError(NO_LOGITS)
-        if least < -1e-4:
+        if margin < -1e-6:
             raise InputError("Laplace needs sample weights of 0 or more, and labels in [0, 1].")
         if not np.isfinite(loss):
             raise InputError("The likelihood is not finite. Look for NaN in the targets.")

@@ -22,9 +22,11 @@ _LINKS = {
     "categorical_crossentropy": functools.partial(softmax, axis=-1),
     "sparse_categorical_crossentropy": functools.partial(softmax, axis=-1),
 }
+_OWN_WAYS = ("compute_loss", "predict_step", "test_step")
 NO_LOGITS = (
-    "The model's output is not the softmax or sigmoid that its loss expects. Pass a loss= with "
-    "from_logits=True if it gives logits, and False if it does not."
+    "The model's output is not the one softmax or sigmoid that its loss expects. Pass a loss= with "
+    "from_logits=True if it gives logits, and False if it gives probabilities. A mixture of "
+    "probabilities has no logits, so apply Laplace to each of its members."
 )
 
 
@@ -32,7 +34,8 @@ class Fit(NamedTuple):
     # A classifier's logits.
     output: tf.Tensor
     loss: tf.Tensor
-    least_term: tf.Tensor
+    # Negative if a weight or a label is out of range.
+    margin: tf.Tensor
     predicted: tf.Tensor
 
 
@@ -40,10 +43,15 @@ class Likelihood:
     """A Gaussian's is half the sum of squares, as for a noise of 1."""
 
     def __init__(self, model: Any, loss: Any) -> None:
-        keras, is_own = keras_of(model), loss is None and overrides(model, "compute_loss")
+        keras = keras_of(model)
+        for name in (name for name in _OWN_WAYS if loss is None and overrides(model, name)):
+            raise InputError(
+                f"The model has its own {name}, which Laplace does not run. If its call takes the "
+                'data as they are, name the likelihood, as in loss="mse".'
+            )
         loss = tf.nest.flatten(getattr(model, "loss", None) if loss is None else loss)
         with contextlib.suppress(ValueError):  # An unknown name is refused below.
-            loss = keras.losses.get(loss[0]) if len(loss) == 1 and not is_own else None
+            loss = keras.losses.get(loss[0]) if len(loss) == 1 else None
         loss = None if isinstance(loss, type) else loss
         is_stock = type(loss).__module__.startswith(f"{keras.__name__}.")
         function: Any = getattr(loss, "fn", None) if is_stock else loss
@@ -77,15 +85,27 @@ class Likelihood:
         if "sparse" not in self._name:
             y = tf.cast(y, output.dtype)
             y = y[..., None] if y.shape.rank < output.shape.rank else y
+            if not y.shape.is_compatible_with(output.shape):
+                raise InputError(
+                    f"The targets have shape {y.shape}, and the outputs {output.shape}. They must "
+                    "be equal. For class numbers, use the sparse cross entropy."
+                )
             y = tf.ensure_shape(y, output.shape)  # Broadcast, it would count other observations.
         terms = self._call(y, output)
+        margins, least = tf.zeros_like(terms), []
+        if self.link and "sparse" not in self._name:
+            margins = tf.reduce_min(tf.minimum(y, 1 - y) if self.link is expit else y, -1)
         if "categorical" not in self._name:  # Keras takes the mean over the last axis.
             terms *= tf.cast(tf.shape(output)[-1], terms.dtype) / (1 if self.link else 2)
         for factor in (*tf.nest.flatten(weights), compat.keras_mask(predicted)):
             if factor is not None:
                 factor = tf.squeeze(factor, -1) if factor.shape.rank > terms.shape.rank else factor
                 axes = (..., *[None] * (terms.shape.rank - factor.shape.rank))
-                terms *= tf.cast(factor, terms.dtype)[axes]
+                factor = tf.cast(factor, terms.dtype)[axes]
+                terms, margins = terms * factor, margins * factor
+                least.append(tf.reduce_min(factor))
         if result.op not in ancestors([terms]):  # Keras has looked behind a softmax.
             raise InputError(NO_LOGITS)
-        return Fit(result, tf.reduce_sum(terms), tf.reduce_min(terms), predicted)
+        return Fit(
+            result, tf.reduce_sum(terms), tf.reduce_min([tf.reduce_min(margins), *least]), predicted
+        )

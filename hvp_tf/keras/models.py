@@ -31,7 +31,9 @@ def keras_of(model: Any) -> Any:
 
 
 def overrides(model: Any, method: str) -> bool:
-    return getattr(type(model), method) is not getattr(keras_of(model).Model, method)
+    return method in vars(model) or getattr(type(model), method) is not getattr(
+        keras_of(model).Model, method
+    )
 
 
 def has_own_evaluate(model: Any) -> bool:

@@ -311,3 +311,53 @@ def test_a_softmax_inside_time_distributed(keras):
         for each in ((model, x, y), (steps, x.reshape(10, 1), y.ravel()))
     )
     assert_close(found, expected.reshape(5, 2, 3))
+
+
+def test_a_layer_that_needs_its_sizes_gets_them(keras):
+    class Positions(keras.layers.Layer):
+        def call(self, x):
+            return x + np.arange(x.shape[1] or 1.0)[:, None]
+
+    layers = [Positions(), keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1)]
+    model, x = sequential(keras, (None, 2), layers, "mse"), normal(6, 3, 2)
+    laplace = hvp_tf.keras.Laplace(model, x, normal(6), prior=1, noise=1)
+    assert_close(laplace.predict(x).mean, np.array(model(x)))
+    with pytest.raises(hvp_tf.HvpError, match="in one form"):
+        laplace.predict(x[:, :2])
+    with pytest.raises(hvp_tf.HvpError, match="one shape"):
+        hvp_tf.keras.Laplace(model, iter([(x, normal(6)), (x[:, :2], normal(6))]))
+
+
+def test_rows_that_interact_in_hidden_ways_are_refused(keras):
+    tf, x, y = importlib.import_module("tensorflow"), normal(6, 2), normal(6, 1)
+    for function in (
+        lambda h: h / tf.cast(tf.shape(h)[0], h.dtype),
+        lambda h: h + 1e-9 * tf.random.normal(tf.shape(h), dtype=h.dtype),
+        lambda h: h - tf.reduce_mean(h, 0),
+    ):
+        layers = [
+            keras.layers.Lambda(function, (2,)),
+            keras.layers.Dense(1, kernel_initializer="zeros"),
+        ]
+        model = sequential(keras, (2,), layers, "mse")
+        with pytest.raises(hvp_tf.HvpError, match="other rows"):
+            hvp_tf.keras.Laplace(model, iter([(x[:1], y[:1]), (x[1:], y[1:])]), prior=1, noise=1)
+    model.set_weights([np.ones((2, 1)), np.ones(1)])
+    alone = hvp_tf.keras.Laplace(model, zip(x[:, None], y[:, None]), prior=1, noise=1)
+    with pytest.raises(hvp_tf.HvpError, match="other rows"):
+        alone.predict(x)
+
+
+def test_steps_of_the_models_own_and_labels_out_of_range_are_refused(keras):
+    model, x, y, _ = regression(keras)
+    model.set_weights([each / 100 for each in model.get_weights()])
+    loss, signs = keras.losses.BinaryCrossentropy(from_logits=True), np.sign(y)
+    for labels in (signs, (signs + 3) / 2):
+        with pytest.raises(hvp_tf.HvpError, match="labels in"):
+            hvp_tf.keras.Laplace(model, x, labels, loss=loss)
+    hvp_tf.keras.Laplace(model, x, signs, loss=loss, sample_weight=1.0 * (signs > 0), prior=1)
+    with pytest.raises(hvp_tf.HvpError, match="must be equal"):
+        hvp_tf.keras.Laplace(model, x, x)
+    model.predict_step = lambda data: model(data / 255)
+    with pytest.raises(hvp_tf.HvpError, match="its own predict_step"):
+        hvp_tf.keras.Laplace(model, x, y)

@@ -25,7 +25,7 @@ from hvp_tf.compile.tuning.tiles import Tiling
 from hvp_tf.curvature.roots import MOST_FACTORED, Root, is_close, powers_of_two, root_of
 from hvp_tf.errors import InputError
 from hvp_tf.graph.scopes import Lazy
-from hvp_tf.graph.walk import ancestors, descendants
+from hvp_tf.graph.walk import ancestors, descendants, key
 from hvp_tf.rules.blocks import Blocks
 from hvp_tf.rules.ops.pooling import can_keep_winners
 from hvp_tf.rules.paths import differentiable_path
@@ -79,6 +79,7 @@ class RowPrograms:
         outputs, term = form.parts.outputs, operator.terms[0]
         zeros = self._like_seeds([None] * len(outputs))
         self.seeds = [tf.placeholder_with_default(t, z.shape) for t, z in zip(zeros, outputs)]
+        point.frozen_copies.update((key(seed), seed) for seed in self.seeds)  # No value is read.
         # A run that fetches what it feeds takes a slower way.
         self._moves = [tf.cast(tf.identity(s), z.dtype) for s, z in zip(self.seeds, outputs)]
         holds, gate = self._add_network(), tf.ones([], self.params.dtype)

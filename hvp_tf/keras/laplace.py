@@ -127,7 +127,7 @@ class Laplace:
         data = ModelData(self._model, Given(as_data(x, None)))
         check_order(data.given)
         _check_alike(data.form[0], self._stage.form[0])
-        check_apart(self._stage, [self._fit.output], data, may_load=False)
+        check_apart(self._stage, [self._fit.output], data)
         runner = Runner(self._rows.point, self._feeds(data, slice(1)), self._stage.session)
         means, variances = [], []
         for rows in self._rows.batches(runner)("predicting"):
@@ -166,6 +166,7 @@ class Laplace:
 
     def _load(self, form: Any, weights: Weights, data: ModelData) -> None:
         self._stage = stage = Stage([self._likelihood], form, [weights])
+        stage.load()
         self._fit = fit = stage.results[self._likelihood]
         check_apart(stage, [fit.output], data)
         x = few_rows(stage, data)[:1]
@@ -223,7 +224,11 @@ def _widest(model: Any, data: ModelData) -> Any:
     """The data's form, with the floats and the free sizes that the model's inputs declare."""
     x, *rest = data.form
     specs, declared = tf.nest.flatten(x), one.members(getattr(model, "inputs", None))
-    if len(specs) != len(declared) or (isinstance(x, dict) and specs[1:]):
+    if isinstance(x, dict) and specs[1:]:
+        named = getattr(model, "input", None)
+        named = named if isinstance(named, dict) else {each.name: each for each in declared}
+        declared = one.members([named.get(name) for name in sorted(x)])
+    if len(specs) != len(declared):
         return data.form
 
     def widened(spec: Any, own: Any) -> Any:

@@ -76,6 +76,8 @@ class Likelihood:
         y, *more = tf.nest.flatten(y)
         if others or more or y is None or not isinstance(predicted, tf.Tensor):
             raise InputError("Laplace needs one array of targets, and one dense output.")
+        if predicted.shape.rank is None:
+            raise InputError("The output's rank is unknown. Give any tf.squeeze its axis.")
         logits = logits_of(predicted, is_squashed=self.is_squashed) if self.link else None
         if logits is None and self.is_squashed:
             raise InputError(NO_LOGITS)

@@ -18,6 +18,7 @@ from hvp_tf.rules.ops.sampling import is_random
 from hvp_tf.runtime import sessions
 from hvp_tf.runtime.agreement import Shake, agrees, rounding_of
 from hvp_tf.runtime.cutting import FEW_ROWS
+from hvp_tf.runtime.feeds import Feed
 from hvp_tf.runtime.holding import checksum
 from hvp_tf.runtime.planning import some_places
 
@@ -26,9 +27,9 @@ SLOW_BATCH = 16
 # A shuffle shows within so many batches.
 _REREAD = 32
 _NOT_APART = (
-    "A row's outputs depend on other rows, or on chance. Remove any training=True from the calls "
-    "of batch norm, dropout and noise layers, and any state or statistics over the batch. Mask "
-    "padding, or give it a fixed length."
+    "A row's outputs depend on other rows, or on earlier calls. Remove any training=True from the "
+    "calls of batch norm, dropout and noise layers, and any state or statistics over the batch. "
+    "Mask padding, or give it a fixed length."
 )
 
 
@@ -48,19 +49,22 @@ def check_order(given: Given) -> None:
             )
 
 
-def check_apart(
-    stage: Stage, outputs: Sequence[tf.Tensor], data: ModelData, *, may_load: bool = True
-) -> None:
+def check_apart(stage: Stage, outputs: Sequence[tf.Tensor], data: ModelData) -> None:
     """Raises unless a few rows keep their `outputs` in other places, beside others, and alone."""
-    if stage.carries or any(map(is_random, nested_ops(ancestors(outputs)))):
+    ops = ancestors(outputs)
+    for op in filter(is_random, nested_ops(ops)):
+        raise InputError(
+            f"The model holds the random op {op.name!r}. Remove any training=True from the calls "
+            "of its layers. If the op is never meant to run, rebuild the model without its layer."
+        )
+    if stage.carries:
         raise InputError(_NOT_APART)
-    few, size = few_rows(stage, data), tf.nest.flatten(stage.form)[0].shape[0]
-    count = one.rows_of(few)
-    choices = [np.arange(size or count + 1) // 2, *([] if size else np.c_[[0, count - 1]])]
+    few, size = few_rows(stage, data)[:1], tf.nest.flatten(stage.form)[0].shape[0]
+    count, weights = one.rows_of(few), _without_zeros(stage, ops)
 
     def run(places: np.ndarray, shake: Shake = lambda feed: feed) -> list[np.ndarray]:
-        feed = shake(feed_of(stage.inputs[:1], one.take_at(few, places)[:1]))
-        found = sessions.run(stage.session, outputs, feed)
+        feed = {**weights, **feed_of(stage.inputs[:1], one.take_at(few, places))}
+        found = sessions.run(stage.session, outputs, shake(feed))
         for z in (z for z in found if np.shape(z)[:1] != places.shape):
             raise InputError(
                 f"{len(places)} rows give outputs of shape {np.shape(z)}. Each output must be "
@@ -69,31 +73,41 @@ def check_apart(
             )
         return found
 
-    def holds() -> bool:
-        whole = run(np.arange(count))
+    def measure(shake: Shake) -> np.ndarray:
+        found: list[np.ndarray] = []
+        for places in choices:
+            try:
+                news = run(places, shake)
+            except tf.errors.InvalidArgumentError:  # As for a text with no words, if it is alone.
+                news = [z[places] for z in whole]
+            found += [_over(z[places], new).ravel() for z, new in zip(whole, news)]
+        return np.concatenate(found)
 
-        def measure(shake: Shake) -> np.ndarray:
-            pairs = ((p, *each) for p in choices for each in zip(run(p, shake), whole))
-            return np.concatenate([_over(z[places], new).ravel() for places, new, z in pairs])
-
-        expected = np.concatenate([z[places].ravel() for places in choices for z in whole])
-        return not np.isfinite(expected).all() or agrees(measure, expected, rounding_of(outputs))
-
-    if may_load:  # A weight of zero could hide how the rows interact.
-        stage.load(shake=lambda feed: {t: _without_zeros(value) for t, value in feed.items()})
-    try:
-        if not holds():
-            raise InputError(_NOT_APART)
-    finally:
-        if may_load:
-            stage.load()
+    whole = run(np.arange(count))
+    choices = [np.arange(size or count + 1) // 2, *([] if size else np.c_[:count])]
+    expected = np.concatenate([z[places].ravel() for places in choices for z in whole])
+    if np.isfinite(expected).all() and not agrees(measure, expected, rounding_of(outputs)):
+        raise InputError(_NOT_APART)
 
 
 def few_rows(stage: Stage, data: ModelData) -> one.Batch:
-    """From the largest of the first batches."""
+    """From the largest of the first batches. Its shortest and longest rows are among them."""
     batch = max(itertools.islice(filter(one.rows_of, data.batches), _REREAD), key=one.rows_of)
     count, size = one.rows_of(batch), tf.nest.flatten(stage.form)[0].shape[0]
-    return one.take_at(batch, some_places(count, size or min(count, FEW_ROWS)))
+    places = some_places(count, size or min(count, FEW_ROWS))
+    lengths = sum(map(_lengths, one.members(batch[0])))
+    if np.ptp(lengths):
+        places[[0, -1]] = np.argmin(lengths), np.argmax(lengths)
+    return one.take_at(batch, places)
+
+
+def _lengths(part: Any) -> Any:
+    """Of each row, if it is of a kind that a model may pad."""
+    if isinstance(part, tf.RaggedTensor):
+        return part.row_lengths().numpy()
+    if isinstance(part, np.ndarray) and part.dtype == object:
+        return tf.strings.length(part).numpy().reshape(len(part), -1).sum(1)
+    return 0
 
 
 def _over(old: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -103,6 +117,10 @@ def _over(old: np.ndarray, new: np.ndarray) -> np.ndarray:
     return both
 
 
-def _without_zeros(value: np.ndarray) -> np.ndarray:
-    is_float = getattr(value, "dtype", None) in ("f4", "f8")
-    return np.where(value == 0, 0.1, value).astype(value.dtype) if is_float else value
+def _without_zeros(stage: Stage, ops: Sequence[tf.Operation]) -> Feed:
+    """The trainable weights. A zero among them could hide how the rows interact."""
+    handles = {v.handle.op for v in stage.session.graph.get_collection("trainable_variables")}
+    reads = [op.outputs[0] for op in ops if op.type == "ReadVariableOp"]
+    reads = [read for read in reads if read.op.inputs[0].op in handles]
+    values = sessions.run(stage.session, reads)
+    return {t: np.where(v == 0, 0.1, v).astype(v.dtype) for t, v in zip(reads, values)}

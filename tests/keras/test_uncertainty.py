@@ -340,7 +340,7 @@ def test_rows_that_interact_in_hidden_ways_are_refused(keras):
             keras.layers.Dense(1, kernel_initializer="zeros"),
         ]
         model = sequential(keras, (2,), layers, "mse")
-        with pytest.raises(hvp_tf.HvpError, match="other rows"):
+        with pytest.raises(hvp_tf.HvpError, match="other rows|random op"):
             hvp_tf.keras.Laplace(model, iter([(x[:1], y[:1]), (x[1:], y[1:])]), prior=1, noise=1)
     model.set_weights([np.ones((2, 1)), np.ones(1)])
     alone = hvp_tf.keras.Laplace(model, zip(x[:, None], y[:, None]), prior=1, noise=1)
@@ -361,3 +361,48 @@ def test_steps_of_the_models_own_and_labels_out_of_range_are_refused(keras):
     model.predict_step = lambda data: model(data / 255)
     with pytest.raises(hvp_tf.HvpError, match="its own predict_step"):
         hvp_tf.keras.Laplace(model, x, y)
+
+
+def bag_of_words(keras, embedding):
+    tf, words = importlib.import_module("tensorflow"), keras.layers.TextVectorization()
+    words.set_vocabulary(["a", "b"])
+    total = keras.layers.Lambda(lambda h: tf.reduce_sum(h, 1), (2,))
+    model = keras.Sequential(
+        [keras.Input([1], dtype="string"), words, embedding, total, keras.layers.Dense(1)]
+    )
+    model.compile("sgd", "mse")
+    return model
+
+
+def test_padding_is_refused_only_where_it_counts(keras):
+    x, y = np.array([["a b"]] * 99 + [["b b b b"]]), normal(100)
+    with pytest.raises(hvp_tf.HvpError, match="Mask padding"):
+        hvp_tf.keras.influence(bag_of_words(keras, keras.layers.Embedding(4, 2)), x, y)
+    table = np.r_[np.zeros((2, 2)), normal(2, 2)]
+    model = bag_of_words(keras, keras.layers.Embedding(4, 2, trainable=False))
+    model.layers[1].set_weights([table])
+    a = np.c_[np.array([[1, 1]] * 99 + [[0, 4]]) @ table[2:], np.ones(100)]
+    expected = np.diag(a @ np.linalg.solve(a.T @ a + np.eye(3), a.T))
+    assert_close(
+        hvp_tf.keras.Laplace(model, x, y, prior=1, noise=1).predict(x).variance[:, 0], expected
+    )
+
+
+def test_one_row_of_integers_may_give_almost_zero(keras):
+    keras.mixed_precision.set_global_policy("float32")
+    layers = [keras.layers.Embedding(40, 64), keras.layers.Flatten(), keras.layers.Dense(1)]
+    model, x = sequential(keras, (4,), layers, "mse"), np.arange(40).reshape(10, 4)
+    for row in x[:3, None]:
+        layers[-1].bias.assign_sub(model(row)[0])
+        laplace = hvp_tf.keras.Laplace(model, x, normal(10), prior=1, noise=1)
+        assert abs(laplace.predict(row).mean) < 1e-6
+
+
+def test_inputs_in_a_dict_keep_their_open_sizes(keras):
+    inputs = {"b": keras.Input([None, 1], name="b"), "a": keras.Input([1], name="a")}
+    mean = keras.layers.GlobalAveragePooling1D()(inputs["b"])
+    model = keras.Model(inputs, keras.layers.Dense(1)(mean + inputs["a"]))
+    x = {"b": normal(6, 3, 1), "a": normal(6, 1)}
+    laplace = hvp_tf.keras.Laplace(model, x, normal(6), loss="mse", prior=1, noise=1)
+    x["b"] = x["b"][:, :2]
+    assert_close(laplace.predict(x).mean, np.array(model(x)))

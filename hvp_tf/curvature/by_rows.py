@@ -22,7 +22,7 @@ from hvp_tf.autodiff.tangents import push_forward
 from hvp_tf.compat import tf
 from hvp_tf.compile.tuning.rewrite import can_rewrite
 from hvp_tf.compile.tuning.tiles import Tiling
-from hvp_tf.curvature.roots import MOST_FACTORED, Root, is_close, powers_of_two, root_of
+from hvp_tf.curvature.roots import MOST_FACTORED, Root, any_numbers, is_close, root_of
 from hvp_tf.errors import InputError
 from hvp_tf.graph.scopes import Lazy
 from hvp_tf.graph.walk import ancestors, descendants, key
@@ -303,7 +303,7 @@ class BatchRows:
         if not programs.direct:
             return np.zeros(1), True
         random = np.random.RandomState(0)
-        probe = powers_of_two([params.size], random).astype(programs.dtype)
+        probe = any_numbers([params.size], programs.dtype)
         (diagonal,), (bent,) = (self.run(programs.direct, v) for v in (np.ones_like(probe), probe))
         is_all = is_close(diagonal * probe, finite(bent), programs.rounding)
         if not is_all:

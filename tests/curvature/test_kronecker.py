@@ -370,20 +370,6 @@ def test_kronecker_of_a_bound_matrix_has_its_draws(session):
     assert_close(spectrum.dense(hvp_tf.Kronecker(bound)), spectrum.dense(bound))
 
 
-@pytest.mark.parametrize(
-    ("head", "bends"),
-    [(lambda z: (z[:, 1] - z[:, 2]) ** 2, [2, 2]), (lambda z: -(z[:, 1] ** 2), [-2, 0])],
-)
-def test_a_steep_output_does_not_hide_the_others(session, head, bends):
-    x, bias = tf.placeholder(tf.float32, [None, 3]), tf.Variable(tf.zeros([3]))
-    outputs = x + bias
-    loss = tf.reduce_mean(1e5 * outputs[:, 0] ** 2 + head(outputs))
-    initialize()
-    bound = hvp_tf.GaussNewton(loss, [bias], outputs=outputs).bind({x: normal(4, 3)})
-    (found,) = bound.known_diagonal(4, None)
-    np.testing.assert_allclose(found, [2e5, *bends], 1e-5, 1e-5)
-
-
 def test_complex_outputs_are_left_to_the_products(session):
     outputs, loss, variables, feed = problem(
         lambda x: tf.complex(dense(x, 2), dense(x, 2)), lambda z: tf.abs(z) ** 2

@@ -149,8 +149,8 @@ def looped(monkeypatch):
         seen.append(index)
         return index
 
-    def spy(self, *arguments):
-        build(self, *arguments)
+    def spy(self, *arguments, **options):
+        build(self, *arguments, **options)
         entry = self.entry
         self.entry = lambda index: entry(tf.reshape(tf.py_func(note, [index], tf.int32), []))
 
